@@ -1,0 +1,49 @@
+"""The errors that users see. Each says what is wrong and what to do about it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+
+class NormalizeError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  fix: {self.fix}" if self.fix else self.message
+
+
+class UsageError(NormalizeError):
+    """The options are invalid or contradict each other."""
+
+    exit_code = 2
+
+
+class InputError(NormalizeError):
+    """The input was refused: it is damaged, ambiguous or not supported."""
+
+    exit_code = 3
+
+
+class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a builtin)
+    """The machine failed us: disk space, permissions, a missing extra or GPU."""
+
+    exit_code = 4
+
+
+@contextmanager
+def os_failures(path: str | PathLike[str]) -> Iterator[None]:
+    """Report an OSError as ours, naming `path` where the system names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise EnvironmentFailure(
+            f"{error.filename or path}: {error.strerror or error}",
+            "check the permissions and the free space there, then run the same command again",
+        ) from error

@@ -1,0 +1,52 @@
+"""Compiles a kernel for this processor, the first time that a run needs it."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from normalize_ckpt.kernels.cpu.programs import ENTRY, Program
+from normalize_ckpt.kernels.device import Kernel
+
+SIGNATURE = ctypes.CFUNCTYPE(
+    ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int32] * 3, ctypes.c_float
+)
+_lock = threading.Lock()
+# The engine is kept because it owns the function's memory.
+_compiled: dict[tuple[Kernel, bool], tuple[Callable[..., int], Any]] = {}
+
+
+def function(kernel: Kernel, generic: bool) -> Callable[..., int]:
+    """The kernel as a C function. Calling it releases the GIL."""
+    key = kernel, generic
+    if key not in _compiled:
+        with _lock:
+            if key not in _compiled:
+                _compiled[key] = _compile(kernel, generic)
+    return _compiled[key][0]
+
+
+def _compile(kernel: Kernel, generic: bool) -> tuple[Callable[..., int], Any]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = llvm.get_process_triple(), "", ""
+    if not generic:
+        name = llvm.get_host_cpu_name()
+        with suppress(RuntimeError):  # LLVM cannot list them on every system
+            features = llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_triple(triple).create_target_machine(name, features, jit=True)
+    f16_instructions = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+    program = Program(kernel, f16_instructions).module
+    program.triple, program.data_layout = triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(program))
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return SIGNATURE(engine.get_function_address(ENTRY)), engine

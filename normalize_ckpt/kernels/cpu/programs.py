@@ -1,0 +1,126 @@
+"""The CPU's kernels: loops around the shared formulas.
+
+Loads and stores are whole vectors. At the end of a band they reach into the slack that every
+buffer has.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.kernels.cpu import PANEL, STRIP
+from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Variable, each, iota, where
+from normalize_ckpt.kernels.cpu.operations import SHORT, primitives
+from normalize_ckpt.kernels.device import Kernel
+from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
+from normalize_ckpt.kernels.formulas.primitives import bind
+
+ENTRY = "kernel"
+MOST_PARTS = 8
+SQUARE = 8  # the side of a tile that is transposed in registers
+
+
+class Program:
+    """Writes `int kernel(parts, out, total, columns, rank, scale)`; 1 is a float16 overflow."""
+
+    def __init__(self, kernel: Kernel, f16_instructions: bool) -> None:
+        self.kernel, self.primitives = kernel, primitives(f16_instructions)
+        self.module, pointer = ir.Module(), ir.PointerType()
+        signature = ir.FunctionType(INT, [pointer, pointer, INT, INT, INT, FLOAT])
+        function = ir.Function(self.module, signature, ENTRY)
+        function.args[1].add_attribute("noalias")
+        self.builder = builder = ir.IRBuilder(function.append_basic_block())
+        arguments = (Lanes(builder, argument) for argument in function.args)
+        parts, self.out, self.total, self.columns, self.rank, self.scale = arguments
+        self.parts = [parts.load(i, pointer) for i in range(MOST_PARTS)]
+        self.rows = self.total // self.columns
+        self.overflow = Variable(parts.new(INT(0)))
+        getattr(self, kernel.step)()
+        builder.ret((self.overflow.get() != 0).cast("zext", INT).value)
+
+    def bound(self, formula: Callable[..., Any]) -> Any:
+        return bind(formula, self.primitives, lambda function: function)
+
+    def put(self, index: Lanes, x: Lanes, room: Lanes, spill: bool = False) -> None:
+        """Round `x` and store its first `room` lanes at `index`; with `spill`, the rest too."""
+        dtype, inside = self.kernel.dtype, iota(self.builder, x.width) < room
+        bits = self.bound(floats.rounded)(x, FLOATS.index(dtype))
+        bits = bits.cast("trunc", SHORT) if dtype.size == 2 else bits
+        if dtype is DType.F16:
+            flags = (self.bound(floats.overflows_f16)(x) & inside).value
+            mask = x.new(self.builder.bitcast(flags, ir.IntType(x.width))).cast("zext", INT)
+            self.overflow.update(lambda seen: seen | mask)
+        if spill:
+            self.out.store(index, bits)
+            return
+        with self.builder.if_else((room >= x.width).value, likely=True) as (full, partial):
+            with full:
+                self.out.store(index, bits)
+            with partial:
+                before = self.out.load(index.ramp(x.width), bits.element)
+                self.out.store(index, where(inside, bits, before))
+
+    def decode(self) -> None:
+        formula = FORMULAS[self.kernel.codec.name]
+        sizes, run = (self.rows, self.columns, *self.kernel.codec.constants), formula.run
+        value = self.bound(formula.value)
+        if run != TRANSPOSED:
+            runs = max(1, formula.block // run)
+            with each((self.total + run - 1) // run, runs) as first:
+                for item in (first + i for i in range(runs)):
+                    x = value(self.parts, sizes, item, iota(self.builder, run))
+                    self.put(item * run, x, self.total - item * run, spill=True)
+            return
+        with each(self.rows, SQUARE) as top, each(self.columns, SQUARE) as left:
+            columns = [(left + i).call("smin", self.columns - 1) for i in range(SQUARE)]
+            tile = [value(self.parts, sizes, column, top.ramp(SQUARE)) for column in columns]
+            for i, row in enumerate(_transpose(tile)):
+                with self.builder.if_then((top + i < self.rows).value, likely=True):
+                    self.put((top + i) * self.columns + left, row, self.columns - left)
+
+    def merge(self) -> None:
+        """Each sum runs in rank order wherever the band's edges lie, which no BLAS promises."""
+        base, down, up = self.parts[:3]
+        zero = base.new(FLOAT(0)).spread(PANEL)
+        with each(self.rows, STRIP) as top, each(self.columns, PANEL) as left:
+            rows = [(top + i).call("smin", self.rows - 1) for i in range(STRIP)]
+            panel = base.new(down.address(left * self.rank, FLOAT))
+            lines = [base.new(up.address(row * self.rank, FLOAT)) for row in rows]
+            sums = [Variable(zero) for _ in rows]
+            with each(self.rank) as k:
+                right = panel.load((k * PANEL).ramp(PANEL), FLOAT)
+                for line, total in zip(lines, sums, strict=True):
+                    total.set(right.call("fmuladd", line.load(k, FLOAT), total.get()))
+            for row, total in zip(rows, sums, strict=True):
+                index, kind = row * self.columns + left, self.kernel.codec.constants[0]
+                weight = self.bound(floats.number)(base, index.ramp(PANEL), kind)
+                self.put(index, weight + total.get() * self.scale, self.columns - left)
+
+    def rescale(self) -> None:
+        """The squares are summed in float64, where their order no longer shows in the result."""
+        values, lengths = self.parts[:2]
+        with each(self.rows) as row:
+            start = row * self.columns
+            squares = Variable(row.new(ir.DoubleType()(0)).spread(PANEL))
+            with each(self.columns, PANEL) as left:
+                x = values.load((start + left).ramp(PANEL), FLOAT)
+                x = where(left.ramp(PANEL) < self.columns, x, 0.0).cast("fpext", ir.DoubleType())
+                squares.update(lambda total: total + x * x)
+            sums = (self.builder.extract_element(squares.get().value, INT(i)) for i in range(PANEL))
+            norm = row.new(reduce(self.builder.fadd, list(sums))).call("sqrt")
+            factor = lengths.load(row, FLOAT) / norm.cast("fptrunc", FLOAT)
+            with each(self.columns, PANEL) as left:
+                x = values.load((start + left).ramp(PANEL), FLOAT)
+                self.put(start + left, x * factor, self.columns - left)
+
+
+def _transpose(rows: list[Lanes]) -> list[Lanes]:
+    """Interleaving the first half with the second, log2(n) times, transposes a square."""
+    n = len(rows)
+    halves = [[start + i // 2 + i % 2 * n for i in range(n)] for start in (0, n // 2)]
+    for _ in range(n.bit_length() - 1):
+        rows = [rows[i].shuffle(half, rows[i + n // 2]) for i in range(n // 2) for half in halves]
+    return rows
