@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Literal, NamedTuple
 
+from normalize_ckpt.dtypes import DType
+
 Shape = tuple[int, ...]
 Side = Literal["source", "target"]
 
@@ -68,6 +70,22 @@ class Piece(NamedTuple):
             View(source.offset + start * source.strides[axis], source.strides),
             View(target.offset + start * target.strides[axis], target.strides),
         )
+
+
+class Slot(NamedTuple):
+    """A tensor to be written: pieces of named weights on zeros, or else the bytes `constant`."""
+
+    dtype: DType
+    shape: Shape
+    pieces: tuple[tuple[str, Piece], ...] = ()
+    constant: bytes = b""
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+
+Layout = dict[str, Slot]  # what one rank's files hold
 
 
 def dense(shape: Sequence[int]) -> Shape:

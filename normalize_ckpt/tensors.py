@@ -1,12 +1,33 @@
-"""What a model is made of. All of it is plain data: where bytes are, and what to do with them."""
+"""What a model is made of. A tensor is plain data: where its bytes are, or how to make them.
 
-from dataclasses import dataclass
+The kinds nest, and `pipeline.evaluate` gives any range of elements of any of them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from math import lcm, prod
 from pathlib import Path
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Piece, Shape
+from normalize_ckpt.layout import Piece, Shape, View, dense
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Row-major elements."""
+
+    dtype: DType
+    shape: Shape
+
+    @cached_property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
 
 
 class Extent(NamedTuple):
@@ -18,11 +39,9 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A dense tensor whose bytes are these extents, in order."""
+class Stored(Dense):
+    """Its bytes are these extents, in order."""
 
-    dtype: DType
-    shape: Shape
     extents: tuple[Extent, ...]
 
     @property
@@ -32,15 +51,25 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Gathered:
-    """A dense tensor put together from pieces of others. What no piece covers is zero."""
+class Supplied(Dense):
+    """Its bytes come whole from a function, which is called when they are needed."""
 
-    dtype: DType
-    shape: Shape
-    pieces: tuple[tuple["Tensor", Piece], ...]
+    make: Callable[[], bytes]
 
 
-Tensor = Stored | Gathered
+@dataclass(frozen=True)
+class Gathered(Dense):
+    """Put together from pieces of others of its dtype. What no piece covers is zero."""
+
+    pieces: tuple[tuple["Tensor", Piece], ...] = ()
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        return [piece.span("target") for _, piece in self.pieces]
+
+    def overlapping(self, start: int, stop: int) -> list[tuple["Tensor", Piece]]:
+        spans = zip(self._spans, self.pieces, strict=True)
+        return [pair for (low, high), pair in spans if low < stop and start < high]
 
 
 class Codec(NamedTuple):
@@ -50,78 +79,122 @@ class Codec(NamedTuple):
     constants: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Component:
+class Component(NamedTuple):
     """One tensor of a quantized weight: every `values` decoded values take `items` of it.
 
     Items are elements, or whole columns where the format stores the weight transposed.
     With `values` 0 the tensor is needed whole, like a lookup table.
     """
 
-    tensor: Tensor
+    tensor: "Tensor"
     values: int = 0
     items: int = 0
     by_column: bool = False
 
 
-@dataclass(frozen=True)
-class Packed:
+class Packed(NamedTuple):
     """A quantized weight."""
 
     codec: Codec
-    shape: Shape
     components: tuple[Component, ...]
 
 
-@dataclass(frozen=True)
-class Delta:
-    """Add `scale * up @ down`; with a `magnitude` (DoRA), then give each row that length."""
+class Delta(NamedTuple):
+    """Add `scale * up @ down`. With a `magnitude` (DoRA), then give each row that length,
+    or each column if `by_column`. All three tensors are float32.
+    """
 
-    down: Tensor
-    up: Tensor
+    down: "Tensor"
+    up: "Tensor"
     scale: float
-    magnitude: Tensor | None = None
+    magnitude: "Tensor | None" = None
+    by_column: bool = False
 
 
 @dataclass(frozen=True)
-class Weight:
+class Computed(Dense):
     """A recipe: decode `source` to float32, add `deltas` in order, round once to `dtype`."""
 
-    source: Tensor | Packed
-    dtype: DType
+    source: "Tensor | Packed"
     deltas: tuple[Delta, ...] = ()
 
     @property
-    def shape(self) -> Shape:
-        return self.source.shape
+    def columns(self) -> int:
+        """The length of a row. To a delta, a convolution's kernel is one row."""
+        return self.deltas[0].down.shape[1] if self.deltas else (self.shape or (1,))[-1]
 
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def is_copy(self) -> bool:
-        """Whether the stored bytes are the result, so that no kernel is needed."""
-        source = self.source
-        return not isinstance(source, Packed) and source.dtype == self.dtype and not self.deltas
-
-    @property
+    @cached_property
     def granule(self) -> int:
         """The recipe can be run on any range of values that starts and ends at a multiple."""
         components = self.source.components if isinstance(self.source, Packed) else ()
-        row = self.shape[-1] if self.deltas else 1
+        row = self.columns if self.deltas else 1
         return lcm(row, *(component.values for component in components if component.values))
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A tensor to be written: pieces of named weights. What no piece covers is `fill` or zero."""
+Tensor = Stored | Supplied | Gathered | Computed
 
-    dtype: DType
-    shape: Shape
-    pieces: tuple[tuple[str, Piece], ...] = ()
-    fill: bytes = b""
 
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.size
+def constant(dtype: DType, shape: Shape, data: bytes) -> Supplied:
+    return Supplied(dtype, shape, partial(bytes, data))
+
+
+def recipe(tensor: Tensor) -> Computed:
+    if isinstance(tensor, Computed):
+        return tensor
+    unrounded = cast(tensor, DType.F32) if any(recipes(tensor)) else tensor
+    return Computed(tensor.dtype, tensor.shape, unrounded)
+
+
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    """A recipe is rounded straight to the new type, so that it is still rounded only once."""
+    if tensor.dtype is dtype:
+        return tensor
+    if isinstance(tensor, Gathered) and any(recipes(tensor)):
+        sources = {id(source): cast(source, dtype) for source, _ in tensor.pieces}
+        pieces = tuple((sources[id(source)], piece) for source, piece in tensor.pieces)
+        return Gathered(dtype, tensor.shape, pieces)
+    result = replace(recipe(tensor), dtype=dtype)
+    if result.deltas or isinstance(result.source, Packed) or result.source.dtype is not dtype:
+        return result
+    return result.source
+
+
+def with_delta(tensor: Tensor, delta: Delta) -> Computed:
+    before = recipe(tensor)
+    return replace(before, deltas=(*before.deltas, delta))
+
+
+def strided(tensor: Tensor, shape: Shape, strides: Shape, offset: int = 0) -> Gathered:
+    """A dense copy of a view."""
+    piece = Piece(shape, View(offset, strides), View(0, dense(shape)))
+    return Gathered(tensor.dtype, shape, ((tensor, piece),))
+
+
+def reshaped(tensor: Tensor, shape: Shape, offset: int = 0) -> Gathered:
+    """The elements from `offset` on, under a new shape."""
+    if isinstance(tensor, Gathered) and tensor.size == prod(shape):
+        return replace(tensor, shape=shape)
+    piece = Piece((prod(shape),), View(offset, (1,)), View(0, (1,)))
+    return Gathered(tensor.dtype, shape, ((tensor, piece),))
+
+
+def transposed(matrix: Tensor) -> Gathered:
+    return strided(matrix, matrix.shape[::-1], dense(matrix.shape)[::-1])
+
+
+def joined(tensors: Sequence[Tensor], shape: Shape) -> Gathered:
+    """The elements of these tensors, one after another."""
+    pieces, offset = [], 0
+    for tensor in tensors:
+        pieces.append((tensor, Piece((tensor.size,), View(0, (1,)), View(offset, (1,)))))
+        offset += tensor.size
+    return Gathered(tensors[0].dtype, shape, tuple(pieces))
+
+
+def recipes(tensor: Tensor) -> Iterator[Computed]:
+    """The outermost recipes that go into a tensor."""
+    if isinstance(tensor, Computed):
+        yield tensor
+    elif isinstance(tensor, Gathered):
+        for source in {id(source): source for source, _ in tensor.pieces}.values():
+            yield from recipes(source)

@@ -86,9 +86,7 @@ class Device(ABC, Generic[Buffer]):
             values, codec = [out], plain(dtype)
         return values[0]
 
-    def _steps(
-        self, band: Band
-    ) -> list[tuple[Step, list[Buffer], Sizes]]:
+    def _steps(self, band: Band) -> list[tuple[Step, list[Buffer], Sizes]]:
         sizes = Sizes(band.total, band.columns)
         steps: list[tuple[Step, list[Buffer], Sizes]] = []
         if band.codec.name != "plain" or not band.updates:  # a merge reads plain floats itself

@@ -25,7 +25,7 @@ def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> Any:
 
 
 def _pattern(instruction: str, left: Operand, right: Operand) -> "Pattern | None":
-    if not getattr(left, "pattern", None) or getattr(right, "width", 0):
+    if not getattr(left, "pattern", None) or getattr(right, "width", None):
         return None
     base, offsets = left.pattern
     if instruction == "add":
@@ -72,7 +72,9 @@ class Lanes:
         if self.width == width:
             return self
         single = ir.VectorType(self.element, 1)(ir.Undefined)
-        return self.new(self.builder.insert_element(single, self.value, INT(0))).shuffle([0] * width)
+        return self.new(self.builder.insert_element(single, self.value, INT(0))).shuffle(
+            [0] * width
+        )
 
     def align(self, other: Operand) -> tuple[Any, Any]:
         """Both as LLVM values of one type."""
@@ -91,7 +93,8 @@ class Lanes:
 
     def ramp(self, width: int) -> "Lanes":
         """This scalar, and the next `width - 1` integers."""
-        return iota(self.builder, width) + self
+        ramp: Lanes = iota(self.builder, width) + self
+        return ramp
 
     def address(self, index: Operand, kind: Any) -> Any:
         """Where element `index` of the array at this pointer is."""

@@ -181,7 +181,8 @@ class Launch(NamedTuple):
     warps: int
 
 
-TUNING = {"flat": (2048, 4), "transposed": (64, 64, 4), "merge": (32, 128, 4), "rescale": (1024, 4)}
+# Tile sizes, then warps: the best of a sweep on an H100.
+TUNING = {"flat": (2048, 2), "transposed": (32, 64, 1), "merge": (64, 64, 4), "rescale": (4096, 8)}
 
 
 def plan_launch(kernel: Kernel, sizes: Sizes) -> Launch:

@@ -36,9 +36,7 @@ to_f16: Any = Primitive("(float32): the bits of the nearest float16")
 where: Any = Primitive("(condition, a, b): a where the condition holds, else b")
 
 
-def bind(
-    formula: Callable[..., Any], backend: Mapping[str, Any], jit: Callable[[Any], Any]
-) -> Any:
+def bind(formula: Callable[..., Any], backend: Mapping[str, Any], jit: Callable[[Any], Any]) -> Any:
     """`jit` a copy of `formula` in which the primitives, and the helpers, are `backend`'s."""
     assert isinstance(formula, FunctionType)
     own = formula.__globals__

@@ -1,0 +1,95 @@
+"""Whole jobs on the CPU, beside the floor and the peers. `make bench` runs this."""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from benchmarks.harness import WORK, make_inputs, measure, once, ours, scratch, script, table
+
+ADAPTERS = {"LoRA rank 16": "lora16", "DoRA rank 16": "dora16", "LoRA rank 256": "lora256"}
+GGUF = "GGUF Q4_K_M"
+
+
+def our_jobs(inputs, out):
+    base = inputs / "base"
+    return {
+        "floor": script("floor.py", base / "model.safetensors", out),
+        **{f"split, TP {tp}": ours(base, out, "--tp", str(tp)) for tp in (1, 2, 8)},
+        GGUF: ours(inputs / "q4_k_m.gguf", out, "--tp", "2"),
+        "GPTQ 4-bit": ours(inputs / "gptq", out, "--tp", "2", "--dequantize"),
+        **{
+            name: ours(base, out, "--tp", "2", "--lora", inputs / folder, "--device", "cpu")
+            for name, folder in ADAPTERS.items()
+        },
+    }
+
+
+def in_memory(inputs, options):
+    with scratch(Path("/dev/shm")) as folder:
+        out = folder / "out"
+        results = measure(our_jobs(inputs, out), out, options.rounds)
+        peers = {name: f"PEFT, {name}" for name in ADAPTERS} | {GGUF: "llama-quantize"}
+        commands = {
+            peers[name]: script("peft_merge.py", inputs / "base", inputs / adapter, out, "cpu")
+            for name, adapter in ADAPTERS.items()
+        }
+        if quantize := shutil.which("llama-quantize"):
+            source = inputs / "q4_k_m.gguf"
+            commands["llama-quantize"] = [quantize, "--allow-requantize", source, out, "BF16"]
+        else:
+            print("llama-quantize is not on PATH, so that peer is left out", file=sys.stderr)
+        results |= measure(commands, out, options.peer_rounds) if options.peer_rounds else {}
+        table("1.1B parameters, to tmpfs", results, peers=peers)
+        once(ours(inputs / "base", folder / "done", "--tp", "2"))
+        commands = {
+            "floor": script("floor.py", inputs / "base" / "model.safetensors"),
+            "verify": ours("verify", folder / "done"),
+            "--help": ours("--help"),
+        }
+        table("Hashing alone, and start-up", measure(commands, out, 2 * options.rounds - 1))
+    return results
+
+
+def on_disk(inputs, options):
+    out = inputs / "out"
+    wanted = ("floor", "split, TP 2", GGUF, "LoRA rank 16")
+    commands = {name: job for name, job in our_jobs(inputs, out).items() if name in wanted}
+    results = measure(commands, out, options.rounds)
+    table("1.1B parameters, to disk, synced", results)
+    return results
+
+
+def at_scale(inputs, options):
+    """Both sizes are sparse, so that neither is favoured by the page cache."""
+    out, results = inputs / "out", {}
+    for size in ("1.1B", "11B"):
+        make_inputs(inputs / size, size, "sparse", "lora16")
+        base, adapter = inputs / size / "sparse", inputs / size / "lora16"
+        commands = {
+            "floor": script("floor.py", base / "model.safetensors", out),
+            "split, TP 2": ours(base, out, "--tp", "2"),
+            "LoRA rank 16": ours(base, out, "--tp", "2", "--lora", adapter, "--device", "cpu"),
+        }
+        gigabytes = (base / "model.safetensors").stat().st_size / 1e9
+        measured = measure(commands, out, options.rounds if size == "1.1B" else 1)
+        per_gigabyte = {n: r._replace(seconds=r.seconds / gigabytes) for n, r in measured.items()}
+        table(f"{size} parameters, sparse, to disk: seconds for each GB", per_gigabyte)
+        results |= {f"{name}, {size}": result for name, result in per_gigabyte.items()}
+    return results
+
+
+SUITES = {"memory": in_memory, "disk": on_disk, "scale": at_scale}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peer-rounds", type=int, default=3)
+    options = parser.parse_args()
+    with scratch(WORK) as inputs:
+        if options.suites != ["scale"]:
+            make_inputs(inputs, "1.1B", "base", "gptq", "q4_k_m.gguf", *ADAPTERS.values())
+        for suite in options.suites:
+            (WORK / f"{suite}.json").write_text(json.dumps(SUITES[suite](inputs, options)))

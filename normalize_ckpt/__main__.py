@@ -1,0 +1,3 @@
+from normalize_ckpt.cli import main
+
+main()

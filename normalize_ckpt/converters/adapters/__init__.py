@@ -1,0 +1,11 @@
+"""Adapters: find them, read them, and fold them into a model's recipes."""
+
+from normalize_ckpt.converters.adapters.merge import merge_all
+from normalize_ckpt.converters.adapters.sources import (
+    declared_base,
+    find_within,
+    is_adapter,
+    read_adapter,
+)
+
+__all__ = ["declared_base", "find_within", "is_adapter", "merge_all", "read_adapter"]

@@ -1,0 +1,79 @@
+"""An adapter's tensors, sorted by what they do."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT, Settings
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.model import Source
+from normalize_ckpt.tensors import Tensor
+
+PREFIX = "base_model.model."
+# A whole state dict has the adapter's name in each key; a saved adapter does not.
+NAMED = r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?"
+ROLES = {
+    role: re.compile(rf"(?P<module>.+)\.{suffix}")
+    for role, suffix in {
+        "down": rf"lora_A{NAMED}\.weight",
+        "up": rf"lora_B{NAMED}\.weight",
+        "bias": rf"lora_B{NAMED}\.bias",
+        "embedding down": rf"lora_embedding_A{NAMED}",
+        "embedding up": rf"lora_embedding_B{NAMED}",
+        "magnitude": rf"lora_magnitude_vector{NAMED}(?:\.weight)?",
+        "tokens": rf"(?:token_adapter\.)?trainable_tokens_delta{NAMED}",
+    }.items()
+}
+TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?=\.)")
+FROZEN = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
+Factors = dict[str, Tensor]  # by role
+
+
+@dataclass
+class Adapter:
+    """`modules` holds low-rank factors by module path; `whole` holds tensors saved entire."""
+
+    source: Source
+    settings: Settings
+    weight: float = 1.0
+    modules: dict[str, Factors] = field(default_factory=dict)
+    whole: dict[str, Tensor] = field(default_factory=dict)
+    files: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        modules: defaultdict[str, Factors] = defaultdict(dict)
+        names, trained = set(), {}
+        for key, tensor in tensors.items():
+            key = key.removeprefix(PREFIX)
+            if found := role_of(key):
+                role, match = found
+                names.add(match["adapter"])
+                modules[match["module"].replace(".token_adapter", "")][role] = tensor
+            elif copy := TRAINED_COPY.search(key):
+                names.add(copy["adapter"])
+                trained[TRAINED_COPY.sub("", key, 1)] = tensor
+            elif ".lora_" in key and self.settings.kind == "LORA":
+                raise InputError(f"{self.path}: the meaning of {key} is unknown", THROUGH_PEFT)
+            else:
+                self.whole[FROZEN.sub("", key)] = tensor
+        if len(names := names - {None}) > 1:
+            message = f"{self.path} holds several adapters: {some(sorted(names))}"
+            raise InputError(
+                message, "save each with PEFT's save_pretrained, and pass it to --lora"
+            )
+        self.modules |= modules
+        self.whole |= trained
+
+
+def role_of(key: str) -> tuple[str, re.Match[str]] | None:
+    if "lora_" in key or "trainable_tokens" in key:  # spares most names seven patterns
+        for role, pattern in ROLES.items():
+            if match := pattern.fullmatch(key):
+                return role, match
+    return None

@@ -1,0 +1,103 @@
+"""Turns one module's low-rank factors into deltas on the weights that they change."""
+
+import struct
+from collections.abc import Iterator
+from math import prod
+
+from normalize_ckpt.converters.adapters.adapter import Factors
+from normalize_ckpt.converters.adapters.experts import expert_weights
+from normalize_ckpt.converters.adapters.targets import Targets
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.mappings.names import is_conv1d
+from normalize_ckpt.tensors import (
+    Delta,
+    Tensor,
+    cast,
+    constant,
+    recipes,
+    reshaped,
+    transposed,
+    with_delta,
+)
+
+ONE = constant(DType.F32, (1, 1), struct.pack("<f", 1))
+SAVE_AGAIN = "save the adapter again with PEFT's save_pretrained"
+
+
+def merged_weights(targets: Targets, module: str, factors: Factors) -> Iterator[tuple[str, Tensor]]:
+    model, adapter = targets.model, targets.adapter
+    embedding = "embedding down" in factors
+    down, up = _pair(targets, module, factors, "embedding " * embedding)
+    if module.removesuffix(".base_layer").endswith(".experts"):
+        yield from expert_weights(targets, module, down, up)
+        return
+    name = targets.require(f"{module}.weight")
+    weight, rank = model.weights[name], down.shape[0]
+    # A bare parameter, such as a router's, is listed under its own name.
+    listed = any(
+        f"{module}.weight".endswith(p) for p in adapter.settings.get("target_parameters", ())
+    )
+    scale = adapter.weight * adapter.settings.scale(module + ".weight" * listed, rank)
+    flipped = embedding or is_conv1d(model, module)
+    shape = (down.shape[1], up.shape[0]) if flipped else (up.shape[0], down.shape[1])
+    if weight.dtype not in FLOATS or (*weight.shape[:1], prod(weight.shape[1:])) != shape:
+        found = f"{weight.dtype.label}{list(weight.shape)}"
+        raise targets.refusal(f"{name} is {found}, but the adapter's change is {list(shape)}")
+    if adapter.settings.get("fan_in_fan_out") and not flipped and shape[0] == shape[1]:
+        _require_known_orientation(targets, name)
+    magnitude = _magnitude(targets, module, factors, weight, up.shape[0])
+    if flipped:
+        down, up = transposed(up), transposed(down)
+    yield name, with_delta(weight, Delta(down, up, scale, magnitude, flipped and bool(magnitude)))
+    if extra := factors.get("bias"):
+        name = targets.require(f"{module}.bias")
+        if extra.shape != model.weights[name].shape or extra.dtype not in FLOATS:
+            raise targets.refusal(f"{name} and the adapter's bias for it differ in shape")
+        row = cast(reshaped(extra, (1, extra.size)), DType.F32)
+        yield name, with_delta(model.weights[name], Delta(row, ONE, scale))
+
+
+def _pair(targets: Targets, module: str, factors: Factors, kind: str) -> tuple[Tensor, Tensor]:
+    """As float32 matrices. A convolution's factors have more axes, which belong to the row."""
+    down, up, path = factors.get(f"{kind}down"), factors.get(f"{kind}up"), targets.adapter.path
+    if not down or not up:
+        raise InputError(f"{path}: {module} lacks its lora_{'B' if down else 'A'}", SAVE_AGAIN)
+    usable = all(len(t.shape) > 1 and t.dtype in FLOATS for t in (down, up))
+    if not usable or prod(up.shape[1:]) != down.shape[0]:
+        found = " and ".join(f"{t.dtype.label}{list(t.shape)}" for t in (down, up))
+        raise InputError(f"{path}: the factors of {module}, {found}, do not multiply", SAVE_AGAIN)
+    flat = (
+        t if len(t.shape) == 2 else reshaped(t, (t.shape[0], prod(t.shape[1:]))) for t in (down, up)
+    )
+    return cast(next(flat), DType.F32), cast(next(flat), DType.F32)
+
+
+def _require_known_orientation(targets: Targets, name: str) -> None:
+    """PEFT goes by the layer's class, not the flag, and we cannot see a remote class."""
+    if "auto_map" in targets.model.config:
+        why = f"it sets fan_in_fan_out, and whether the square {name} is transposed is unknown"
+        raise targets.refusal(why, "merge it with PEFT's merge_and_unload, and convert the result")
+
+
+def _magnitude(
+    targets: Targets, module: str, factors: Factors, weight: Tensor, outputs: int
+) -> Tensor | None:
+    adapter, magnitude = targets.adapter, factors.get("magnitude")
+    if bool(magnitude) != bool(adapter.settings.get("use_dora")):
+        message = f"{adapter.path}: use_dora and the lora_magnitude_vector of {module} disagree"
+        raise InputError(message, SAVE_AGAIN)
+    if not magnitude:
+        return None
+    if magnitude.size != outputs or magnitude.dtype not in FLOATS:
+        message = f"{adapter.path}: the lora_magnitude_vector of {module} is not {outputs} floats"
+        raise InputError(message, SAVE_AGAIN)
+    if adapter.weight != 1:
+        message = f"{adapter.path} is a DoRA, which sets lengths and so cannot be weighted"
+        raise InputError(message, "merge it with no weight")
+    if any(recipe.deltas for recipe in recipes(weight)):
+        raise InputError(
+            f"{adapter.path} is a DoRA, and its lengths for {module} would undo an earlier adapter",
+            "list it first; or, if it was trained on the other's merge, convert in two steps",
+        )
+    return cast(magnitude, DType.F32)

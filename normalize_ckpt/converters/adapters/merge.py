@@ -1,0 +1,135 @@
+"""Folds adapters into a model. Every tensor of an adapter lands somewhere, or the job stops."""
+
+from collections.abc import Sequence
+
+from normalize_ckpt.converters.adapters import structure
+from normalize_ckpt.converters.adapters.adapter import Adapter
+from normalize_ckpt.converters.adapters.lowrank import merged_weights
+from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT
+from normalize_ckpt.converters.adapters.targets import Targets
+from normalize_ckpt.converters.conform import embedding_of, follow_embedding, head_of
+from normalize_ckpt.converters.locate import display_name
+from normalize_ckpt.converters.side_files import VOCABULARIES, adopt_tokenizer
+from normalize_ckpt.converters.weight_files import placeholders
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.formats.stored import is_zero
+from normalize_ckpt.mappings.names import LAYER_NUMBER
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Stored
+
+
+def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) -> None:
+    """All replacements come first, so that none wipes out another adapter's delta."""
+    replaced: dict[str, Adapter] = {}
+    for adapter in adapters:
+        _require_usable(adapter, residual_base)
+        model.sources.append(adapter.source)
+        if adapter.settings.get("layer_replication"):
+            if len(adapters) > 1:
+                message = f"{adapter.path} renumbers the layers, so other adapters would not fit"
+                raise InputError(message, "merge one adapter at a time")
+            structure.replicate_layers(model, adapter)
+        for name in _replace(model, adapter):
+            if (other := replaced.setdefault(name, adapter)) is not adapter:
+                message = f"{other.path} and {adapter.path} both replace {name}"
+                raise InputError(message, "merge only one of them: whole tensors cannot be added")
+    for adapter in adapters:
+        _add_deltas(model, adapter)
+
+
+def _require_usable(adapter: Adapter, residual_base: bool) -> None:
+    if adapter.settings.kind != "LORA":
+        message = f"{adapter.settings.path}: the peft_type {adapter.settings.kind} is not supported"
+        raise InputError(message, THROUGH_PEFT)
+    adapter.settings.require_mergeable(residual_base)
+    factors = {
+        f"{m} ({role})": t for m, roles in adapter.modules.items() for role, t in roles.items()
+    }
+    if empty := [name for name, tensor in (factors | adapter.whole).items() if not tensor.size]:
+        raise placeholders(adapter.path, empty)
+    if not adapter.modules:
+        raise InputError(f"{adapter.path} holds no LoRA tensors", "give the folder that PEFT saved")
+
+    def is_idle(module: str) -> bool:
+        roles = adapter.modules[module].items()
+        pair = (t for role, t in roles if role.endswith(("up", "down")) and isinstance(t, Stored))
+        return any(map(is_zero, pair))
+
+    if all(map(is_idle, adapter.modules)):
+        raise InputError(
+            f"{adapter.path} changes nothing: a factor of each of its modules is all zeros",
+            "use a checkpoint from after the first training step, saved with its weights gathered",
+        )
+
+
+def _replace(model: Model, adapter: Adapter) -> list[str]:
+    name, embedding = display_name(adapter.path), embedding_of(model)
+    before = model.weights[embedding].shape[:1] if embedding else ()
+    added = structure.add_task_head(model, adapter)
+    targets = Targets(model, adapter)
+    whole = structure.replacements(targets)
+    model.weights |= whole
+    names = list(whole)
+    for module, factors in adapter.modules.items():
+        if rows := factors.get("tokens"):
+            names += structure.replace_tokens(targets, module, rows)
+    if names := list(dict.fromkeys(names)):
+        model.note("replaced", f"took {some(names)} from {name}", names)
+        if adapter.weight != 1:
+            message = f"the weight {adapter.weight:g} does not apply to what {name} replaces"
+            model.warn("replacement-unweighted", message, names)
+    if adapter.files:
+        adopt_tokenizer(model, adapter.files)
+        model.note("tokenizer-adopted", f"took {some(adapter.files)} from {name}", adapter.files)
+    if embedding and model.weights[embedding].shape[:1] != before:
+        _follow_vocabulary(targets, embedding)
+    return added + names
+
+
+def _follow_vocabulary(targets: Targets, embedding: str) -> None:
+    model, head = targets.model, head_of(targets.model)
+    if head and model.weights[head].shape[:1] != model.weights[embedding].shape[:1]:
+        raise targets.refusal(
+            f"it resizes {embedding}, but has no {head} of that size",
+            "save the adapter again with save_embedding_layers=True",
+        )
+    follow_embedding(model)
+    if not VOCABULARIES & targets.adapter.files.keys():
+        message = "the adapter resizes the vocabulary but has no tokenizer; the base's was kept"
+        model.warn(
+            "tokenizer-not-grown", f"{message}. Save the trained one in the adapter's folder"
+        )
+
+
+def _add_deltas(model: Model, adapter: Adapter) -> None:
+    targets, names = Targets(model, adapter), []
+    modules = {module: f for module, f in adapter.modules.items() if f.keys() != {"tokens"}}
+    for module, factors in modules.items():
+        for name, weight in merged_weights(targets, module, factors):
+            model.weights[name] = weight
+            names.append(name)
+    _require_every_layer(targets, names)
+    weighted = f" at weight {adapter.weight:g}" * (adapter.weight != 1)
+    message = f"merged {count(len(modules), 'module')} of {display_name(adapter.path)}{weighted}"
+    model.note("merged", message, names)
+
+
+def _require_every_layer(targets: Targets, names: list[str]) -> None:
+    """An adapter for a shallower model of the same width fits in every other way."""
+    settings = targets.adapter.settings
+    listed = settings.get("target_modules")
+    everywhere = isinstance(listed, list) and all("." not in str(name) for name in listed)
+    chosen = any(key in settings.fields for key in ("layers_to_transform", "exclude_modules"))
+    if not everywhere or chosen:
+        return
+    merged = set(names)
+    for name in names:
+        if (match := LAYER_NUMBER.search(name)) and name.split(".")[-2] in listed:
+            following = f"{name[: match.start(1)]}{int(match[1]) + 1}{name[match.end(1) :]}"
+            if following in targets.model.weights and following not in merged:
+                raise targets.refusal(
+                    f"it targets every layer, but has nothing for {following}",
+                    "check the base; or, if only some layers were trained, list them as "
+                    "layers_to_transform in adapter_config.json",
+                )

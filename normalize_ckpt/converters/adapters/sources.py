@@ -1,0 +1,182 @@
+"""The places where people keep adapters."""
+
+import re
+from pathlib import Path
+
+from normalize_ckpt.converters import gguf
+from normalize_ckpt.converters.adapters.adapter import (
+    FROZEN,
+    PREFIX,
+    TRAINED_COPY,
+    Adapter,
+    role_of,
+)
+from normalize_ckpt.converters.adapters.settings import NAME, Settings
+from normalize_ckpt.converters.locate import locate
+from normalize_ckpt.converters.side_files import tokenizer_files
+from normalize_ckpt.converters.weight_files import (
+    WeightFiles,
+    find_weights,
+    read_tensors,
+    strip_wrappers,
+)
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.gguf import read_gguf
+from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.formats.sniff import sniff
+from normalize_ckpt.mappings.architectures import EMBEDDING
+from normalize_ckpt.model import Model, Source
+from normalize_ckpt.tensors import transposed
+
+WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+VERL_FOLDER, VERL_SETTINGS = "lora_adapter", "lora_train_meta.json"
+NEW_ROWS = "new_embeddings.safetensors"
+PASS_BASE = "pass --base with the model that it was trained on"
+
+
+def _weights_in(folder: Path) -> Path | None:
+    files = (folder / name for name in WEIGHT_NAMES)
+    return next((file for file in files if file.exists() or file.is_symlink()), None)
+
+
+def is_adapter(path: Path, prefer: bool = False) -> bool:
+    """A folder that has a model's weights too counts only with `prefer`."""
+    if path.is_dir():
+        if _weights_in(path):
+            return prefer or not find_weights(path)
+        return (path / NAME).exists() and not find_weights(path)
+    if sniff(path) == "gguf":
+        return prefer and read_gguf(path).metadata.get("general.type") == "adapter"
+    return path.name in WEIGHT_NAMES
+
+
+def declared_base(path: Path) -> Path:
+    """A relative name may be meant from the trainer's folder, which is often above the adapter."""
+    settings = _settings(path if path.is_dir() else path.parent)
+    if not (name := str(settings.get("base_model_name_or_path", ""))):
+        raise InputError(f"{path} is an adapter, and does not name its base model", PASS_BASE)
+    try:
+        return locate(name, settings.get("revision"))
+    except InputError as error:
+        for folder in path.absolute().parents[:3]:
+            if (folder / name / "config.json").exists():
+                return folder / name
+        download = error.fix.partition(";")[2]
+        message = f"{path} is an adapter, and its base model {name} is not on this machine"
+        raise InputError(message, f"{PASS_BASE}{';' * bool(download)}{download}") from error
+
+
+def _settings(folder: Path) -> Settings:
+    if not (folder / NAME).exists():
+        raise InputError(
+            f"{folder} has no {NAME}, and no tensor records the adapter's alpha",
+            'write the values used in training there, in the form {"r": 8, "lora_alpha": 16}',
+        )
+    fields = read_object(folder / NAME)
+    for file in (folder / VERL_SETTINGS, folder.parent / VERL_SETTINGS):
+        if not fields.get("lora_alpha") and file.exists():  # verl used to export an alpha of 0
+            fields["lora_alpha"] = read_object(file).get("lora_alpha")
+    return Settings(folder / NAME, fields)
+
+
+def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
+    if not path.is_dir() and sniff(path) == "gguf":
+        return _read_gguf(path, weight, model)
+    folder = path if path.is_dir() else path.parent
+    file = _weights_in(folder) if path.is_dir() else path
+    if not (files := WeightFiles([file]) if file else find_weights(folder)):
+        raise InputError(f"{folder} has no {WEIGHT_NAMES[0]}", "give the folder that PEFT saved")
+    if (folder / NEW_ROWS).exists():
+        files.shards.append(folder / NEW_ROWS)
+    tokenizer = tokenizer_files(folder)
+    paths = [*files.paths, *tokenizer.values(), *filter(Path.exists, [folder / NAME])]
+    adapter = Adapter(Source.of("adapter", path, paths), _settings(folder), weight, files=tokenizer)
+    adapter.add(strip_wrappers(path, read_tensors(files)))
+    return adapter
+
+
+def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
+    source, file = Source.of("adapter", path, [path]), read_gguf(path)
+    if file.metadata.get("adapter.type") != "lora":
+        raise InputError(f"{path} is not a LoRA adapter", "give it as the source instead")
+    fields = {
+        "lora_alpha": file.metadata.get("adapter.lora.alpha"),
+        "alora_invocation_tokens": file.metadata.get("adapter.alora.invocation_tokens"),
+    }
+    architecture = gguf.table_for(model, file)
+    rows, tensors = {row.gguf: row for row in architecture.rows(every_bias=True)}, {}
+    for key, blocks in file.tensors.items():
+        name, _, side = key.partition(".lora_")
+        row = rows.get(name)
+        permuted = row and side != "a" and blocks.shape[0] == row.shape[0]
+        tensor = gguf.decoded(
+            blocks, gguf.permuted_heads(file, architecture, name) if permuted else 0
+        )
+        name = row.name if row else name
+        if name == EMBEDDING and side:
+            tensor = transposed(tensor) if side == "a" else tensor
+            name = name.replace(".weight", f".lora_embedding_{side.upper()}")
+        elif side:
+            name = name.replace(".weight", f".lora_{side.upper()}.weight")
+        tensors[name] = tensor
+    adapter = Adapter(source, Settings(path, fields), weight)
+    adapter.add(tensors)
+    return adapter
+
+
+def find_within(model: Model, named: list[Path], already_merged: bool) -> list[Adapter]:
+    """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
+    folder = model.path if model.path.is_dir() else model.path.parent
+    if any(map(role_of, model.weights)):
+        return [_split_state_dict(model, folder)]
+    _strip_peft_names(model)
+    taken = {(path if path.is_dir() else path.parent).resolve() for path in named}
+    places = [p for p in (folder, folder / VERL_FOLDER) if _weights_in(p) and model.path.is_dir()]
+    if not (places := [place for place in places if place.resolve() not in taken]):
+        return []
+    if already_merged:
+        model.note(
+            "adapter-left-out", "left out the adapter in the folder, as it is merged already"
+        )
+        return []
+    if places[0] == folder:
+        raise InputError(
+            f"{folder} holds a full model and an adapter, and nothing says if it is merged already",
+            f"pass --already-merged if it is (torchtune saves so), or --lora {folder} if it is not",
+        )
+    return [read_adapter(places[0], 1.0, model)]  # verl exports the untouched base beside it
+
+
+def _split_state_dict(model: Model, folder: Path) -> Adapter:
+    settings = _settings(folder)
+    adapter = Adapter(Source.of("adapter", model.path, [settings.path]), settings)
+    trained = [name for name in model.weights if role_of(name) or TRAINED_COPY.search(name)]
+    adapter.add({name: model.weights.pop(name) for name in trained})
+    _strip_peft_names(model)
+    if not model.weights:
+        raise InputError(
+            f"{model.path} is an adapter", "give its base as the source, and it to --lora"
+        )
+    return adapter
+
+
+def _strip_peft_names(model: Model) -> None:
+    names = {name: FROZEN.sub("", name.removeprefix(PREFIX)) for name in model.weights}
+    if not (renamed := [old for old, new in names.items() if old != new]):
+        return
+    if left := [
+        name for name in names if re.search(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)", name)
+    ]:
+        message = f"{model.path}: {left[0]} belongs to an adapter that cannot be merged from here"
+        raise InputError(
+            message, "save the adapter with PEFT's save_pretrained, and pass it to --lora"
+        )
+    if len(set(names.values())) < len(names):
+        message = (
+            f"{model.path} has {renamed[0]} or another tensor both with and without PEFT's names"
+        )
+        raise InputError(message, "leave one form out with --drop")
+    model.weights = {names[old]: weight for old, weight in model.weights.items()}
+    model.note(
+        "peft-names-stripped", f"stripped PEFT's segments from {len(renamed)} names", renamed
+    )

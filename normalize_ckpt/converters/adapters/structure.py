@@ -1,0 +1,130 @@
+"""What an adapter does to a model besides adding deltas: new tensors, rows, layers and heads."""
+
+from itertools import pairwise
+
+from normalize_ckpt.converters.adapters.adapter import Adapter
+from normalize_ckpt.converters.adapters.targets import Targets
+from normalize_ckpt.converters.conform import embedding_of, head_of
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.layout import Piece, View
+from normalize_ckpt.mappings.names import LAYER_NUMBER
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Gathered, Tensor, cast, joined
+
+TASKS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+CLASSIFIERS = ("score", "classifier")
+NEW_MODULES = (*CLASSIFIERS, "pre_classifier")
+APPENDED_ROWS = {"input_embeddings": embedding_of, "output_embeddings": head_of}
+LAYER_COUNTS = ("num_hidden_layers", "n_layer")
+
+
+def replicate_layers(model: Model, adapter: Adapter) -> None:
+    """The adapter's keys use the new numbers."""
+    numbered = {name: match for name in model.weights if (match := LAYER_NUMBER.search(name))}
+    stacks = {name[: match.start(1)] for name, match in numbered.items()}
+    depth = 1 + max((int(match[1]) for match in numbered.values()), default=-1)
+    order: list[int] = []
+    for span in adapter.settings.get("layer_replication"):
+        match span:
+            case [int(start), int(stop)] if 0 <= start < stop <= depth and len(stacks) == 1:
+                order += range(start, stop)
+            case _:
+                message = f"{adapter.path}: layer_replication {span} does not fit {model.path}"
+                raise InputError(message, "check that the base is the one used in training")
+    old = {name: model.weights.pop(name) for name in numbered}
+    for new, source in enumerate(order):
+        for name, match in numbered.items():
+            if int(match[1]) == source:
+                copy = f"{name[: match.start(1)]}{new}{name[match.end(1) :]}"
+                model.weights[copy] = old[name]
+    config = model.text_config
+    config.update({key: len(order) for key in LAYER_COUNTS if key in config})
+    if isinstance(kinds := config.get("layer_types"), list) and len(kinds) == depth:
+        config["layer_types"] = [kinds[layer] for layer in order]
+    model.note("layers-replicated", f"replicated {depth} layers into {len(order)}")
+
+
+def add_task_head(model: Model, adapter: Adapter) -> list[str]:
+    """A classifier or reward head that the base lacks, or has for other labels."""
+    suffix = TASKS.get(adapter.settings.get("task_type"))
+    new = [name for name in adapter.whole if name.partition(".")[0] in NEW_MODULES]
+    outputs = [n for n in new if n.startswith(CLASSIFIERS) and len(adapter.whole[n].shape) == 2]
+    if not suffix or not outputs or not model.architecture:
+        return []
+    dtype, last = model.stored_dtype or DType.BF16, max(outputs)  # out_proj follows dense
+    labels = adapter.whole[last].shape[0]
+    model.weights |= {name: cast(adapter.whole.pop(name), dtype) for name in new}
+    family = model.architecture.rpartition("For")[0] or model.architecture
+    architecture = family.removesuffix("Model").removesuffix("LMHead") + suffix
+    if architecture != model.architecture and (head := head_of(model)):
+        del model.weights[head]
+        model.tie = None
+    model.config["architectures"] = [architecture]
+    if len(model.config.get("id2label") or ()) != labels:
+        model.config["id2label"] = {str(i): f"LABEL_{i}" for i in range(labels)}
+        model.config["label2id"] = {f"LABEL_{i}": i for i in range(labels)}
+    model.config.pop("num_labels", None)
+    message = f"made it a {architecture} with {labels} outputs, without the language head"
+    model.note("task-head-added", message, new)
+    return new
+
+
+def replacements(targets: Targets) -> dict[str, Tensor]:
+    """The tensors that the adapter saved whole, under the base's names and in its dtypes."""
+    model, adapter, result = targets.model, targets.adapter, {}
+    growable = embedding_of(model), head_of(model)
+    for key, tensor in adapter.whole.items():
+        appended = key in APPENDED_ROWS
+        name = targets.require(APPENDED_ROWS[key](model) or key if appended else key)
+        old = model.weights[name]
+        if old.shape[name in growable :] != tensor.shape[name in growable :]:
+            raise targets.refusal(
+                f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
+            )
+        new = cast(tensor, old.dtype) if old.dtype in FLOATS and tensor.dtype in FLOATS else tensor
+        grown = (old.shape[0] + new.shape[0], *old.shape[1:]) if appended else ()
+        result[name] = joined([old, new], grown) if appended else new
+    if tie := model.tie:
+        for one, other in (tie[:2], tie[1::-1]):
+            if tie.certain and one in result and not adapter.settings.saves_apart(one):
+                result.setdefault(other, result[one])
+    return result
+
+
+def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
+    """Despite its name, `trainable_tokens_delta` replaces rows. A tied head follows."""
+    model, settings = targets.model, targets.adapter.settings
+    name = targets.require(f"{module}.weight")
+    old, indices = model.weights[name], settings.get("trainable_token_indices")
+    if isinstance(indices, dict):
+        indices = next((v for key, v in indices.items() if module.endswith(key)), None)
+    if model.tie and name == model.tie.head and not indices:
+        return []  # a whole state dict repeats the embedding's rows here
+    if not isinstance(indices, list) or not all(type(i) is int and i >= 0 for i in indices):
+        raise settings.invalid("trainable_token_indices")
+    if rows.shape != (len(indices), *old.shape[1:]) or len(old.shape) != 2:
+        raise targets.refusal(f"its {list(rows.shape)} trained tokens do not fit {name}")
+    (height, width), places = old.shape, {token: i for i, token in enumerate(indices)}
+    total = max(height, max(places) + 1)
+    if total - height > sum(token >= height for token in places):
+        raise targets.refusal(
+            f"{name} has {height} rows, and nothing gives all those up to {total}"
+        )
+
+    def run(source: int, target: int, length: int) -> Piece:
+        return Piece((length * width,), View(source * width, (1,)), View(target * width, (1,)))
+
+    new = cast(rows, old.dtype)
+    edges = pairwise([-1, *sorted(token for token in places if token < height), height])
+    kept = [(old, run(low + 1, low + 1, high - low - 1)) for low, high in edges if high > low + 1]
+    trained = [(new, run(i, token, 1)) for token, i in places.items()]
+    tied = model.tie and model.tie.certain and name == model.tie.embedding
+    names = list(model.tie[:2]) if tied and model.tie else [name]
+    names = [
+        n
+        for n in names
+        if n == name or model.weights[n] is old or settings.get("ensure_weight_tying")
+    ]
+    model.weights |= dict.fromkeys(names, Gathered(old.dtype, (total, width), (*kept, *trained)))
+    return names

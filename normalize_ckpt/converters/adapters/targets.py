@@ -1,0 +1,44 @@
+"""Which of a model's weights an adapter's name means."""
+
+from collections import defaultdict
+
+from normalize_ckpt.converters.adapters.adapter import Adapter
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.names import essence
+from normalize_ckpt.model import Model
+
+RIGHT_BASE = "check that the base is the model that this adapter was trained on"
+
+
+class Targets:
+    """Adapters name modules as they were in memory, which is not always as they are on disk."""
+
+    def __init__(self, model: Model, adapter: Adapter) -> None:
+        self.model, self.adapter = model, adapter
+        self._type = str(model.config.get("model_type"))
+        self._by_essence: defaultdict[str, list[str]] = defaultdict(list)
+        self._claims: dict[str, str] = {}
+        for name in model.weights:
+            self._by_essence[essence(name, self._type)].append(name)
+
+    def find(self, name: str) -> str | None:
+        found = (
+            [name] if name in self.model.weights else self._by_essence[essence(name, self._type)]
+        )
+        if len(found) > 1:
+            raise self.refusal(f"{name} could mean any of {some(found)}")
+        if self.model.packed and (not found or found[0] in self.model.packed):
+            message = f"{self.model.path} is quantized, so {self.adapter.path} cannot change {name}"
+            raise InputError(message, "pass --dequantize, or give the unquantized base")
+        if found and (other := self._claims.setdefault(found[0], name)) != name:
+            raise self.refusal(f"{other} and {name} both mean {found[0]}")
+        return found[0] if found else None
+
+    def require(self, name: str) -> str:
+        if not (found := self.find(name)):
+            raise self.refusal(f"the base has no {name}")
+        return found
+
+    def refusal(self, why: str, fix: str = RIGHT_BASE) -> InputError:
+        return InputError(f"{self.adapter.path} does not fit {self.model.path}: {why}", fix)

@@ -1,0 +1,28 @@
+"""What planning noticed, and what a job does about it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`code` is stable. `subjects` are the tensors, files or config keys concerned.
+
+    A warning needs the user's judgement. Any other finding records a change that was made.
+    """
+
+    code: str
+    message: str
+    subjects: tuple[str, ...] = ()
+    warning: bool = False
+
+
+def some(names: Iterable[object], most: int = 3) -> str:
+    """The first few names, for a message."""
+    names = [str(name) for name in names]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

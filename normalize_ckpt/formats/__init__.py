@@ -1,0 +1,1 @@
+"""File formats: parse and validate headers, and say where the bytes are."""

@@ -1,0 +1,44 @@
+"""SHA256SUMS, as `sha256sum` writes and checks it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from normalize_ckpt.errors import InputError
+
+NAME = "SHA256SUMS"
+ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}  # a line that uses one starts with a backslash
+LINE = re.compile(r"(\\?)([0-9a-fA-F]{64}) [ *](.+)")
+
+
+def checksum_bytes(digests: Mapping[str, str]) -> bytes:
+    lines = []
+    for name, digest in sorted(digests.items()):
+        escaped = name.translate(str.maketrans(ESCAPES))
+        lines.append("\\" * (escaped != name) + f"{digest}  {escaped}\n")
+    return "".join(lines).encode(errors="surrogateescape")
+
+
+def read_checksums(path: Path) -> dict[str, str]:
+    digests, plain = {}, {escape: character for character, escape in ESCAPES.items()}
+    for number, raw in enumerate(path.read_bytes().splitlines(), 1):
+        if not (line := raw.decode("utf-8-sig", "surrogateescape")).strip():
+            continue
+        if not (match := LINE.fullmatch(line)):
+            message = f"{path}: line {number} is not a SHA-256 and a file name"
+            raise InputError(message, "copy the file again")
+        escaped, digest, name = match.groups()
+        if escaped:
+            name = re.sub(r"\\.", lambda found: plain.get(found[0], found[0]), name)
+        digests[inside(path, name)] = digest.lower()
+    return digests
+
+
+def inside(listing: Path, name: str) -> str:
+    """A name from a file that lists others, once it is known to stay in that file's folder."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise InputError(
+            f"{listing} names {name}, which is outside its folder", "correct that name"
+        )
+    return str(path)

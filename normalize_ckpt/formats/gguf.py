@@ -1,0 +1,188 @@
+"""GGUF: typed metadata, a table of tensors, then their blocks."""
+
+import mmap
+import re
+import struct
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.sniff import FETCH_AGAIN, sniff, truncated
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.tensors import Extent, Stored
+
+
+class BlockType(NamedTuple):
+    name: str
+    values: int
+    nbytes: int
+
+
+# Importing these from the gguf package would add a tenth of a second to every job.
+TYPES = {
+    number: BlockType(*row)
+    for number, row in {
+        0: ("F32", 1, 4), 1: ("F16", 1, 2), 28: ("F64", 1, 8), 30: ("BF16", 1, 2),
+        2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24),
+        8: ("Q8_0", 32, 34), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
+        12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210),
+        16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98),
+        19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18), 21: ("IQ3_S", 256, 110),
+        22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 29: ("IQ1_M", 256, 56),
+        34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17),
+    }.items()
+}  # fmt: skip
+SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY, FLOAT = 8, 9, 6
+LENGTH = struct.Struct("<Q")
+MOST_AXES = 4
+MOST_ITEMS = 1 << 22  # of tensors, keys or array elements: 16 times the largest vocabularies
+SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
+
+
+class Blocks(NamedTuple):
+    """A tensor, its shape in torch's order, and its bytes."""
+
+    kind: BlockType
+    shape: Shape
+    data: Stored
+
+
+class Gguf(NamedTuple):
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Blocks]
+
+
+def parts_of(path: Path) -> list[Path]:
+    """All the files of a model that may be split, given any one."""
+    if not (match := SPLIT_NAME.fullmatch(path.name)):
+        return [path]
+    stem, _, total = match.groups()
+    parts = [path.with_name(f"{stem}-{i + 1:05}-of-{total}.gguf") for i in range(int(total))]
+    for part in parts:
+        sniff(part)
+    return parts or [path]
+
+
+def read_gguf(path: Path) -> Gguf:
+    parts = [_read_part(part) for part in parts_of(path)]
+    metadata = parts[0].metadata
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    found = len(parts), len(tensors)
+    declared = metadata.get("split.count") or 1, metadata.get("split.tensors.count", found[1])
+    if declared != found:
+        raise InputError(
+            f"{path} belongs to a model of {declared[0]} files and {declared[1]} tensors, "
+            f"but {found[0]} and {found[1]} were found",
+            "put all its parts in one folder, named NAME-00001-of-0000N.gguf and so on",
+        )
+    return Gguf(path, metadata, tensors)
+
+
+def _read_part(path: Path) -> Gguf:
+    if sniff(path) != "gguf":
+        raise InputError(f"{path} is not a GGUF file", FETCH_AGAIN)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            return _Parser(path, data).parse()
+        except (struct.error, OverflowError) as error:
+            message = f"{path} is truncated or damaged: it ends within its header"
+            raise InputError(message, FETCH_AGAIN) from error
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.position = path, data, 4
+
+    def parse(self) -> Gguf:
+        if (version := self.number("I")) not in (2, 3):
+            what = "is big-endian" if version in (2 << 24, 3 << 24) else f"has version {version}"
+            message = f"{self.path} {what}; only little-endian GGUF 2 and 3 are supported"
+            raise InputError(message, "convert the original checkpoint instead")
+        tensors, keys = self.count(), self.count()
+        metadata = {self.strings(1)[0]: self.value(self.number("I")) for _ in range(keys)}
+        entries = [self.entry() for _ in range(tensors)]
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1 or alignment & alignment - 1:
+            raise self.damaged(f"its alignment, {alignment}, is no power of two")
+        return Gguf(self.path, metadata, self.locate(entries, alignment))
+
+    def entry(self) -> tuple[int, str, BlockType, Shape]:
+        name, axes = self.strings(1)[0], self.number("I")
+        if not 1 <= axes <= MOST_AXES:
+            raise self.damaged(f"{name} has {axes} axes")
+        shape, number, offset = self.numbers("Q", axes)[::-1], self.number("I"), self.number("Q")
+        if number not in TYPES:
+            raise InputError(
+                f"{self.path}: {name} has ggml type {number}, which is not supported",
+                "use another quantization of this model, such as Q8_0 or Q4_K_M",
+            )
+        if shape[-1] % TYPES[number].values or 0 in shape:
+            raise self.damaged(f"{name} is {list(shape)}, which {TYPES[number].name} cannot hold")
+        return offset, name, TYPES[number], shape
+
+    def locate(
+        self, entries: list[tuple[int, str, BlockType, Shape]], alignment: int
+    ) -> dict[str, Blocks]:
+        start = end = self.position + -self.position % alignment
+        tensors = {}
+        for offset, name, kind, shape in sorted(entries):
+            # Forks of ggml reuse type numbers with other block sizes. A gap gives them away.
+            if start + offset != end + -end % alignment or name in tensors:
+                raise self.damaged(f"{name} is listed twice, or not after the tensor before it")
+            extent = Extent(self.path, start + offset, prod(shape) // kind.values * kind.nbytes)
+            if (end := extent.offset + extent.length) > len(self.data):
+                raise truncated(self.path, end, name)
+            tensors[name] = Blocks(kind, shape, Stored(DType.U8, (extent.length,), (extent,)))
+        return tensors
+
+    def value(self, kind: int) -> Any:
+        if kind == ARRAY:
+            return self.values(self.number("I"), self.count())
+        value = self.values(kind, 1)[0]
+        return shortest_float32(value) if kind == FLOAT else value
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind == STRING:
+            return self.strings(count)
+        if kind not in SCALARS:
+            raise self.damaged(f"its metadata has a value of type {kind}")
+        return list(self.numbers(SCALARS[kind], count))
+
+    def strings(self, count: int) -> list[str]:
+        data, position, result = self.data, self.position, []
+        for _ in range(count):
+            start = position + 8
+            position = start + LENGTH.unpack_from(data, position)[0]
+            if position - start > 4 * MOST_ITEMS:
+                raise self.damaged(f"its header has a string of {position - start:,} bytes")
+            result.append(data[start:position].decode(errors="replace"))
+        self.position = position
+        return result
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        form = struct.Struct(f"<{count}{code}")
+        result = form.unpack_from(self.data, self.position)
+        self.position += form.size
+        return result
+
+    def number(self, code: str) -> int:
+        return int(self.numbers(code, 1)[0])
+
+    def count(self) -> int:
+        if (count := self.number("Q")) > MOST_ITEMS:
+            raise self.damaged(f"its header announces a list of {count:,} items")
+        return count
+
+    def damaged(self, how: str) -> InputError:
+        return InputError(f"{self.path} is damaged: {how}", FETCH_AGAIN)
+
+
+def shortest_float32(value: float) -> float:
+    """1e-05, where float32 holds 9.99999975e-06."""
+    bits = struct.pack("<f", value)
+    decimals = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((x for x in decimals if abs(x) < 3.4e38 and struct.pack("<f", x) == bits), value)

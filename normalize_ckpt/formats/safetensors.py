@@ -1,0 +1,88 @@
+"""safetensors: the header's length as a u64, a JSON header, then every tensor's bytes."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.sniff import FETCH_AGAIN, sniff, truncated
+from normalize_ckpt.layout import Slot
+from normalize_ckpt.tensors import Extent, Stored
+
+LONGEST_HEADER = 100_000_000  # the safetensors library's own limit
+METADATA = "__metadata__"
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """The tensors, in file order. They are proved to cover the file with no gap or overlap."""
+    start, entries = _entries(path)
+    tensors = {name: _tensor(path, start, name, entry) for name, entry in entries.items()}
+    tensors = dict(sorted(tensors.items(), key=lambda item: item[1].extents))
+    end, size = start, path.stat().st_size
+    for name, tensor in tensors.items():
+        if tensor.extents[0].offset != end:
+            raise _damaged(path, f"{name} does not start where the tensor before it ends")
+        end += tensor.nbytes
+    if end > size:
+        cut = next(name for name, t in tensors.items() if t.extents[0].offset + t.nbytes > size)
+        raise truncated(path, end, f"its data (from {cut} on)")
+    if end < size:
+        raise _damaged(path, f"{size - end:,} bytes follow the last tensor")
+    return tensors
+
+
+def _entries(path: Path) -> tuple[int, dict[str, Any]]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) < len(pairs):
+            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise _damaged(path, f"its header lists {twice} twice")
+        return result
+
+    if sniff(path) != "safetensors":
+        raise InputError(f"{path} is not a safetensors file", FETCH_AGAIN)
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > LONGEST_HEADER:
+            raise _damaged(path, f"its header claims to be {length:,} bytes long")
+        if len(text := file.read(length)) < length:
+            raise truncated(path, 8 + length, "its header")
+    try:
+        entries = json.loads(text.decode(), object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"its header is not JSON ({error})") from error
+    entries.pop(METADATA, None)
+    return 8 + length, entries
+
+
+def _tensor(path: Path, start: int, name: str, entry: Any) -> Stored:
+    match entry:
+        case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if all(
+            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
+        ):
+            if code not in DType.__members__:
+                message = f"{path}: {name} has type {code}, which is not supported"
+                raise InputError(message, "serve this checkpoint as it is")
+            if (needed := prod(shape) * DType[code].size) != end - begin:
+                raise _damaged(path, f"{name} needs {needed:,} bytes, but has {end - begin:,}")
+            return Stored(DType[code], tuple(shape), (Extent(path, start + begin, needed),))
+    raise _damaged(path, f"the entry of {name} is malformed")
+
+
+def _damaged(path: Path, how: str) -> InputError:
+    return InputError(f"{path} is damaged: {how}", FETCH_AGAIN)
+
+
+def header_bytes(slots: Mapping[str, Slot]) -> bytes:
+    """The start of a file that holds these tensors in this order, from a multiple of 8."""
+    entries: dict[str, Any] = {METADATA: {"format": "pt"}}
+    offset = 0
+    for name, slot in slots.items():
+        span = [offset, offset := offset + slot.nbytes]
+        entries[name] = {"dtype": slot.dtype.name, "shape": slot.shape, "data_offsets": span}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

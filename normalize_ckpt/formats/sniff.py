@@ -1,0 +1,40 @@
+"""What a file is, going by its first bytes."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.sizes import show_size
+
+Kind = Literal["safetensors", "gguf", "zip", "unknown"]
+FETCH_AGAIN = "copy or download the file again"
+
+
+def sniff(path: Path) -> Kind:
+    """Refuses what stands in for a file that never arrived."""
+    if not path.is_file():
+        what = "a link to a missing file" if path.is_symlink() else "missing"
+        raise InputError(f"{path} is {what}", FETCH_AGAIN)
+    with path.open("rb") as file:
+        start = file.read(256)
+    if not start:
+        raise InputError(f"{path} is empty", FETCH_AGAIN)
+    if start.startswith(b"version https://git-lfs"):
+        size = re.search(rb"size (\d+)", start)
+        expected = f", not {show_size(int(size[1]))}" if size else ""
+        raise InputError(
+            f"{path} is a Git LFS pointer ({path.stat().st_size} bytes{expected})",
+            f"run `git lfs pull` in {path.parent}",
+        )
+    if start.startswith(b"GGUF"):
+        return "gguf"
+    if start.startswith(b"PK\3\4"):
+        return "zip"
+    return "safetensors" if start[8:9] == b"{" else "unknown"
+
+
+def truncated(path: Path, needed: int, what: str) -> InputError:
+    size = path.stat().st_size
+    message = f"{path} is truncated: it has {size:,} bytes, but {what} ends at {needed:,}"
+    return InputError(message, FETCH_AGAIN)

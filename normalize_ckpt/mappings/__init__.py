@@ -1,0 +1,1 @@
+"""Architectures, engines and name rules: tables and arithmetic, with no I/O."""

@@ -1,0 +1,96 @@
+"""A model: named weights, a config and side files, whatever it was read from."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normalize_ckpt.dtypes import MODEL_DTYPES, DType
+from normalize_ckpt.findings import Finding
+from normalize_ckpt.tensors import Tensor
+
+Config = dict[str, Any]
+DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers reads the second before version 4.56
+Stamp = tuple[int, int, int, int]
+
+
+def stamp(path: Path) -> Stamp:
+    """Changes whenever the file does. Two steps of a training run differ in nothing cheaper."""
+    status = path.stat()
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Source(NamedTuple):
+    """A checkpoint that went into a model. Its files were stamped before they were read."""
+
+    role: str
+    path: Path
+    files: dict[Path, Stamp]
+
+    @staticmethod
+    def of(role: str, path: Path, files: Iterable[Path]) -> "Source":
+        return Source(role, path, {file: stamp(file) for file in files})
+
+
+class Tie(NamedTuple):
+    """Two weights that loaders take for one. It is not `certain` where the config is silent."""
+
+    embedding: str
+    head: str
+    certain: bool = True
+
+
+@dataclass
+class Model:
+    """Weights have the vendor's Hugging Face names. Both sides of a `tie` are among them.
+
+    `packed` weights are the parts of quantized layers, which stay as they are.
+    """
+
+    path: Path
+    config: Config
+    weights: dict[str, Tensor]
+    files: dict[str, Path | bytes] = field(default_factory=dict)
+    sources: list[Source] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    tie: Tie | None = None
+    packed: set[str] = field(default_factory=set)
+
+    @property
+    def architecture(self) -> str | None:
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else None
+
+    @property
+    def text_config(self) -> Config:
+        """Where the language model's sizes are."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else self.config
+
+    @property
+    def declared_dtype(self) -> DType | None:
+        labels = (config.get(k) for config in (self.config, self.text_config) for k in DTYPE_KEYS)
+        found = (MODEL_DTYPES.get(str(label).removeprefix("torch.")) for label in labels)
+        return next(filter(None, found), None)
+
+    @property
+    def stored_dtype(self) -> DType | None:
+        """The type that most plain values have."""
+        sizes: Counter[DType] = Counter()
+        for name, weight in self.weights.items():
+            if weight.dtype in MODEL_DTYPES.values() and name not in self.packed:
+                sizes[weight.dtype] += weight.size
+        return sizes.most_common(1)[0][0] if sizes else None
+
+    def declare_dtype(self, dtype: DType) -> None:
+        for nested in self.config.values():
+            if isinstance(nested, dict) and "model_type" in nested:
+                nested.update({key: dtype.label for key in DTYPE_KEYS if key in nested})
+        self.config.update(dict.fromkeys(DTYPE_KEYS, dtype.label))
+
+    def note(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
+        self.findings.append(Finding(code, message, tuple(subjects)))
+
+    def warn(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
+        self.findings.append(Finding(code, message, tuple(subjects), warning=True))

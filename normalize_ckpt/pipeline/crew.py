@@ -1,0 +1,56 @@
+"""Runs tasks on threads, with progress, and stops them all at the first failure or signal."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from queue import Empty, SimpleQueue
+
+from normalize_ckpt.report import Progress
+
+TICK_SECONDS = 0.1
+
+
+class Crew:
+    """Threads that take tasks from one queue, count their bytes and stop together."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total, self._progress = total, progress
+        self._counts: dict[int, int] = {}
+        self._stop = threading.Event()
+
+    def advance(self, nbytes: int) -> None:
+        if self._stop.is_set():
+            raise InterruptedError
+        thread = threading.get_ident()
+        self._counts[thread] = self._counts.get(thread, 0) + nbytes
+
+    def run(
+        self, threads: int, tasks: Sequence[object], work: Callable[..., dict[str, str]]
+    ) -> dict[str, str]:
+        """Each thread calls `work` once, with an iterator of tasks. Their results are joined."""
+        queue: SimpleQueue[object] = SimpleQueue()
+        for task in tasks:
+            queue.put(task)
+
+        def take() -> Iterator[object]:
+            try:
+                while True:
+                    yield queue.get_nowait()
+            except Empty:
+                return
+
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                futures = [pool.submit(work, take()) for _ in range(threads)]
+                pending = set(futures)
+                while pending:
+                    if self._progress:
+                        self._progress(sum(list(self._counts.values())), self._total)
+                    done, pending = wait(pending, TICK_SECONDS, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+            finally:
+                self._stop.set()
+        if self._progress:
+            self._progress(self._total, self._total)
+        return {name: value for future in futures for name, value in future.result().items()}

@@ -1,0 +1,260 @@
+"""Gives any range of any tensor's elements, in memory that does not grow with the tensor."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from math import lcm, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.formats.stored import Reader
+from normalize_ckpt.kernels.cpu import Cpu
+from normalize_ckpt.kernels.device import Band, Bytes, Device, Floats, Update, as_bytes, plain
+from normalize_ckpt.kernels.library import with_formula
+from normalize_ckpt.layout import Shape, View
+from normalize_ckpt.tensors import (
+    Component,
+    Computed,
+    Delta,
+    Gathered,
+    Packed,
+    Stored,
+    Supplied,
+    Tensor,
+)
+
+PANEL_BYTES = 8 << 20  # transposed storage takes one read per line, so lines are read ahead
+
+
+class NotFiniteError(ArithmeticError):
+    """An adapter's factor holds NaN or infinity, which would spread over whole rows."""
+
+
+class Held(NamedTuple):
+    """Elements, or columns, [start, stop) of a tensor."""
+
+    tensor: Tensor | None = None
+    start: int = 0
+    stop: int = 0
+    data: Bytes = np.empty(0, np.uint8)
+
+    def covers(self, tensor: Tensor, start: int, stop: int) -> bool:
+        return self.tensor is tensor and self.start <= start and stop <= self.stop
+
+
+class Evaluator:
+    """For one thread. A result lasts until the next call.
+
+    It keeps the last band, which is how ranks share one read and one computation. Each level of a
+    nested tensor has an evaluator of its own, so that their buffers stay apart.
+    """
+
+    def __init__(
+        self, make_device: Callable[[], Device[Any]] = Cpu, reader: Reader | None = None
+    ) -> None:
+        self._make_device, self._reader = make_device, reader or Reader()
+        self._memory = Cpu()  # for bytes that no kernel sees
+        self._held = Held()
+        self._panels: dict[int, Held] = {}
+        self._prepared: dict[str, tuple[object, Floats]] = {}
+
+    @cached_property
+    def _device(self) -> Device[Any]:
+        return self._make_device()
+
+    @cached_property
+    def _sources(self) -> "Evaluator":
+        return Evaluator(self._make_device, self._reader)
+
+    @cached_property
+    def _operands(self) -> "Evaluator":
+        return Evaluator(Cpu, self._reader)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def stream(self, tensor: Tensor) -> Iterator[Bytes]:
+        """All of a tensor, cut so that each step needs one band of one source."""
+        start = 0
+        while start < tensor.size:
+            stop = min(tensor.size, start + self._step(tensor, start))
+            yield self.read(tensor, start, stop)
+            start = stop
+
+    def _step(self, tensor: Tensor, start: int) -> int:
+        if not isinstance(tensor, Gathered) or not (here := tensor.overlapping(start, start + 1)):
+            return self._window(tensor)[1]
+        source, piece = here[0]
+        window = self._sources._window(source)[1]
+        lines = window // piece.source.strides[0] * piece.target.strides[0]
+        return min(lines or window, window, piece.span("target")[1] - start)
+
+    def _window(self, tensor: Tensor) -> tuple[int, int]:
+        """The unit that reads are widened to, whole rows if they fit, and the size of a band."""
+        computed = isinstance(tensor, Computed)
+        granule = tensor.granule if isinstance(tensor, Computed) else 1
+        band = (self._device if computed else self._memory).band_bytes // tensor.dtype.size
+        unit = lcm(granule, *tensor.shape[-1:])
+        unit = unit if 0 < unit <= band else granule
+        return unit, max(1, band // unit) * unit
+
+    def read(self, tensor: Tensor, start: int, stop: int) -> Bytes:
+        """The bytes of elements [start, stop), which should be about a band."""
+        if isinstance(tensor, Gathered):
+            return self._read_gathered(tensor, start, stop)
+        if not self._held.covers(tensor, start, stop):
+            self._held = Held()
+            self._held = self._produce(tensor, start, stop)
+        size, first = tensor.dtype.size, self._held.start
+        return self._held.data[(start - first) * size : (stop - first) * size]
+
+    def _read_gathered(self, tensor: Gathered, start: int, stop: int) -> Bytes:
+        for source, piece in tensor.overlapping(start, stop)[:1]:
+            low, high = piece.span("target")
+            if low <= start and stop <= high and piece.is_dense():  # no copy is needed
+                shift = piece.source.offset - low
+                return self._sources.read(source, start + shift, stop + shift)
+        out = self._memory.staging("gathered", (stop - start) * tensor.dtype.size)
+        self._gather(tensor, start, out)
+        return out
+
+    def _produce(self, tensor: Stored | Supplied | Computed, start: int, stop: int) -> Held:
+        if isinstance(tensor, Supplied):
+            return Held(tensor, 0, tensor.size, np.frombuffer(tensor.make(), np.uint8))
+        unit = self._window(tensor)[0]
+        start, stop = start - start % unit, min(tensor.size, stop + -stop % unit)
+        if isinstance(tensor, Computed):
+            return Held(tensor, start, stop, self._device.run(self._band(tensor, start, stop)))
+        out = self._memory.staging("stored", (stop - start) * tensor.dtype.size)
+        return Held(tensor, start, stop, self.fill(tensor, start, out))
+
+    def fill(self, tensor: Tensor, start: int, out: Bytes) -> Bytes:
+        """Fill `out`, of any length, with the elements from `start` on."""
+        size = tensor.dtype.size
+        if isinstance(tensor, Stored):
+            self._reader.read_into(tensor, start * size, out.data)
+        elif isinstance(tensor, Gathered):
+            self._gather(tensor, start, out)
+        else:
+            stop, window = start + len(out) // size, self._window(tensor)[1]
+            for first in range(start, stop, window):
+                data = self.read(tensor, first, min(stop, first + window))
+                out[(first - start) * size :][: len(data)] = data
+        return out
+
+    def _gather(self, tensor: Gathered, start: int, out: Bytes) -> None:
+        size = tensor.dtype.size
+        stop = start + len(out) // size
+        pieces = tensor.overlapping(start, stop)
+        parts = [(t, part) for t, piece in pieces for part in piece.clip("target", start, stop)]
+        if sum(prod(part.shape) for _, part in parts) < stop - start:
+            out[:] = 0
+        for source, part in parts:
+            (low, high), (unit, window) = part.span("source"), self._sources._window(source)
+            for first in range(low - low % unit, high, window):
+                for bit in part.clip("source", first, first + window):
+                    data = self._sources.read(source, *bit.span("source"))
+                    values = _view(data, bit.shape, bit.source, bit.source.offset, size)
+                    _view(out, bit.shape, bit.target, start, size)[...] = values
+
+    def _band(self, tensor: Computed, start: int, stop: int) -> Band:
+        source, deltas, columns = tensor.source, tensor.deltas, tensor.columns
+        if deltas and deltas[0].by_column:
+            codec, parts = plain(DType.F32), [self._with_column_lengths(tensor, start, stop)]
+            deltas = deltas[1:]
+        else:
+            if not isinstance(source, Packed):
+                source = Packed(plain(source.dtype), (Component(source, 1, 1),))
+            codec = source.codec
+            parts = [self._part(i, part, start, stop) for i, part in enumerate(source.components)]
+        rows = start // columns, stop // columns
+        updates = [self._update(i, delta, *rows) for i, delta in enumerate(deltas)]
+        return with_formula(Band(codec, parts, stop - start, columns, tensor.dtype, updates))
+
+    def _part(self, index: int, component: Component, start: int, stop: int) -> Bytes:
+        tensor, values, items, by_column = component
+        size, end = tensor.dtype.size, tensor.shape[1] if by_column else tensor.size
+        first, last = 0, end
+        if values:
+            first, last = start // values * items, min(end, -(-stop // values) * items)
+        lines = tensor.shape[0] if by_column else 1
+        out = self._device.staging(f"part {index}", lines * (last - first) * size)
+        if not by_column:
+            return self._operands.fill(tensor, first, out)
+        if not self._panels.get(index, Held()).covers(tensor, first, last):
+            self._panels[index] = self._panel(index, tensor, first, last - first)
+        panel = self._panels[index]
+        wanted = slice((first - panel.start) * size, (last - panel.start) * size)
+        out.reshape(lines, -1)[...] = panel.data[:, wanted]
+        return out
+
+    def _panel(self, index: int, matrix: Tensor, first: int, step: int) -> Held:
+        (lines, width), size = matrix.shape, matrix.dtype.size
+        last = min(width, first + max(1, PANEL_BYTES // (lines * step * size)) * step)
+        data = self._memory.staging(f"panel {index}", lines * (last - first) * size)
+        for i, line in enumerate(data.reshape(1 if last - first == width else lines, -1)):
+            self._operands.fill(matrix, i * width + first, line)
+        return Held(matrix, first, last, data.reshape(lines, -1))
+
+    def _update(self, index: int, delta: Delta, top: int, bottom: int) -> Update:
+        rank = delta.down.shape[0]
+        down = self._once(f"down {index}", delta, lambda: self._floats(delta.down))
+        up = self._floats(delta.up, top * rank, bottom * rank).reshape(-1, rank)
+        magnitude = self._floats(delta.magnitude, top, bottom) if delta.magnitude else None
+        return Update(down, up, delta.scale, magnitude)
+
+    def _floats(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> Floats:
+        values = np.empty(tensor.shape if stop is None else stop - start, np.float32)
+        self._operands.fill(tensor, start, as_bytes(values))
+        if not np.isfinite(values).all():
+            raise NotFiniteError
+        return values
+
+    def _once(self, name: str, owner: object, prepare: Callable[[], Floats]) -> Floats:
+        """Something that all the bands of one weight need."""
+        if self._prepared.get(name, (None,))[0] is not owner:
+            self._prepared[name] = owner, prepare()
+        return self._prepared[name][1]
+
+    def _with_column_lengths(self, tensor: Computed, start: int, stop: int) -> Bytes:
+        """DoRA on a transposed weight. A first pass measures the columns, in a fixed order."""
+        delta, columns = tensor.deltas[0], tensor.columns
+        bare = delta._replace(magnitude=None, by_column=False)
+        summed = replace(tensor, dtype=DType.F32, deltas=(bare,))
+
+        def factors() -> Floats:
+            assert delta.magnitude
+            bands = (b.view(np.float32).reshape(-1, columns) for b in self._operands.stream(summed))
+            squares = sum(np.square(band, dtype=np.float64).sum(0) for band in bands)
+            lengths = np.sqrt(np.asarray(squares)).astype(np.float32)
+            return self._floats(delta.magnitude).ravel() / lengths
+
+        out = self._device.staging("part 0", (stop - start) * 4)
+        with np.errstate(all="ignore"):
+            scales = self._once("column factors", tensor, factors)
+            values = self._operands.fill(summed, start, out).view(np.float32).reshape(-1, columns)
+            values *= scales
+        return out
+
+
+def _view(data: Bytes, shape: Shape, view: View, origin: int, size: int) -> NDArray[Any]:
+    """`view` on bytes that begin at element `origin`."""
+    strides = [stride * size for stride in view.strides]
+    return np.ndarray(shape, f"u{size}", data, (view.offset - origin) * size, strides)
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Bit for bit. It stops at the first band that differs."""
+    if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a == b
+    with closing(Evaluator()) as left, closing(Evaluator()) as right:
+        start = 0
+        for band in left.stream(a):
+            if not np.array_equal(band, right.fill(b, start, np.empty_like(band))):
+                return False
+            start += len(band) // a.dtype.size
+    return True

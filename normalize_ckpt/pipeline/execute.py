@@ -1,0 +1,91 @@
+"""Streams the weights into their part files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from normalize_ckpt.errors import EnvironmentFailure, InputError, os_failures
+from normalize_ckpt.formats.safetensors import header_bytes
+from normalize_ckpt.layout import Slot
+from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline.crew import Crew
+from normalize_ckpt.pipeline.evaluate import Evaluator, NotFiniteError
+from normalize_ckpt.pipeline.output import Output
+from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.resources import Resources
+from normalize_ckpt.report import Progress
+from normalize_ckpt.tensors import Gathered, Tensor, constant
+
+
+@contextmanager
+def blaming(model: Model, name: str) -> Iterator[None]:
+    """Name the tensor in what goes wrong with its values."""
+    try:
+        yield
+    except OverflowError:
+        message = f"{model.path}: {name} has values beyond float16's largest, 65504"
+        raise InputError(message, "use --dtype bfloat16") from None
+    except NotFiniteError:
+        adapters = ", ".join(str(s.path) for s in model.sources if s.role == "adapter")
+        message = f"{adapters}: the adapter's factors for {name} hold NaN or infinity"
+        raise InputError(message, "use a checkpoint from before the training diverged") from None
+
+
+def write_weights(
+    model: Model, jobs: Sequence[Job], folder: Path, resources: Resources, progress: Progress | None
+) -> dict[str, str]:
+    """Returns each file's SHA-256."""
+    crew = Crew(sum(job.nbytes for job in jobs), progress)
+
+    def work(mine: Iterator[Job]) -> dict[str, str]:
+        digests: dict[str, str] = {}
+        with os_failures(folder), closing(Evaluator(resources.make_device)) as evaluator:
+            for job in mine:
+                digests |= _write_job(model, job, folder, evaluator, crew)
+        return digests
+
+    digests = crew.run(resources.threads, sorted(jobs, key=lambda job: -job.nbytes), work)
+    for job in jobs:
+        _reopen(folder, job)
+    return digests
+
+
+def _write_job(
+    model: Model, job: Job, folder: Path, evaluator: Evaluator, crew: Crew
+) -> dict[str, str]:
+    layouts = list(job.files.values())
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(closing(Output(folder / name))) for name in job.files]
+        for output, layout in zip(outputs, layouts, strict=True):
+            output.write(header_bytes(layout))
+        for name, first in layouts[0].items():
+            tensors = (_bound(layout[name], model.weights) for layout in layouts)
+            streams = dict(zip(outputs, map(evaluator.stream, tensors), strict=True))
+            with blaming(model, " or ".join(weight for weight, _ in first.pieces)):
+                while streams:  # in turns, so that ranks that share a band find it still there
+                    for output, stream in list(streams.items()):
+                        if (band := next(stream, None)) is None:
+                            del streams[output]
+                        else:
+                            output.write(band.data)
+                            crew.advance(len(band))
+        return {name: output.finish() for name, output in zip(job.files, outputs, strict=True)}
+
+
+def _bound(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
+    if slot.constant:
+        return constant(slot.dtype, slot.shape, slot.constant)
+    return Gathered(slot.dtype, slot.shape, tuple((weights[n], piece) for n, piece in slot.pieces))
+
+
+def _reopen(folder: Path, job: Job) -> None:
+    """With the library that engines use, which proves each header against its file's size."""
+    from safetensors import SafetensorError, safe_open
+
+    for name in job.files:
+        try:
+            with safe_open(folder / name, "numpy"):
+                pass
+        except SafetensorError as error:
+            message = f"{folder / name} does not open after it was written: {error}"
+            raise EnvironmentFailure(message, "check that disk, and run the job again") from error

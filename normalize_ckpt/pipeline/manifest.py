@@ -1,0 +1,45 @@
+"""normalize-ckpt.json: how an output was made. The same job gives the same bytes anywhere."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.converters.locate import display_name
+from normalize_ckpt.model import Source
+from normalize_ckpt.pipeline.plan import Plan
+from normalize_ckpt.version import __version__
+
+NAME = "normalize-ckpt.json"
+FORMAT_VERSION = 1
+
+
+def manifest_of(plan: Plan) -> dict[str, Any]:
+    options, request, model = plan.options, plan.options.request, plan.model
+    return {
+        "format_version": FORMAT_VERSION,
+        "tool_version": __version__,
+        "architecture": model.architecture,
+        "layout": plan.layout,
+        "engine_version": plan.engine_version,
+        "parallel": {"tp": options.tp},
+        "options": {
+            "target": options.target,
+            "dtype": options.dtype.label if options.dtype else "auto",
+            "lora": [{"name": display_name(Path(p)), "weight": w} for p, w in request.lora],
+            "dequantize": request.dequantize,
+            "drop": list(request.drop),
+            "already_merged": request.already_merged,
+            "residual_base": request.residual_base,
+            "max_shard_size": options.max_shard_size,
+        },
+        "sources": [_identity(source) for source in model.sources],
+        "merge": plan.merge and asdict(plan.merge),
+        "findings": [asdict(finding) for finding in model.findings],
+    }
+
+
+def _identity(source: Source) -> dict[str, Any]:
+    folder = source.path if source.path.is_dir() else source.path.parent
+    sizes = {file.relative_to(folder).as_posix(): stamp[0] for file, stamp in source.files.items()}
+    files = dict(sorted(sizes.items()))
+    return {"role": source.role, "name": display_name(source.path), "files": files}

@@ -1,0 +1,126 @@
+"""A job's options, checked and brought to one form."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.converters.load import Request
+from normalize_ckpt.dtypes import MODEL_DTYPES, DType
+from normalize_ckpt.errors import UsageError
+from normalize_ckpt.mappings.vllm import Version
+from normalize_ckpt.sizes import parse_size
+
+PathLike = str | os.PathLike[str]
+Lora = PathLike | tuple[PathLike, float]
+DEFAULT_SHARD_BYTES = 5_000_000_000
+
+
+@dataclass(frozen=True)
+class Options:
+    request: Request
+    target: str
+    engine_version: Version | None
+    tp: int
+    layout: str | None
+    dtype: DType | None
+    device: str
+    threads: int | None
+    max_memory: int | None
+    max_shard_size: int
+
+
+def check_options(given: dict[str, Any]) -> Options:
+    """From the keywords of `convert`."""
+    target, tp = _choice("target", given["target"], ("vllm", "hf")), _positive("tp", given["tp"])
+    layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))
+    if target == "hf" and (tp > 1 or layout == "ranks" or given["engine_version"]):
+        message = "--tp, --layout ranks and --engine-version mean nothing to --target hf"
+        raise UsageError(message, "use --target vllm")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
+        raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N")
+    request = Request(
+        base=given["base"] and path_text("base", given["base"]),
+        lora=[_lora(item) for item in _several(given["lora"])],
+        dequantize=bool(given["dequantize"]),
+        drop=[str(pattern) for pattern in _several(given["drop"])],
+        already_merged=bool(given["already_merged"]),
+        residual_base=bool(given["residual_base"]),
+        strict=target != "hf",
+    )
+    return Options(
+        request=request,
+        target=target,
+        engine_version=_version(given["engine_version"]),
+        tp=tp,
+        layout=layout,
+        dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
+        device=str(given["device"]),
+        threads=None if given["threads"] is None else _positive("threads", given["threads"]),
+        max_memory=_size("max-memory", given["max_memory"]),
+        max_shard_size=_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+    )
+
+
+def _invalid(flag: str, value: object, wanted: str) -> UsageError:
+    return UsageError(f"--{flag} cannot be {value!r}", f"give {wanted}")
+
+
+def _choice(flag: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise _invalid(flag, value, f"one of {', '.join(choices)}")
+    return value
+
+
+def _positive(flag: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise _invalid(flag, value, "a whole number of at least 1")
+    return value
+
+
+def _size(flag: str, value: object) -> int | None:
+    size = None if value is None else parse_size(str(value))
+    if value is not None and not size:
+        raise _invalid(flag, value, "a size such as 500MB or 2GiB")
+    return size
+
+
+def parse_version(text: str) -> Version | None:
+    match = re.match(r"v?(\d+)\.(\d+)", text)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _version(value: object) -> Version | None:
+    version = parse_version(value) if isinstance(value, str) else None
+    if value is not None and not version:
+        raise _invalid("engine-version", value, "a version, as a string such as '0.35.0'")
+    return version
+
+
+def path_text(what: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise UsageError(f"the {what} cannot be {value!r}", "give a path")
+    return os.fspath(value)
+
+
+def _several(value: Any) -> list[Any]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _lora(item: object) -> tuple[str, float]:
+    path, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+    text = path_text("adapter", path)
+    if weight is None and ":" in text and "://" not in text and not Path(text).exists():
+        text, _, weight = text.rpartition(":")
+    try:
+        number = 1.0 if weight is None else float(weight)
+    except (TypeError, ValueError):
+        number = 0
+    if not number or not math.isfinite(number):
+        raise _invalid("lora", item, "PATH or PATH:WEIGHT, with a weight other than 0")
+    return text, number

@@ -1,0 +1,60 @@
+"""Divides a layout into part files. The division depends on nothing but the plan."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from normalize_ckpt.formats.jsonfile import json_bytes
+from normalize_ckpt.layout import Layout
+from normalize_ckpt.mappings.vllm import RANK_FILE
+
+# SHA-256 is serial within a file, so all but small models get enough files to fill the cores.
+SMALL_MODEL, FEWEST_PARTS, SMALLEST_PART = 512 << 20, 16, 64 << 20
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Job(NamedTuple):
+    """One part across the ranks: the same tensor names in each of these files."""
+
+    files: dict[str, Layout]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slot.nbytes for layout in self.files.values() for slot in layout.values())
+
+
+def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
+    total = ranks * sum(slot.nbytes for slot in layout.values())
+    share = total if total <= SMALL_MODEL else max(total // FEWEST_PARTS, SMALLEST_PART)
+    limit, filled = min(share // ranks, max_shard_size), 0
+    groups: list[list[str]] = [[]]
+    for name, slot in layout.items():
+        if groups[-1] and filled + slot.nbytes > limit:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += slot.nbytes
+    # With the wider types first, every tensor is aligned to its own.
+    return [sorted(group, key=lambda name: -layout[name].dtype.size) for group in groups]
+
+
+def rank_jobs(layouts: Sequence[Layout], max_shard_size: int) -> list[Job]:
+    def job(part: int, names: list[str]) -> Job:
+        files = (RANK_FILE.format(rank=rank, part=part) for rank in range(len(layouts)))
+        return Job({f: {n: own[n] for n in names} for f, own in zip(files, layouts, strict=True)})
+
+    groups = _groups(layouts[0], len(layouts), max_shard_size)
+    return [job(part, names) for part, names in enumerate(groups)]
+
+
+def hf_jobs(layout: Layout, max_shard_size: int) -> tuple[list[Job], dict[str, bytes]]:
+    """The jobs, and the index if there is more than one."""
+    if len(groups := _groups(layout, 1, max_shard_size)) == 1:
+        return [Job({SINGLE: {name: layout[name] for name in groups[0]}})], {}
+    files = {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
+    jobs = [Job({file: {name: layout[name] for name in names}}) for file, names in files.items()]
+    places = sorted((name, file) for file, names in files.items() for name in names)
+    index = {
+        "metadata": {"total_size": sum(job.nbytes for job in jobs)},
+        "weight_map": dict(places),
+    }
+    return jobs, {INDEX: json_bytes(index)}

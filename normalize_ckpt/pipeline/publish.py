@@ -1,0 +1,169 @@
+"""The destination: whether it may be written, and how it becomes whole at one stroke.
+
+A new folder is staged beside its place and renamed. An existing one may be a mount point, so it
+is staged inside; config.json, without which nothing loads, goes first and comes back last.
+"""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.errors import EnvironmentFailure, InputError, NormalizeError
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats import checksums
+from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.model import Source
+from normalize_ckpt.pipeline import manifest
+from normalize_ckpt.pipeline.output import write_file
+from normalize_ckpt.pipeline.plan import CONFIG
+from normalize_ckpt.pipeline.verify import visible_files
+from normalize_ckpt.sizes import show_size
+
+STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
+
+
+class Destination:
+    """The state file has the `job` that made the folder and the size and time of its `files`.
+
+    While a folder is being replaced it has no job, and lists the old and the new files.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.shown, self.path = path, path.resolve()
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{path} is a file", "give a folder as the destination")
+        self._state: dict[str, Any] = {}
+        with suppress(NormalizeError):
+            state = read_object(self.path / STATE)
+            self._state = state if isinstance(state.get("files"), dict) else {}
+
+    def require_apart_from(self, sources: Iterable[Source]) -> None:
+        for source in sources:
+            inside = source.path.is_dir() and self.path.is_relative_to(source.path.resolve())
+            if inside or any(file.resolve().is_relative_to(self.path) for file in source.files):
+                message = f"{self.shown} overlaps the input {source.path}, which is never changed"
+                raise InputError(message, "choose a destination elsewhere")
+
+    def holds(self, job: str) -> bool:
+        if self._state.get("job") != job:
+            return False
+        with suppress(OSError):
+            return bool(self._state["files"] == _stamps(self.path, self._state["files"]))
+        return False
+
+    def require_writable(self, force: bool) -> None:
+        if not (present := visible_files(self.path)):
+            return
+        if not (ours := self._our_files()):
+            message = f"{self.shown} is not empty, and normalize-ckpt did not write it"
+            raise InputError(message, "choose a new or empty folder")
+        if foreign := sorted(present - ours):
+            message = f"{self.shown} also holds {some(foreign)}, which normalize-ckpt did not write"
+            raise InputError(message, "move that away, or choose another folder")
+        interrupted = self._state and not self._state.get("job")
+        if not force and not interrupted:
+            message = f"{self.shown} holds the output of another job, or a changed one"
+            raise InputError(message, "pass --force to replace it")
+
+    def _our_files(self) -> set[str]:
+        names = set(self._state.get("files", ()))
+        with suppress(NormalizeError, OSError):  # a copy may have lost the hidden file
+            if "format_version" in read_object(self.path / manifest.NAME):
+                names |= {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
+        return names
+
+    @contextmanager
+    def staged(self, job: str, nbytes: int) -> Iterator[Path]:
+        """A folder to fill, which is published if the block ends well and removed if not."""
+        in_place = self.path.exists()
+        staging = (
+            self.path / STAGING if in_place else self.path.with_name(f".{self.path.name}{STAGING}")
+        )
+        staging.mkdir(parents=True, exist_ok=True)
+        with self._locked(staging):
+            try:
+                for left in staging.iterdir():  # by a run that was killed
+                    shutil.rmtree(left) if left.is_dir() else left.unlink()
+                self._require_space(staging, nbytes)
+                yield staging
+                names = visible_files(staging)
+                _write_state(staging / STATE, job, _stamps(staging, names))
+                _sync_folders(staging, names)
+                if in_place:
+                    self._replace_contents(staging, names)
+                else:
+                    staging.rename(self.path)
+                _sync_folders(staging.parent)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+
+    def _replace_contents(self, staging: Path, names: set[str]) -> None:
+        old = visible_files(self.path) & self._our_files()
+        _write_state(journal := staging / ".journal", None, dict.fromkeys(old | names))
+        (self.path / CONFIG).unlink(missing_ok=True)
+        journal.replace(self.path / STATE)
+        _sync_folders(self.path)
+        for name in old - {CONFIG}:
+            (self.path / name).unlink()
+            for folder in Path(name).parents[:-1]:
+                with suppress(OSError):  # it is not empty yet
+                    (self.path / folder).rmdir()
+        for name in names - {CONFIG}:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(self.path / name)
+        _sync_folders(self.path, names)
+        (staging / CONFIG).replace(self.path / CONFIG)
+        (staging / STATE).replace(self.path / STATE)
+
+    @contextmanager
+    def _locked(self, staging: Path) -> Iterator[None]:
+        if sys.platform == "win32":
+            yield
+            return
+        import fcntl
+
+        descriptor = os.open(staging, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                taken = not os.path.samestat(os.fstat(descriptor), staging.stat())
+            except OSError as error:  # some network file systems have no locks
+                taken = isinstance(error, BlockingIOError | FileNotFoundError)
+            if taken:
+                message = f"another run is writing {self.shown}"
+                raise EnvironmentFailure(message, "wait for it to finish")
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _require_space(self, staging: Path, nbytes: int) -> None:
+        usage = shutil.disk_usage(staging)
+        if usage.total and usage.free < nbytes:  # some mounts report no size at all
+            raise EnvironmentFailure(
+                f"{self.shown} needs {show_size(nbytes)}, but {show_size(usage.free)} is free",
+                "free some space, or choose another disk",
+            )
+
+
+def _stamps(folder: Path, names: Iterable[str]) -> dict[str, list[int]]:
+    found = ((name, (folder / name).stat()) for name in sorted(names))
+    return {name: [status.st_size, status.st_mtime_ns] for name, status in found}
+
+
+def _write_state(path: Path, job: str | None, files: dict[str, Any]) -> None:
+    write_file(path, json.dumps({"job": job, "files": files}).encode())
+
+
+def _sync_folders(folder: Path, names: Iterable[str] = ()) -> None:
+    for place in {folder, *((folder / name).parent for name in names)}:
+        with suppress(OSError):  # not every system can
+            descriptor = os.open(place, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

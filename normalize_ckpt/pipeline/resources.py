@@ -1,0 +1,99 @@
+"""How much of the machine a job takes: threads, memory, and perhaps a GPU."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normalize_ckpt.errors import EnvironmentFailure, UsageError
+from normalize_ckpt.findings import some
+from normalize_ckpt.kernels.cpu import Cpu
+from normalize_ckpt.kernels.device import Device
+from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
+from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline.cores import usable_cores
+from normalize_ckpt.pipeline.evaluate import PANEL_BYTES
+from normalize_ckpt.pipeline.options import Options
+from normalize_ckpt.sizes import show_size
+from normalize_ckpt.tensors import Computed, Packed, recipes
+
+PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
+BANDS_IN_FLIGHT = 8  # a thread's buffers, as multiples of a band: input, float32 steps, output
+# Seconds that one core takes for a value, from `make bench`. A merge adds RANK_COST for each rank.
+FLAT_COST, TRANSPOSED_COST, RANK_COST = 0.3e-9, 1.3e-9, 0.023e-9
+GPU_START_SECONDS = 8.0  # importing torch, creating a context and loading the kernels
+
+
+class Resources(NamedTuple):
+    device: str
+    make_device: Callable[[], Device[Any]]
+    threads: int
+
+
+def cpu_seconds(recipe: Computed) -> float:
+    packed = recipe.source if isinstance(recipe.source, Packed) else None
+    formula = FORMULAS.get(packed.codec.name) if packed else None
+    cost = TRANSPOSED_COST if formula and formula.run == TRANSPOSED else FLAT_COST
+    return recipe.size * (cost + RANK_COST * sum(delta.down.shape[0] for delta in recipe.deltas))
+
+
+def choose_resources(model: Model, options: Options, jobs: int) -> Resources:
+    work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
+    cores = usable_cores()
+    threads = min(jobs, options.threads or 2 * cores)  # while some wait for the disk, others hash
+    device = options.device
+    if device == "auto":
+        repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
+        device = "cuda" if repays and _has_driver() and not _gpu_problem(0) else "cpu"
+    make_device: Callable[[], Device[Any]] = Cpu
+    band_bytes = Cpu.band_bytes
+    if device != "cpu":
+        index = int(device.partition(":")[2] or 0)
+        if problem := _gpu_problem(index):
+            raise EnvironmentFailure(f"--device {device} cannot be used: {problem[0]}", problem[1])
+        from normalize_ckpt.kernels.cuda import CheckedCuda
+
+        device, make_device = f"cuda:{index}", partial(CheckedCuda, index, set())
+        band_bytes = CheckedCuda.band_bytes
+    if options.max_memory:
+        threads = min(threads, _affordable(work, band_bytes, options.max_memory))
+    return Resources(device, make_device, threads)
+
+
+def note_slow_codecs(model: Model) -> None:
+    sources = (recipe.source for weight in model.weights.values() for recipe in recipes(weight))
+    if slow := {s.codec.name for s in sources if isinstance(s, Packed)} - FORMULAS.keys():
+        message = f"decoded {some(sorted(slow))} on the CPU with the gguf package: no kernel has it"
+        model.note("decoded-on-cpu", message, sorted(slow))
+
+
+def _affordable(work: list[Computed], band_bytes: int, budget: int) -> int:
+    def needs(recipe: Computed) -> int:
+        parts = recipe.source.components if isinstance(recipe.source, Packed) else ()
+        panels = sum(min(PANEL_BYTES, part.tensor.nbytes) for part in parts if part.by_column)
+        factors = 3 * sum(delta.down.nbytes for delta in recipe.deltas)
+        return BANDS_IN_FLIGHT * max(band_bytes, 2 * recipe.granule) + panels + factors
+
+    each = max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
+    if budget < PROCESS_BYTES + each:
+        message = f"--max-memory is too small: this job needs {show_size(PROCESS_BYTES + each)}"
+        raise UsageError(message, "raise it, or leave it out")
+    return (budget - PROCESS_BYTES) // each
+
+
+def _has_driver() -> bool:
+    """Asking torch would cost seconds on every machine without a GPU."""
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))
+
+
+def _gpu_problem(index: int) -> tuple[str, str] | None:
+    """What is wrong, and the remedy."""
+    install = "install the cuda extra (pip install '.[cuda]' in the checkout), or use --device cpu"
+    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
+        return f"{' and '.join(missing)} cannot be imported", install
+    try:
+        from normalize_ckpt.kernels import cuda
+    except (ImportError, OSError) as error:
+        return str(error), install
+    return (why, cuda.USE_THE_CPU) if (why := cuda.unusable(index)) else None
