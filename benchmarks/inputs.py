@@ -18,7 +18,6 @@ from normalize_ckpt.layout import Slot
 from normalize_ckpt.mappings.architectures import architecture_of
 from normalize_ckpt.model import Model
 
-VOCABULARY = 32008  # not a multiple of 64, so rank files need padding
 POOL = np.random.default_rng(0).uniform(-0.04, 0.04, 1 << 22).astype(np.float32)
 NOISE = {
     DType.F32: POOL.tobytes(),
@@ -34,6 +33,7 @@ class Size(NamedTuple):
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
+    vocab_size: int = 32008  # not a multiple of 64, so rank files need padding
 
 
 SIZES = {
@@ -47,7 +47,6 @@ def config_of(size):
     return size._asdict() | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": VOCABULARY,
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-5,
         "tie_word_embeddings": False,
@@ -119,10 +118,10 @@ def q4_k_m(path, size):
     writer.add_head_count_kv(size.num_key_value_heads)
     writer.add_layer_norm_rms_eps(1e-5)
     special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    words = [f"\u2581{i:x}" for i in range(VOCABULARY - len(special))]
+    words = [f"\u2581{i:x}" for i in range(size.vocab_size - len(special))]
     writer.add_tokenizer_model("llama")
     writer.add_token_list(special + words)
-    writer.add_token_scores([-float(i) for i in range(VOCABULARY)])
+    writer.add_token_scores([-float(i) for i in range(size.vocab_size)])
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
     for _, name, _, shape in rows_of(size):
         if len(shape) == 1:

@@ -46,7 +46,7 @@ def in_memory(inputs, options):
         commands = {
             "floor": script("floor.py", inputs / "base" / "model.safetensors"),
             "verify": ours("verify", folder / "done"),
-            "--help": ours("--help"),
+            "--help": [sys.executable, "-m", "normalize_ckpt", "--help"],
         }
         table("Hashing alone, and start-up", measure(commands, out, 2 * options.rounds - 1))
     return results

@@ -1,4 +1,69 @@
 import os
+import shutil
+
+import pytest
+
+from normalize_ckpt import InputError, convert
+from tests.support import FIXTURES, unavailable
 
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@pytest.fixture(scope="session")
+def vllm(tmp_path_factory):
+    from tests.support.judge import PYTHON, Judge
+
+    if not PYTHON.exists():
+        unavailable("vLLM is not installed; `make test` installs it on x86-64 Linux")
+    judge = Judge(tmp_path_factory.mktemp("judge"))
+    yield judge
+    judge.close()
+
+
+@pytest.fixture(scope="session")
+def gguf_fixtures():
+    if not (FIXTURES / "gguf").is_dir():
+        unavailable("llama.cpp's fixtures are absent; set NORMALIZE_CKPT_FIXTURES")
+    return FIXTURES / "gguf"
+
+
+@pytest.fixture(scope="session")
+def pristine(tmp_path_factory):
+    """A tiny Llama as `base`, and a LoRA for it as `adapter`."""
+    from tests.support import adapters, models
+
+    folder = tmp_path_factory.mktemp("pristine")
+    adapters.adapted(models.load(models.save_tiny(folder / "base")), folder / "adapter")
+    return folder
+
+
+@pytest.fixture
+def base(pristine, tmp_path):
+    return shutil.copytree(pristine / "base", tmp_path / "base")
+
+
+@pytest.fixture
+def adapter(pristine, tmp_path):
+    return shutil.copytree(pristine / "adapter", tmp_path / "adapter")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def refused(out):
+    """Asserts that a job is refused in these words, with a remedy, and leaves nothing behind."""
+
+    def check(source, *words, error=InputError, **options):
+        before = set(out.parent.iterdir())
+        with pytest.raises(error) as caught:
+            convert(source, out, **options)
+        assert caught.value.fix
+        assert all(word in str(caught.value) for word in words), caught.value
+        assert set(out.parent.iterdir()) == before
+
+    return check

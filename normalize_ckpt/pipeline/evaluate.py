@@ -230,8 +230,8 @@ class Evaluator:
             assert delta.magnitude
             bands = (b.view(np.float32).reshape(-1, columns) for b in self._operands.stream(summed))
             squares = sum(np.square(band, dtype=np.float64).sum(0) for band in bands)
-            lengths = np.sqrt(np.asarray(squares)).astype(np.float32)
-            return self._floats(delta.magnitude).ravel() / lengths
+            lengths: Floats = np.sqrt(squares).astype(np.float32)
+            return np.divide(self._floats(delta.magnitude).ravel(), lengths, out=lengths)
 
         out = self._device.staging("part 0", (stop - start) * 4)
         with np.errstate(all="ignore"):

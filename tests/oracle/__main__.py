@@ -1,0 +1,113 @@
+"""The official vLLM wheel as a judge, on a CPU. It runs in an environment of its own.
+
+Each line of stdin is a job, and gets one line on stdout: null, or what went wrong.
+    folder   what to serve
+    flags    engine arguments, as vllm.yaml has them
+    against  a folder that vLLM's default loader must turn into the very same parameters
+    tokens, logits   a prompt, and the file to save its logits to
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(VLLM_LOGGING_STREAM="ext://sys.stderr")
+os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")  # keeps fork() safe
+
+import torch
+from safetensors.torch import save_file
+
+from tests.oracle.host_cuda import pretend_cuda
+from tests.oracle.one_rank import build, compare, logits_of
+
+TIMEOUT_SECONDS = 300
+
+
+def configure(folder, flags):
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.model_loader.utils import get_model_architecture
+
+    config = EngineArgs(
+        model=folder,
+        **{name.replace("-", "_"): value for name, value in flags.items()},
+        skip_tokenizer_init=True,
+        use_tqdm_on_load=False,
+        enforce_eager=True,
+        compilation_config={"custom_ops": ["none"]},
+    ).create_engine_config()
+    get_model_architecture(config.model_config)  # imported once here; the ranks inherit it
+    get_checkpoint_conversion_mapping("")
+    return config
+
+
+@torch.no_grad()
+def run_rank(job, configs, rank, scratch):
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+
+    try:
+        config, store = configs[0], (scratch / "store").as_uri()
+        tp = config.parallel_config.tensor_parallel_size
+        with set_current_vllm_config(config):
+            distributed.init_distributed_environment(tp, rank, store, rank, "gloo")
+            distributed.initialize_model_parallel(tp, 1)
+        model = build(config)
+        for reference in configs[1:]:
+            compare(model, build(reference))
+        if job.get("tokens"):
+            logits = logits_of(model, config, torch.tensor(job["tokens"]))
+            if rank == 0:
+                save_file({"logits": logits.float().contiguous()}, job["logits"])
+        torch.distributed.barrier()
+    except Exception as error:
+        with (scratch / "errors").open("a") as errors:
+            print(f"rank {rank}: {error!r}", file=errors)
+        raise
+
+
+def run_job(job):
+    configs = [configure(job["folder"], job["flags"])]
+    if job.get("against"):
+        configs.append(configure(job["against"], job["flags"] | {"load-format": "auto"}))
+    with tempfile.TemporaryDirectory() as name:
+        fork, scratch = multiprocessing.get_context("fork"), Path(name)
+        tp = configs[0].parallel_config.tensor_parallel_size
+        ranks = [fork.Process(target=run_rank, args=(job, configs, r, scratch)) for r in range(tp)]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while (
+            alive := [p.sentinel for p in ranks if p.is_alive()]
+        ) and time.monotonic() < deadline:
+            if any(process.exitcode for process in ranks):
+                break
+            wait(alive, timeout=1)
+        for process in ranks:
+            process.kill()
+            process.join()
+        if (scratch / "errors").exists():
+            raise RuntimeError((scratch / "errors").read_text().splitlines()[0])
+        if any(codes := [process.exitcode for process in ranks]):
+            raise RuntimeError(f"a rank crashed or timed out; exit codes {codes}")
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints must not pass for an answer
+    pretend_cuda(90)
+    for line in sys.stdin:
+        try:
+            problem = run_job(json.loads(line))
+        except Exception as error:
+            traceback.print_exc()
+            problem = f"{type(error).__name__}: {error}"
+        print(json.dumps(problem), file=answers, flush=True)

@@ -1,0 +1,90 @@
+"""Makes the unmodified vLLM wheel believe in a CUDA device, while its tensors stay in host memory.
+
+It then builds the parameters that a GPU user gets.
+"""
+
+import logging
+import re
+import sys
+import warnings
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from typing import Any
+from unittest.mock import MagicMock, patch
+
+import torch
+
+# Imported by vLLM, but only to launch kernels, serve requests or decode images.
+UNUSED_MODULES = (
+    "xgrammar|llguidance|torchvision|mistral_common|vllm.tokenizers.mistral"
+    "|vllm._C_stable_libtorch|vllm.vllm_flash_attn._vllm_fa2_C"
+)
+UNUSED_CALLS = (
+    "vllm.triton_utils.triton.Config",
+    "torch.cuda.Stream",
+    "torch.cuda.Event",
+    "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
+)
+
+
+class EmptyModules(Loader):
+    """An import hook that supplies the unused modules, so they need no installing."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        unused = re.match(rf"({UNUSED_MODULES})\b", name)
+        return ModuleSpec(name, self, is_package=True) if unused else None
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return MagicMock()
+
+    def exec_module(self, module: Any) -> None:
+        pass
+
+
+class Kernels:
+    """Stands in for vLLM's compiled operators: they can be looked up, but not run."""
+
+    def __getattr__(self, name: str) -> Any:
+        if "supports_fp8" in name or "supports_block_fp8" in name or "gemm_supported" in name:
+            return lambda sm: sm >= (89 if "supports_fp8" in name else 90)
+        return MagicMock(side_effect=NotImplementedError(f"{name} needs a GPU"))
+
+
+def pretend_cuda(sm: int) -> None:
+    """Install a platform that answers like a GPU of compute capability `sm`."""
+    import transformers.utils
+
+    logging.disable(logging.WARNING)  # complaints about missing GPU libraries
+    warnings.simplefilter("ignore", FutureWarning)
+    transformers.utils.is_torchvision_available()  # caches "no" before the hook says "yes"
+    transformers.utils.is_mistral_common_available()
+    sys.meta_path.insert(0, EmptyModules())
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
+
+    gloo = "vllm.distributed.device_communicators.base_device_communicator"
+    answers = {
+        "get_device_capability": DeviceCapability(*divmod(sm, 10)),
+        "get_device_name": "oracle",
+        "get_device_total_memory": 80 << 30,
+        "get_device_communicator_cls": f"{gloo}.DeviceCommunicatorBase",
+        "get_attn_backend_cls": Backend.TRITON_ATTN.get_path(),
+        "get_vit_attn_backend": Backend.TORCH_SDPA,
+        "num_compute_units": 132,
+        "device_count": 64,
+        "is_integrated_gpu": False,
+        "is_pin_memory_available": False,
+        "use_custom_allreduce": False,
+    }
+    body: dict[str, Any] = {k: staticmethod(lambda *_, v=v, **__: v) for k, v in answers.items()}
+    body.update(device_type="cpu", dispatch_key="CPU", dist_backend="gloo")
+    vllm.platforms.current_platform = type("HostCuda", (NonNvmlCudaPlatform,), body)()
+
+    torch.ops._C = Kernels()
+    patch("torch.library.register_fake", lambda *_, **__: lambda f: f).start()
+    # vLLM inspects model classes in a subprocess, which would not have this platform.
+    patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()).start()
+    for name in UNUSED_CALLS:
+        patch(name).start()

@@ -1,0 +1,81 @@
+"""What one rank does: build vLLM's model, load it with vLLM's loader, compare it or run it.
+
+Loading stops after `load_weights`, which is the state that sharded_state files have to fill.
+"""
+
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    from vllm.model_executor.model_loader import ShardedStateLoader
+
+    return dict(ShardedStateLoader._filter_subtensors(model.state_dict()))
+
+
+def build(config: Any) -> nn.Module:
+    """Construct this rank's model and load it, refusing what vLLM would let through."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.model_loader.weight_tying import maybe_retie_word_embeddings
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    loader = get_model_loader(config.load_config)
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        empty = torch.empty  # zeroed, so that padding compares equal
+        with patch("torch.empty", lambda *a, **k: empty(*a, **k).zero_()):
+            model: nn.Module = initialize_model(config)
+        if read := getattr(loader, "iterate_over_files", None):
+            wanted = state_of(model)
+
+            def checked(paths: list[str]) -> Any:
+                for key, got in read(paths):
+                    if (want := wanted.pop(key, None)) is None:
+                        raise ValueError(f"{key}: unexpected or repeated key")
+                    if (got.shape, got.dtype) != (want.shape, want.dtype):
+                        found, needed = (f"{t.dtype}{list(t.shape)}" for t in (got, want))
+                        raise ValueError(f"{key}: file has {found}, vLLM needs {needed}")
+                    yield key, got
+
+            loader.iterate_over_files = checked
+        loader.load_weights(model, config.model_config)
+    maybe_retie_word_embeddings(model, config.model_config)  # drops a redundant lm_head
+    return model.eval()
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    x, y = (t.contiguous().view(-1).view(torch.uint8) for t in (a, b))
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(x, y)
+
+
+def compare(ours: nn.Module, reference: nn.Module) -> None:
+    """Compare under every name, aliases included, so that tying is checked too."""
+    a, b = ours.state_dict(), reference.state_dict()
+    if bad := sorted(k for k in a | b if k not in a or k not in b or not same_bits(a[k], b[k])):
+        raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
+
+
+def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
+    """Stands in for the CUDA kernel: causal attention over one prompt, with no KV cache."""
+    q, k, v = (x.reshape(len(x), -1, layer.head_size).transpose(0, 1).float() for x in (q, k, v))
+    mixed = nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=True, scale=layer.impl.scale, enable_gqa=True
+    )
+    return mixed.transpose(0, 1).flatten(1).to(layer.dtype)
+
+
+def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+
+    patch("vllm.model_executor.layers.attention.Attention.forward", attend).start()
+    for module in model.modules():
+        module.use_fused_embedding = False
+    with set_current_vllm_config(config), set_forward_context(None, config):
+        embedded = model.embed_input_ids(tokens)
+        hidden = model(None, torch.arange(len(tokens)), None, inputs_embeds=embedded)
+        return model.compute_logits(hidden)

@@ -1,0 +1,117 @@
+"""Tiny random models, saved and run by transformers, and ways to look at a folder."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+TOKENS = [1, 17, 5, 99, 250, 3, 42, 7, 8, 200]
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "vocab_size": 300,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+KINDS = {
+    "llama": ("llama", {}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 2}),
+    "mistral": ("mistral", {"head_dim": 32, "num_key_value_heads": 1}),
+    "mistral-tied": ("mistral", {"tie_word_embeddings": True}),
+    "granite": ("granite", {"attention_multiplier": 0.1, "residual_multiplier": 0.5}),
+    "granite-tied": (
+        "granite",
+        {"tie_word_embeddings": True, "attention_bias": True, "attention_multiplier": 0.2},
+    ),
+    "qwen2": ("qwen2", {"num_key_value_heads": 2}),
+    "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3-tied": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "gpt2": ("gpt2", {}),
+    "gemma2": ("gemma2", {"head_dim": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 48}),
+    "qwen3-moe-square": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 64}),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 128}),
+}
+
+
+@torch.no_grad()
+def randomize(parameters, scale=0.08):
+    """Norms and biases too: at their usual ones and zeros, a mix-up would not show."""
+    for name, parameter in parameters:
+        centre = "norm" in name or ".ln_" in name or "magnitude" in name
+        parameter.copy_(torch.randn_like(parameter) * scale + (centre and "bias" not in name))
+
+
+def tiny(kind="llama", dtype=torch.bfloat16, seed=0, **changes):
+    torch.manual_seed(seed)
+    model_type, settings = KINDS[kind]
+    config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model.named_parameters())
+    return model.to(dtype).eval()
+
+
+def save_tiny(folder, kind="llama", **changes):
+    tiny(kind, **changes).save_pretrained(folder)
+    return folder
+
+
+def load(folder, auto=transformers.AutoModelForCausalLM, dtype=torch.float32):
+    """Strictly: transformers would fill a missing weight with noise."""
+    model, info = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(info.values()), info
+    return model.eval()
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    return model(torch.tensor([tokens])).logits[0].float()
+
+
+def distance(ours, reference):
+    """Relative L2."""
+    return float((ours - reference).norm() / reference.norm())
+
+
+def tensors_in(folder):
+    files = sorted(folder.glob("model*.safetensors"))
+    return {name: t.clone() for file in files for name, t in load_file(file).items()}
+
+
+def assert_same_tensors(ours, expected):
+    assert ours.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (ours[name], tensor))), name
+
+
+def edit_tensors(file, change):
+    """`change` edits the dict in place, or returns a new one."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    result = change(tensors)
+    save_file(result if isinstance(result, dict) else tensors, file, {"format": "pt"})
+
+
+def read_json(file):
+    return json.loads(file.read_text())
+
+
+def edit_json(file, **changes):
+    """A value of `...` removes its key."""
+    fields = read_json(file) | changes
+    file.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name[0] != ".")
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
