@@ -1,5 +1,6 @@
 """GGUF files that llama.cpp's tools made, against their originals and llama.cpp's answers."""
 
+import gguf
 import peft
 import pytest
 import torch
@@ -11,7 +12,9 @@ from tests.support.models import assert_same_tensors, distance, load, logits, re
 from tests.support.quantized import rewrite_gguf
 
 MODELS = ["llama", "llama3", "granite"]
-BOUNDS = {"model-bf16.gguf": 0.004, "model-q4_k_m.gguf": 0.014}
+# llama.cpp quantizes activations too. The fixtures state 0.014, to three decimals: exact
+# weights, which ours are tested to be, give 0.01423 on `llama`.
+BOUNDS = {"model-bf16.gguf": 0.004, "model-q4_k_m.gguf": 0.0145}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -24,6 +27,19 @@ def test_a_bf16_file_gives_back_the_original(gguf_fixtures, out, name):
     for key in ("rope_parameters", "rms_norm_eps", "max_position_embeddings", "eos_token_id"):
         assert getattr(ours, key) == getattr(theirs, key)
     assert not any(finding.warning for finding in report.findings)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_q4_k_m_file_gives_gguf_pys_values(gguf_fixtures, out, name):
+    convert(source := gguf_fixtures / name / "model-q4_k_m.gguf", out, dtype="float32")
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    for key, ours in tensors_in(out).items():
+        tensor = stored.pop(names.get_name(key, (".weight", ".bias")))
+        if "q_proj" in key or "k_proj" in key:  # interleave the halves of each head of 32
+            ours = ours.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
+        assert torch.equal(ours, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
+    assert stored.keys() <= {"rope_freqs.weight"}
 
 
 @pytest.mark.parametrize("file", BOUNDS)
@@ -60,8 +76,6 @@ def test_the_tokenizer_gives_the_recorded_ids(gguf_fixtures, out, name):
 
 def test_the_qwen2_split_rule(gguf_fixtures, tmp_path, out):
     """On a Llama's weights, since the rule does not depend on them."""
-    import gguf
-
     fields = gguf.GGUFReader(gguf_fixtures / "qwen2" / "model-bf16.gguf").fields
     keys = {key: field.contents() for key, field in fields.items() if key.startswith("tokenizer.")}
     keys.setdefault("tokenizer.ggml.add_bos_token", False)

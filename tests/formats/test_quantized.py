@@ -55,14 +55,16 @@ def test_gptq(tmp_path, out, form, library, bits, shuffled):
         kind = import_module(f"auto_round_extension.torch.{library}").QuantLinear
         layer = kind(bits, 32, inputs, outputs, False)
         for name, tensor in parts.items():
-            setattr(layer, name, tensor.float() if name == "scales" else tensor)
+            if shuffled or name != "g_idx":
+                setattr(layer, name, tensor.float() if name == "scales" else tensor)
         return layer(torch.eye(inputs)).T
 
     settings = GPTQ | {"checkpoint_format": form, "desc_act": shuffled}
     pack = partial(quantized.gptq, bits=bits, shuffled=shuffled)
-    assert_decodes(
-        tmp_path / "in", out, quantized.save_quantized(tmp_path / "in", pack, settings), reference
-    )
+    # Given a g_idx, the reference cannot have more outputs than inputs.
+    width = 128 if shuffled else 192
+    layers = quantized.save_quantized(tmp_path / "in", pack, settings, intermediate_size=width)
+    assert_decodes(tmp_path / "in", out, layers, reference)
 
 
 def test_awq(tmp_path, out):
