@@ -5,6 +5,7 @@ Everything is counted in elements of dense, row-major tensors. Nothing here touc
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from operator import mul
 from typing import Literal, NamedTuple
 
 from normalize_ckpt.dtypes import DType
@@ -33,8 +34,7 @@ class Piece(NamedTuple):
     def span(self, side: Side) -> tuple[int, int]:
         """The smallest range of elements that holds this side's view."""
         offset, strides = self.source if side == "source" else self.target
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, strides, strict=True))
-        return offset, offset + reach + 1
+        return offset, offset + sum(map(mul, self.shape, strides)) - sum(strides) + 1
 
     def is_dense(self) -> bool:
         """Whether this is one run of elements, in the same order on both sides."""

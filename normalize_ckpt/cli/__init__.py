@@ -1,5 +1,6 @@
 """The command line: the only place that prints."""
 
+import gc
 import json
 import os
 import signal
@@ -125,4 +126,7 @@ def main() -> NoReturn:
         "OPENBLAS_NUM_THREADS", "1"
     )  # numpy would start threads that we never use
     signal.signal(signal.SIGTERM, _terminate)
-    sys.exit(execute(sys.argv[1:]))
+    gc.set_threshold(100_000)  # imports and headers make many objects and next to no cycles
+    code = execute(sys.argv[1:])
+    gc.freeze()  # spares the last collection, at exit
+    sys.exit(code)

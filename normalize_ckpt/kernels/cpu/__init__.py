@@ -13,7 +13,7 @@ STRIP, PANEL = 6, 16
 class Cpu(Device[Bytes]):
     """With `generic`, kernels use only the instructions that every such processor has."""
 
-    band_bytes = 1 << 20  # stays in the cache between reading, rounding, hashing and writing
+    band_bytes = 2 << 20  # stays in the cache, yet is large enough to hide the cost of Python
 
     def __init__(self, generic: bool = False) -> None:
         super().__init__()
