@@ -16,13 +16,24 @@ from normalize_ckpt.errors import (
     os_failures,
 )
 from normalize_ckpt.findings import Finding
-from normalize_ckpt.report import Merge, Progress, Report, Verification
+from normalize_ckpt.report import (
+    Comparison,
+    Difference,
+    Logits,
+    Merge,
+    Progress,
+    Report,
+    Verification,
+)
 from normalize_ckpt.version import __version__
 
 __all__ = [
+    "Comparison",
+    "Difference",
     "EnvironmentFailure",
     "Finding",
     "InputError",
+    "Logits",
     "Merge",
     "NormalizeError",
     "Report",
@@ -30,6 +41,7 @@ __all__ = [
     "Verification",
     "__version__",
     "convert",
+    "diff",
     "verify",
 ]
 
@@ -70,7 +82,7 @@ def convert(
 
     source, folder = path_text("source", src), path_text("destination", dst)
     with os_failures(folder):
-        return run_job(source, folder, check_options(given), dry_run, force, progress)
+        return run_job(source, folder, check_options(given), progress)
 
 
 def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:
@@ -79,3 +91,30 @@ def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:
 
     with os_failures(folder):
         return verify_folder(Path(folder).expanduser(), None, progress)
+
+
+def diff(
+    a: _Path,
+    b: _Path,
+    *,
+    atol: float = 0.0,
+    base: _Path | None = None,
+    logits: bool = False,
+    max_memory: int | str | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare two checkpoints weight by weight, or by their `logits` in transformers."""
+    from normalize_ckpt.extras import require_extra
+    from normalize_ckpt.pipeline.compare import compare_weights, load_side
+    from normalize_ckpt.pipeline.options import check_size, check_tolerance, path_text
+
+    atol, limit = check_tolerance(atol), check_size("max-memory", max_memory)
+    base_text = None if base is None else path_text("base", base)
+    with os_failures(a):
+        first, second = (load_side(path_text("checkpoint", side), base_text) for side in (a, b))
+        if not logits:
+            return compare_weights(first, second, atol, progress)
+        require_extra("peft", "--logits")
+        from normalize_ckpt.pipeline.logits import compare_logits
+
+        return compare_logits(first, second, atol, limit)

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
+
+FETCH_AGAIN = "copy or download the file again"
 
 
 class NormalizeError(Exception):
@@ -35,6 +38,13 @@ class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a b
     """The machine failed us: disk space, permissions, a missing extra or GPU."""
 
     exit_code = 4
+
+
+def require_present(path: Path) -> Path:
+    if not path.exists():
+        what = "a link to a missing file" if path.is_symlink() else "missing"
+        raise InputError(f"{path} is {what}", FETCH_AGAIN)
+    return path
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
+from normalize_ckpt.errors import require_present
 from normalize_ckpt.findings import Finding
 from normalize_ckpt.tensors import Tensor
 
@@ -17,7 +18,7 @@ Stamp = tuple[int, int, int, int]
 
 def stamp(path: Path) -> Stamp:
     """Changes whenever the file does. Two steps of a training run differ in nothing cheaper."""
-    status = path.stat()
+    status = require_present(path).stat()
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -45,7 +46,8 @@ class Tie(NamedTuple):
 class Model:
     """Weights have the vendor's Hugging Face names. Both sides of a `tie` are among them.
 
-    `packed` weights are the parts of quantized layers, which stay as they are.
+    `packed` weights are the parts of quantized layers, which stay as they are. `unmerged` has
+    each weight that an adapter adds to, as it was before.
     """
 
     path: Path
@@ -56,6 +58,7 @@ class Model:
     findings: list[Finding] = field(default_factory=list)
     tie: Tie | None = None
     packed: set[str] = field(default_factory=set)
+    unmerged: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def architecture(self) -> str | None:

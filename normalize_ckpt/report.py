@@ -72,3 +72,40 @@ class Verification(Result):
     @property
     def ok(self) -> bool:
         return not self.findings
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`relative` is the length of the differences over that of the first side's weight.
+
+    A figure is None where it is not a finite number, as when only one side has a NaN.
+    """
+
+    name: str
+    largest: float | None
+    relative: float | None
+
+
+@dataclass(frozen=True)
+class Logits:
+    """`kl_divergence` is of the second side from the first, in nats, averaged over positions."""
+
+    positions: int
+    kl_divergence: float
+    top1_agreement: float
+
+
+@dataclass(frozen=True)
+class Comparison(Result):
+    """Of `diff`. `differences` are the weights beyond `atol`, the worst first."""
+
+    atol: float
+    largest: float | None
+    weights: int
+    differences: tuple[Difference, ...]
+    findings: tuple[Finding, ...]
+    logits: Logits | None
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings and self.largest is not None and self.largest <= self.atol

@@ -52,9 +52,10 @@ class Stored(Dense):
 
 @dataclass(frozen=True)
 class Supplied(Dense):
-    """Its bytes come whole from a function, which is called when they are needed."""
+    """Its bytes come whole from a function, which gets those of `inputs` when they are needed."""
 
-    make: Callable[[], bytes]
+    make: Callable[..., bytes]
+    inputs: tuple["Tensor", ...] = ()
 
 
 @dataclass(frozen=True)

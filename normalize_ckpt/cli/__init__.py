@@ -98,6 +98,19 @@ def verify(**given: Any) -> int:
     return run(normalize_ckpt.verify, display.show_verification, given)
 
 
+@commands.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--atol", default=0.0, metavar="X", help="The largest difference to accept. [0]")
+@click.option("--base", metavar="PATH", help="The base of a side that is an adapter.")
+@click.option("--logits", is_flag=True, help="Run both in transformers, with adapters unmerged.")
+@click.option("--max-memory", metavar="SIZE", help="With --logits, keep the rest on disk.")
+@output_options
+def diff(**given: Any) -> int:
+    """Compare two checkpoints, whatever their formats."""
+    return run(normalize_ckpt.diff, display.show_comparison, given)
+
+
 def _terminate(number: int, _frame: object) -> NoReturn:
     raise SystemExit(SIGNALLED + number)  # unwinds, so that the staged files are removed
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
-from normalize_ckpt import NormalizeError, Report, Verification
+from normalize_ckpt import Comparison, NormalizeError, Report, Verification
 from normalize_ckpt.findings import count
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
 
 LINE_SECONDS = 10
+WORST_SHOWN = 10
 OPENINGS = {"written": "wrote", "planned": "would write", "up-to-date": "already up to date:"}
 
 
@@ -88,3 +89,23 @@ def show_verification(result: Verification, quiet: bool) -> None:
         say(
             f"{result.folder} {verdict} ({count(result.files, 'file')}, {show_size(result.nbytes)})"
         )
+
+
+def show_comparison(result: Comparison, quiet: bool) -> None:
+    def figure(number: float | None) -> str:
+        return "no finite number" if number is None else f"{number:.3g}"
+
+    for finding in result.findings:
+        say(finding.message)
+    for worst in result.differences[:WORST_SHOWN]:
+        say(f"{worst.name}: by up to {figure(worst.largest)}, relative {figure(worst.relative)}")
+    if quiet and result.ok:
+        return
+    largest = f"the largest difference is {figure(result.largest)} (--atol {result.atol:g})"
+    if logits := result.logits:
+        say(f"logits at {count(logits.positions, 'position')}: {largest}")
+        say(
+            f"KL divergence {logits.kl_divergence:.3g}, top-1 agreement {logits.top1_agreement:.1%}"
+        )
+    elif result.weights:
+        say(f"{len(result.differences)} of {count(result.weights, 'weight')} differ; {largest}")

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats import safetensors, torch_zip
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.jsonfile import read_object
-from normalize_ckpt.formats.sniff import FETCH_AGAIN, sniff
+from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.names import unwrapped
 from normalize_ckpt.tensors import Tensor
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.errors import InputError
-from normalize_ckpt.formats.sniff import FETCH_AGAIN, sniff, truncated
+from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.tensors import Extent, Stored
 

@@ -4,18 +4,16 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import FETCH_AGAIN, InputError, require_present
 from normalize_ckpt.sizes import show_size
 
 Kind = Literal["safetensors", "gguf", "zip", "unknown"]
-FETCH_AGAIN = "copy or download the file again"
 
 
 def sniff(path: Path) -> Kind:
     """Refuses what stands in for a file that never arrived."""
-    if not path.is_file():
-        what = "a link to a missing file" if path.is_symlink() else "missing"
-        raise InputError(f"{path} is {what}", FETCH_AGAIN)
+    if not require_present(path).is_file():
+        raise InputError(f"{path} is not a regular file", FETCH_AGAIN)
     with path.open("rb") as file:
         start = file.read(256)
     if not start:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.errors import InputError
-from normalize_ckpt.formats.sniff import FETCH_AGAIN, sniff
+from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.layout import dense
 from normalize_ckpt.tensors import Extent, Stored, Tensor, strided
 

@@ -4,10 +4,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from normalize_ckpt.report import Progress
 
 TICK_SECONDS = 0.1
+Task = TypeVar("Task")
+Value = TypeVar("Value")
 
 
 class Crew:
@@ -25,14 +28,17 @@ class Crew:
         self._counts[thread] = self._counts.get(thread, 0) + nbytes
 
     def run(
-        self, threads: int, tasks: Sequence[object], work: Callable[..., dict[str, str]]
-    ) -> dict[str, str]:
+        self,
+        threads: int,
+        tasks: Sequence[Task],
+        work: Callable[[Iterator[Task]], dict[str, Value]],
+    ) -> dict[str, Value]:
         """Each thread calls `work` once, with an iterator of tasks. Their results are joined."""
-        queue: SimpleQueue[object] = SimpleQueue()
+        queue: SimpleQueue[Task] = SimpleQueue()
         for task in tasks:
             queue.put(task)
 
-        def take() -> Iterator[object]:
+        def take() -> Iterator[Task]:
             try:
                 while True:
                     yield queue.get_nowait()

@@ -1,7 +1,7 @@
 """Gives any range of any tensor's elements, in memory that does not grow with the tensor."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from math import lcm, prod
@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.stored import Reader
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, Bytes, Device, Floats, Update, as_bytes, plain
 from normalize_ckpt.kernels.library import with_formula
 from normalize_ckpt.layout import Shape, View
+from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import (
     Component,
     Computed,
@@ -32,6 +34,20 @@ PANEL_BYTES = 8 << 20  # transposed storage takes one read per line, so lines ar
 
 class NotFiniteError(ArithmeticError):
     """An adapter's factor holds NaN or infinity, which would spread over whole rows."""
+
+
+@contextmanager
+def blaming(model: Model, name: str) -> Iterator[None]:
+    """Name the tensor in what goes wrong with its values."""
+    try:
+        yield
+    except OverflowError:
+        message = f"{model.path}: {name} has values beyond float16's largest, 65504"
+        raise InputError(message, "use --dtype bfloat16") from None
+    except NotFiniteError:
+        adapters = ", ".join(str(s.path) for s in model.sources if s.role == "adapter")
+        message = f"{adapters}: the adapter's factors for {name} hold NaN or infinity"
+        raise InputError(message, "use a checkpoint from before the training diverged") from None
 
 
 class Held(NamedTuple):
@@ -124,7 +140,11 @@ class Evaluator:
 
     def _produce(self, tensor: Stored | Supplied | Computed, start: int, stop: int) -> Held:
         if isinstance(tensor, Supplied):
-            return Held(tensor, 0, tensor.size, np.frombuffer(tensor.make(), np.uint8))
+            inputs = (
+                self._operands.fill(t, 0, np.empty(t.nbytes, np.uint8)) for t in tensor.inputs
+            )
+            made = tensor.make(*(data.data for data in inputs))
+            return Held(tensor, 0, tensor.size, np.frombuffer(made, np.uint8))
         unit = self._window(tensor)[0]
         start, stop = start - start % unit, min(tensor.size, stop + -stop % unit)
         if isinstance(tensor, Computed):
@@ -247,14 +267,10 @@ def _view(data: Bytes, shape: Shape, view: View, origin: int, size: int) -> NDAr
     return np.ndarray(shape, f"u{size}", data, (view.offset - origin) * size, strides)
 
 
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """Bit for bit. It stops at the first band that differs."""
-    if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
-        return a == b
-    with closing(Evaluator()) as left, closing(Evaluator()) as right:
-        start = 0
-        for band in left.stream(a):
-            if not np.array_equal(band, right.fill(b, start, np.empty_like(band))):
-                return False
-            start += len(band) // a.dtype.size
-    return True
+def numbers(data: Bytes, dtype: DType) -> NDArray[Any]:
+    """numpy has no bfloat16, which is widened, and no float8, which is left as bytes."""
+    if dtype is DType.BF16:
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if dtype is DType.C64:
+        return data.view(np.float32)
+    return data if dtype.name.startswith("F8") else data.view(dtype.label)

@@ -1,34 +1,20 @@
 """Streams the weights into their part files."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from normalize_ckpt.errors import EnvironmentFailure, InputError, os_failures
+from normalize_ckpt.errors import EnvironmentFailure, os_failures
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.crew import Crew
-from normalize_ckpt.pipeline.evaluate import Evaluator, NotFiniteError
+from normalize_ckpt.pipeline.evaluate import Evaluator, blaming
 from normalize_ckpt.pipeline.output import Output
 from normalize_ckpt.pipeline.parts import Job
 from normalize_ckpt.pipeline.resources import Resources
 from normalize_ckpt.report import Progress
 from normalize_ckpt.tensors import Gathered, Tensor, constant
-
-
-@contextmanager
-def blaming(model: Model, name: str) -> Iterator[None]:
-    """Name the tensor in what goes wrong with its values."""
-    try:
-        yield
-    except OverflowError:
-        message = f"{model.path}: {name} has values beyond float16's largest, 65504"
-        raise InputError(message, "use --dtype bfloat16") from None
-    except NotFiniteError:
-        adapters = ", ".join(str(s.path) for s in model.sources if s.role == "adapter")
-        message = f"{adapters}: the adapter's factors for {name} hold NaN or infinity"
-        raise InputError(message, "use a checkpoint from before the training diverged") from None
 
 
 def write_weights(

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,18 @@ DEFAULT_SHARD_BYTES = 5_000_000_000
 
 @dataclass(frozen=True)
 class Options:
-    request: Request
-    target: str
-    engine_version: Version | None
-    tp: int
-    layout: str | None
-    dtype: DType | None
-    device: str
-    threads: int | None
-    max_memory: int | None
-    max_shard_size: int
+    request: Request = field(default_factory=Request)
+    target: str = "vllm"
+    engine_version: Version | None = None
+    tp: int = 1
+    layout: str | None = None
+    dtype: DType | None = None
+    device: str = "auto"
+    threads: int | None = None
+    max_memory: int | None = None
+    max_shard_size: int = DEFAULT_SHARD_BYTES
+    dry_run: bool = False
+    force: bool = False
 
 
 def check_options(given: dict[str, Any]) -> Options:
@@ -60,8 +62,10 @@ def check_options(given: dict[str, Any]) -> Options:
         dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
         device=str(given["device"]),
         threads=None if given["threads"] is None else _positive("threads", given["threads"]),
-        max_memory=_size("max-memory", given["max_memory"]),
-        max_shard_size=_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+        max_memory=check_size("max-memory", given["max_memory"]),
+        max_shard_size=check_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+        dry_run=bool(given["dry_run"]),
+        force=bool(given["force"]),
     )
 
 
@@ -81,11 +85,17 @@ def _positive(flag: str, value: object) -> int:
     return value
 
 
-def _size(flag: str, value: object) -> int | None:
+def check_size(flag: str, value: object) -> int | None:
     size = None if value is None else parse_size(str(value))
     if value is not None and not size:
         raise _invalid(flag, value, "a size such as 500MB or 2GiB")
     return size
+
+
+def check_tolerance(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise _invalid("atol", value, "a number of at least 0")
+    return float(value)
 
 
 def parse_version(text: str) -> Version | None:

@@ -16,8 +16,8 @@ from normalize_ckpt.mappings.architectures import FAMILIES, architecture_of
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import target
-from normalize_ckpt.pipeline.evaluate import same_values
-from normalize_ckpt.pipeline.execute import blaming
+from normalize_ckpt.pipeline.compare import same_values
+from normalize_ckpt.pipeline.evaluate import blaming
 from normalize_ckpt.pipeline.measure import measure_merge
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs

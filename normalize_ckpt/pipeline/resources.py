@@ -1,12 +1,13 @@
 """How much of the machine a job takes: threads, memory, and perhaps a GPU."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
+from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import some
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Device
@@ -42,22 +43,16 @@ def choose_resources(model: Model, options: Options, jobs: int) -> Resources:
     work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
     cores = usable_cores()
     threads = min(jobs, options.threads or 2 * cores)  # while some wait for the disk, others hash
-    device = options.device
-    if device == "auto":
-        repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
-        device = "cuda" if repays and _has_driver() and not _gpu_problem(0) else "cpu"
-    make_device: Callable[[], Device[Any]] = Cpu
-    band_bytes = Cpu.band_bytes
-    if device != "cpu":
-        index = int(device.partition(":")[2] or 0)
-        if problem := _gpu_problem(index):
-            raise EnvironmentFailure(f"--device {device} cannot be used: {problem[0]}", problem[1])
-        from normalize_ckpt.kernels.cuda import CheckedCuda
-
-        device, make_device = f"cuda:{index}", partial(CheckedCuda, index, set())
-        band_bytes = CheckedCuda.band_bytes
+    repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
+    make_device: Callable[[], Device[Any]]
+    device, make_device = "cpu", Cpu
+    if options.device.startswith("cuda"):
+        device, make_device = _gpu(int(options.device.partition(":")[2] or 0))
+    elif options.device == "auto" and repays and _has_driver():
+        with suppress(EnvironmentFailure):
+            device, make_device = _gpu(0)
     if options.max_memory:
-        threads = min(threads, _affordable(work, band_bytes, options.max_memory))
+        threads = min(threads, _affordable(work, make_device().band_bytes, options.max_memory))
     return Resources(device, make_device, threads)
 
 
@@ -87,13 +82,14 @@ def _has_driver() -> bool:
     return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))
 
 
-def _gpu_problem(index: int) -> tuple[str, str] | None:
-    """What is wrong, and the remedy."""
-    install = "install the cuda extra (pip install '.[cuda]' in the checkout), or use --device cpu"
-    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
-        return f"{' and '.join(missing)} cannot be imported", install
+def _gpu(index: int) -> tuple[str, Callable[[], Device[Any]]]:
+    require_extra("cuda", "--device cuda")
     try:
         from normalize_ckpt.kernels import cuda
+
+        why = cuda.unusable(index)
     except (ImportError, OSError) as error:
-        return str(error), install
-    return (why, cuda.USE_THE_CPU) if (why := cuda.unusable(index)) else None
+        why = str(error)
+    if why:
+        raise EnvironmentFailure(f"cuda:{index} cannot be used: {why}", "run with --device cpu")
+    return f"cuda:{index}", partial(cuda.CheckedCuda, index, set())

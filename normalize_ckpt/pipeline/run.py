@@ -23,14 +23,7 @@ from normalize_ckpt.pipeline.verify import verify_folder
 from normalize_ckpt.report import Progress, Report
 
 
-def run_job(
-    source: str,
-    folder: str,
-    options: Options,
-    dry_run: bool,
-    force: bool,
-    progress: Progress | None,
-) -> Report:
+def run_job(source: str, folder: str, options: Options, progress: Progress | None = None) -> Report:
     started = time.monotonic()
     refuse_url(folder)
     plan, destination = make_plan(source, options), Destination(Path(folder).expanduser())
@@ -41,12 +34,12 @@ def run_job(
     status: Literal["written", "up-to-date", "planned"] = "up-to-date"
     # Damage may leave sizes and times as they were, so --force looks at the bytes.
     if not destination.holds(job) or (
-        force and not verify_folder(destination.path, options.threads, None).ok
+        options.force and not verify_folder(destination.path, options.threads, None).ok
     ):
-        destination.require_writable(force)
+        destination.require_writable(options.force)
         resources = choose_resources(model, options, len(plan.jobs))
-        status, device = "planned" if dry_run else "written", resources.device
-        if not dry_run:
+        status, device = "planned" if options.dry_run else "written", resources.device
+        if not options.dry_run:
             with destination.staged(job, plan.nbytes) as staging:
                 _write(plan, files, staging, resources, progress)
     names = (*files, *(name for job in plan.jobs for name in job.files), checksums.NAME)

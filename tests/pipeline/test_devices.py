@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton", reason="Triton has no wheel for this system")
 
-from normalize_ckpt import EnvironmentFailure, convert
+from normalize_ckpt import EnvironmentFailure, convert, extras
 from normalize_ckpt.kernels import cuda
 from normalize_ckpt.pipeline import resources
 from tests.support import quantized
@@ -93,5 +93,5 @@ def test_cuda_without_a_gpu_exits_4_and_says_why(base, out):
 
 
 def test_cuda_without_the_extra_names_it(monkeypatch, base, refused):
-    monkeypatch.setattr(resources, "find_spec", lambda name: None)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
     refused(base, "cuda extra", error=EnvironmentFailure, device="cuda")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT, Settings
+from normalize_ckpt.converters.adapters.settings import OTHER_KINDS, THROUGH_PEFT, Settings
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.model import Source
@@ -49,16 +49,20 @@ class Adapter:
     def add(self, tensors: dict[str, Tensor]) -> None:
         modules: defaultdict[str, Factors] = defaultdict(dict)
         names, trained = set(), {}
+        start = OTHER_KINDS.get(self.settings.kind)
         for key, tensor in tensors.items():
             key = key.removeprefix(PREFIX)
-            if found := role_of(key):
+            if start and f".{start}" in key:
+                module, _, rest = key.partition(f".{start}")
+                modules[module][start + rest] = tensor
+            elif found := role_of(key):
                 role, match = found
                 names.add(match["adapter"])
                 modules[match["module"].replace(".token_adapter", "")][role] = tensor
             elif copy := TRAINED_COPY.search(key):
                 names.add(copy["adapter"])
                 trained[TRAINED_COPY.sub("", key, 1)] = tensor
-            elif ".lora_" in key and self.settings.kind == "LORA":
+            elif ".lora_" in key:
                 raise InputError(f"{self.path}: the meaning of {key} is unknown", THROUGH_PEFT)
             else:
                 self.whole[FROZEN.sub("", key)] = tensor

@@ -15,7 +15,6 @@ from normalize_ckpt.tensors import (
     Tensor,
     cast,
     constant,
-    recipes,
     reshaped,
     transposed,
     with_delta,
@@ -46,7 +45,7 @@ def merged_weights(targets: Targets, module: str, factors: Factors) -> Iterator[
         raise targets.refusal(f"{name} is {found}, but the adapter's change is {list(shape)}")
     if adapter.settings.get("fan_in_fan_out") and not flipped and shape[0] == shape[1]:
         _require_known_orientation(targets, name)
-    magnitude = _magnitude(targets, module, factors, weight, up.shape[0])
+    magnitude = _magnitude(targets, module, factors, name, up.shape[0])
     if flipped:
         down, up = transposed(up), transposed(down)
     yield name, with_delta(weight, Delta(down, up, scale, magnitude, flipped and bool(magnitude)))
@@ -81,7 +80,7 @@ def _require_known_orientation(targets: Targets, name: str) -> None:
 
 
 def _magnitude(
-    targets: Targets, module: str, factors: Factors, weight: Tensor, outputs: int
+    targets: Targets, module: str, factors: Factors, name: str, outputs: int
 ) -> Tensor | None:
     adapter, magnitude = targets.adapter, factors.get("magnitude")
     if bool(magnitude) != bool(adapter.settings.get("use_dora")):
@@ -95,7 +94,7 @@ def _magnitude(
     if adapter.weight != 1:
         message = f"{adapter.path} is a DoRA, which sets lengths and so cannot be weighted"
         raise InputError(message, "merge it with no weight")
-    if any(recipe.deltas for recipe in recipes(weight)):
+    if name in targets.model.unmerged:
         raise InputError(
             f"{adapter.path} is a DoRA, and its lengths for {module} would undo an earlier adapter",
             "list it first; or, if it was trained on the other's merge, convert in two steps",

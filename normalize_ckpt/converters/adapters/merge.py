@@ -1,22 +1,23 @@
 """Folds adapters into a model. Every tensor of an adapter lands somewhere, or the job stops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from normalize_ckpt.converters.adapters import structure
 from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.converters.adapters.lowrank import merged_weights
-from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT
 from normalize_ckpt.converters.adapters.targets import Targets
 from normalize_ckpt.converters.conform import embedding_of, follow_embedding, head_of
 from normalize_ckpt.converters.locate import display_name
 from normalize_ckpt.converters.side_files import VOCABULARIES, adopt_tokenizer
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.stored import is_zero
 from normalize_ckpt.mappings.names import LAYER_NUMBER
 from normalize_ckpt.model import Model
-from normalize_ckpt.tensors import Stored
+from normalize_ckpt.tensors import Stored, Tensor
 
 
 def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) -> None:
@@ -39,9 +40,6 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) ->
 
 
 def _require_usable(adapter: Adapter, residual_base: bool) -> None:
-    if adapter.settings.kind != "LORA":
-        message = f"{adapter.settings.path}: the peft_type {adapter.settings.kind} is not supported"
-        raise InputError(message, THROUGH_PEFT)
     adapter.settings.require_mergeable(residual_base)
     factors = {
         f"{m} ({role})": t for m, roles in adapter.modules.items() for role, t in roles.items()
@@ -49,12 +47,15 @@ def _require_usable(adapter: Adapter, residual_base: bool) -> None:
     if empty := [name for name, tensor in (factors | adapter.whole).items() if not tensor.size]:
         raise placeholders(adapter.path, empty)
     if not adapter.modules:
-        raise InputError(f"{adapter.path} holds no LoRA tensors", "give the folder that PEFT saved")
+        raise InputError(
+            f"{adapter.path} holds no {adapter.settings.kind} tensors",
+            "give the folder that PEFT saved",
+        )
 
     def is_idle(module: str) -> bool:
         roles = adapter.modules[module].items()
-        pair = (t for role, t in roles if role.endswith(("up", "down")) and isinstance(t, Stored))
-        return any(map(is_zero, pair))
+        factors = [t for role, t in roles if role not in ("bias", "magnitude", "tokens")]
+        return any(isinstance(tensor, Stored) and is_zero(tensor) for tensor in factors)
 
     if all(map(is_idle, adapter.modules)):
         raise InputError(
@@ -105,8 +106,15 @@ def _follow_vocabulary(targets: Targets, embedding: str) -> None:
 def _add_deltas(model: Model, adapter: Adapter) -> None:
     targets, names = Targets(model, adapter), []
     modules = {module: f for module, f in adapter.modules.items() if f.keys() != {"tokens"}}
+    merge: Callable[..., Iterator[tuple[str, Tensor]]] = partial(merged_weights, targets)
+    if adapter.settings.kind != "LORA":
+        require_extra("peft", f"{adapter.path}, which is {adapter.settings.kind},")
+        from normalize_ckpt.converters.adapters.through_peft import PeftMerger
+
+        merge = PeftMerger(targets).merged_weights
     for module, factors in modules.items():
-        for name, weight in merged_weights(targets, module, factors):
+        for name, weight in merge(module, factors):
+            model.unmerged.setdefault(name, model.weights[name])
             model.weights[name] = weight
             names.append(name)
     _require_every_layer(targets, names)

@@ -26,6 +26,8 @@ IGNORED = {
     "layers_pattern", "layers_to_transform", "lora_bias", "lora_dropout", "megatron_config",
     "megatron_core", "merge_weights", "qalora_group_size", "runtime_config",
 }  # fmt: skip
+# The other types that are merged, through PEFT, and how the names of their tensors start.
+OTHER_KINDS = {"IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_", "OFT": "oft_"}
 NEVER_MERGEABLE = {
     "alora_invocation_tokens": "an aLoRA acts only after its invocation tokens",
     "arrow_config": "Arrow chooses among adapters for each token",
@@ -52,6 +54,11 @@ class Settings:
         return InputError(f"{self.path}: {key} {found}", "set it to the value used in training")
 
     def require_mergeable(self, residual_base: bool) -> None:
+        if self.kind in OTHER_KINDS:
+            return
+        if self.kind != "LORA":
+            message = f"{self.path}: the peft_type {self.kind} is not supported"
+            raise InputError(message, f"if it has weights to merge, {THROUGH_PEFT}")
         for key, why in NEVER_MERGEABLE.items():
             if self.get(key):
                 fix = "serve the base model with the adapter beside it"

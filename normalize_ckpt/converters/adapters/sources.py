@@ -55,12 +55,12 @@ def declared_base(path: Path) -> Path:
     settings = _settings(path if path.is_dir() else path.parent)
     if not (name := str(settings.get("base_model_name_or_path", ""))):
         raise InputError(f"{path} is an adapter, and does not name its base model", PASS_BASE)
+    for folder in (Path(), *path.absolute().parents[:3]):
+        if (folder / name / "config.json").exists():
+            return folder / name
     try:
         return locate(name, settings.get("revision"))
     except InputError as error:
-        for folder in path.absolute().parents[:3]:
-            if (folder / name / "config.json").exists():
-                return folder / name
         download = error.fix.partition(";")[2]
         message = f"{path} is an adapter, and its base model {name} is not on this machine"
         raise InputError(message, f"{PASS_BASE}{';' * bool(download)}{download}") from error

@@ -4,10 +4,8 @@ import ctypes
 
 import numpy as np
 
+from normalize_ckpt.kernels.cpu.tile import PANEL
 from normalize_ckpt.kernels.device import SLACK, Bytes, Device, Floats, Kernel, Sizes
-
-# The merge keeps STRIP rows of PANEL sums in registers: twelve of AVX2's sixteen.
-STRIP, PANEL = 6, 16
 
 
 class Cpu(Device[Bytes]):

@@ -11,9 +11,9 @@ from typing import Any
 from llvmlite import ir
 
 from normalize_ckpt.dtypes import FLOATS, DType
-from normalize_ckpt.kernels.cpu import PANEL, STRIP
 from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Variable, each, iota, where
 from normalize_ckpt.kernels.cpu.operations import SHORT, primitives
+from normalize_ckpt.kernels.cpu.tile import PANEL, STRIP
 from normalize_ckpt.kernels.device import Kernel
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
 from normalize_ckpt.kernels.formulas.primitives import bind

@@ -1,0 +1,120 @@
+"""Do two checkpoints hold the same weights, whatever their formats?"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+
+from normalize_ckpt.converters.adapters import is_adapter
+from normalize_ckpt.converters.load import Request, load_model
+from normalize_ckpt.converters.locate import locate
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import Finding, some
+from normalize_ckpt.kernels.device import Bytes
+from normalize_ckpt.mappings.names import essence
+from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline.cores import usable_cores
+from normalize_ckpt.pipeline.crew import Crew
+from normalize_ckpt.pipeline.evaluate import Evaluator, blaming, numbers
+from normalize_ckpt.report import Comparison, Difference, Progress
+from normalize_ckpt.tensors import Tensor
+
+
+def load_side(source: str, base: str | None) -> Model:
+    """As `convert` would write it. A quantization that cannot be decoded is compared as stored."""
+    request = Request(base=base if base and is_adapter(locate(source), prefer=True) else None)
+    try:
+        return load_model(source, request._replace(dequantize=True))
+    except InputError as error:
+        if "--dequantize" not in error.fix:
+            raise
+        return load_model(source, request)
+
+
+def compare_weights(a: Model, b: Model, atol: float, progress: Progress | None) -> Comparison:
+    pairs = _paired(a, b)
+    unlike = [
+        name for name, other in pairs.items() if a.weights[name].shape != b.weights[other].shape
+    ]
+    groups = {
+        "only-in-a": (f"only {a.path} has", sorted(a.weights.keys() - pairs.keys())),
+        "only-in-b": (f"only {b.path} has", sorted(b.weights.keys() - pairs.values())),
+        "shapes-differ": ("the shapes differ for", unlike),
+    }
+    findings = tuple(
+        Finding(code, f"{what} {some(names)}", tuple(names), warning=True)
+        for code, (what, names) in groups.items()
+        if names
+    )
+    names = sorted(pairs.keys() - set(unlike), key=lambda name: (-a.weights[name].size, name))
+    crew = Crew(sum(a.weights[name].nbytes for name in names), progress)
+
+    def work(mine: Iterator[str]) -> dict[str, Difference]:
+        found = {}
+        with closing(Evaluator()) as left, closing(Evaluator()) as right:
+            for name in mine:
+                with blaming(a, name), np.errstate(all="ignore"):
+                    tensors = a.weights[name], b.weights[pairs[name]]
+                    found[name] = Difference(name, *_distance(left, right, *tensors, crew))
+        return found
+
+    found = crew.run(usable_cores(), names, work).values()
+    worst = sorted(found, key=lambda d: (-(math.inf if d.largest is None else d.largest), d.name))
+    beyond = tuple(d for d in worst if d.largest is None or d.largest > atol)
+    largest = worst[0].largest if worst else 0.0
+    return Comparison(atol, largest, len(names), beyond, findings, None)
+
+
+def _paired(a: Model, b: Model) -> dict[str, str]:
+    """Equal names, and then names that differ only in the containers around them."""
+    pairs = {name: name for name in a.weights if name in b.weights}
+    left: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, model in enumerate((a, b)):
+        for name in model.weights.keys() - pairs.keys():
+            left[essence(name, str(model.config.get("model_type")))][side].append(name)
+    return pairs | {
+        ours[0]: theirs[0] for ours, theirs in left.values() if len(ours) == len(theirs) == 1
+    }
+
+
+def _distance(
+    left: Evaluator, right: Evaluator, a: Tensor, b: Tensor, crew: Crew
+) -> tuple[float | None, float | None]:
+    """The largest difference, and the length of all of them over the length of `a`."""
+    largest = squares = length = 0.0
+    for ours, theirs in _side_by_side(left, right, a, b):
+        crew.advance(len(ours))
+        x = numbers(ours, a.dtype)
+        length += float(np.einsum("i,i", x, x, dtype=np.float64))
+        if a.dtype is b.dtype and np.array_equal(ours, theirs):
+            continue
+        if "F8" in a.dtype.name + b.dtype.name:
+            return None, None
+        y = numbers(theirs, b.dtype)
+        same = (x == y) | (np.isnan(x) & np.isnan(y))
+        gaps = np.abs(np.subtract(x, y, dtype=np.float64, where=~same, out=np.zeros(len(x))))
+        if not math.isfinite(peak := float(gaps.max())):
+            return None, None
+        largest, squares = max(largest, peak), squares + float(np.einsum("i,i", gaps, gaps))
+    return largest, math.sqrt(squares / length) if 0 < length < math.inf else None
+
+
+def _side_by_side(
+    left: Evaluator, right: Evaluator, a: Tensor, b: Tensor
+) -> Iterator[tuple[Bytes, Bytes]]:
+    """The same elements of two tensors of one shape, band by band."""
+    start = 0
+    for band in left.stream(a):
+        length = len(band) // a.dtype.size
+        yield band, right.fill(b, start, np.empty(length * b.dtype.size, np.uint8))
+        start += length
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Bit for bit. It stops at the first band that differs."""
+    if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a == b
+    with closing(Evaluator()) as left, closing(Evaluator()) as right:
+        return all(np.array_equal(*bands) for bands in _side_by_side(left, right, a, b))

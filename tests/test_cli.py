@@ -1,0 +1,148 @@
+import inspect
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import normalize_ckpt
+from normalize_ckpt import cli
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.formats.safetensors import header_bytes
+from normalize_ckpt.layout import Slot
+from tests.support import ROOT
+from tests.support.models import distance, edit_json, edit_tensors, load, logits
+
+COMMAND = [sys.executable, "-m", "normalize_ckpt"]
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        return cli.execute([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return call
+
+
+def test_the_summary_ends_with_the_command_that_serves(run, adapter, tmp_path):
+    code, printed, _ = run(adapter, out := tmp_path / "my model", "--target", "vllm", "--tp", "2")
+    assert code == 0
+    assert "merged 14 modules" in printed
+    [command] = [line for line in printed.splitlines() if "vllm serve" in line]
+    flags = "--tensor-parallel-size 2 --load-format sharded_state --dtype bfloat16"
+    assert shlex.split(command) == ["vllm", "serve", str(out), *flags.split()]
+
+
+def test_remote_code_is_trusted_only_on_the_command_line(run, base, out):
+    edit_json(base / "config.json", auto_map={"AutoModel": "modeling.Model"})
+    (base / "modeling.py").write_text("raise SystemExit")
+    assert "--trust-remote-code" in run(base, out)[1]
+    assert "trust" not in (out / "vllm.yaml").read_text()
+    assert (out / "modeling.py").exists()
+
+
+def test_json_is_the_report(run, base, out):
+    code, printed, _ = run("convert", base, out, "--json", "--dry-run")
+    report = normalize_ckpt.convert(base, out, dry_run=True).to_dict()
+    assert code == 0
+    assert json.loads(printed) | {"seconds": 0} == report | {"seconds": 0}
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "kind"),
+    [
+        (["--tp", "0"], 2, "UsageError"),
+        (["--tp", "two"], 2, "UsageError"),
+        (["--no-such-flag"], 2, "UsageError"),
+        (["--target", "hf", "--tp", "2"], 2, "UsageError"),
+        (["--dtype", "int8"], 2, "UsageError"),
+        (["--max-memory", "1MB"], 2, "UsageError"),
+        (["--max-shard-size", "big"], 2, "UsageError"),
+        (["--tp", "3"], 3, "InputError"),
+        (["--lora", "s3://bucket/adapter"], 3, "InputError"),
+    ],
+)
+def test_failures_have_their_exit_code_and_one_json_object(run, base, out, flags, code, kind):
+    got, printed, complaint = run(base, out, *flags, "--json")
+    result = json.loads(printed)
+    assert (got, result["ok"], result["error"]["type"]) == (code, False, kind)
+    assert complaint == f"error: {result['error']['message']}\n  fix: {result['error']['fix']}\n"
+    assert not out.exists()
+
+
+def test_a_destination_that_cannot_be_made_exits_4(run, base):
+    (blocker := base.parent / "file").touch()
+    assert run(base, blocker / "out")[0] == 4
+
+
+def test_verify_and_diff_exit_1_on_a_finding(run, base, adapter, out):
+    assert run(base, out, "--quiet") == (0, "", "")
+    assert (run("verify", out)[0], run("diff", base, out)[0]) == (0, 0)
+    code, printed, _ = run("diff", adapter, out)
+    assert (code, "14 of 21 weights differ" in printed) == (1, True)
+    (out / "vllm.yaml").write_text("")
+    assert run("verify", out, "-q")[:2] == (1, "vllm.yaml does not have the recorded SHA-256\n")
+
+
+def test_names_from_files_cannot_steer_the_terminal(run, base, out):
+    edit_tensors(base / "model.safetensors", lambda ts: ts | {"\x1b[2J": ts["lm_head.weight"] + 1})
+    assert "\\x1b[2J" in run(base, out)[2]
+
+
+@pytest.mark.parametrize("name", ["convert", "verify", "diff"])
+def test_every_flag_is_a_keyword(name):
+    flags = {parameter.name for parameter in cli.commands.commands[name].params}
+    keywords = inspect.signature(getattr(normalize_ckpt, name)).parameters.keys()
+    assert flags - {"as_json", "quiet"} == keywords - {"progress"}
+
+
+def test_a_terminal_gets_a_bar_in_bytes(base, out):
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "TQDM_NCOLS": "80", "TQDM_NROWS": "20"}
+    subprocess.run([*COMMAND, base, out], stderr=theirs, check=True, env=environment)
+    assert b"B/s" in os.read(ours, 4096)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_nothing_behind(tmp_path, out, number):
+    (source := tmp_path / "in").mkdir()
+    (source / "config.json").write_text("{}")
+    with (source / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(header_bytes({"w": Slot(DType.U8, (2 << 30,))})) + (2 << 30))
+    process = subprocess.Popen(
+        [*COMMAND, source, out],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # a background job ignores it
+    )
+    while process.poll() is None and not list(tmp_path.glob(".out*/model.safetensors")):
+        time.sleep(0.01)
+    process.send_signal(number)
+    assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 128 + number
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_make_converts_every_checkpoint_in_a_folder(vllm, tmp_path):
+    served = tmp_path / "served here"
+    command = [
+        "make",
+        "-o",
+        ".venv/ready",
+        "convert",
+        f"TOOL={shlex.join(COMMAND)}",
+        f"OUT={served}",
+    ]
+    first, again = (subprocess.check_output([*command, "TP=2"], cwd=ROOT, text=True) for _ in "12")
+    assert (first.count("wrote"), again.count("up to date")) == (2, 2)
+    expected = logits(load(ROOT / "samples" / "models" / "tiny-llama"), [1, 2, 3])
+    for name in ("tiny-llama", "tiny-q8_0"):
+        assert distance(vllm.serve(served / name, tokens=[1, 2, 3]), expected) < 0.05

@@ -1,0 +1,74 @@
+"""Imports run one way, and the base install needs no torch."""
+
+import ast
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+
+import normalize_ckpt
+from tests.support import ROOT
+
+# Each layer imports only from itself and those after it. The modules at the top come last.
+LAYERS = ["__main__", "cli", "__init__", "pipeline", "kernels", "converters", "mappings", "formats"]
+PACKAGE = ROOT / "normalize_ckpt"
+MODULES = {file.relative_to(PACKAGE).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
+
+
+def resolve(name):
+    first, *parts = name.split(".")
+    found = (key for key in ((*parts,), (*parts, "__init__")) if key in MODULES)
+    return next(found, None) if first == "normalize_ckpt" else None
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (resolve(alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            yield from (
+                resolve(f"{node.module}.{a.name}") or resolve(node.module) for a in node.names
+            )
+
+
+GRAPH = {module: set(filter(None, imports_of(file))) for module, file in MODULES.items()}
+
+
+def depth(module):
+    return LAYERS.index(module[0]) if module[0] in LAYERS else len(LAYERS)
+
+
+def test_imports_run_down_the_layers():
+    assert sum(map(len, GRAPH.values())) > len(MODULES)
+    upward = [(a, b) for a, imported in GRAPH.items() for b in imported if depth(b) < depth(a)]
+    assert not upward
+
+
+def test_no_modules_import_each_other():
+    assert len(list(TopologicalSorter(GRAPH).static_order())) == len(MODULES)
+
+
+def loaded_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "normalize_ckpt", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+
+def test_each_command_loads_only_what_it_needs(out):
+    heavy = {"torch", "transformers", "numpy", "llvmlite", "tokenizers", "huggingface_hub", "gguf"}
+    assert loaded_by(ROOT / "samples" / "adapter", out, "--tp", "2") & heavy == {
+        "numpy",
+        "llvmlite",
+    }
+    assert not loaded_by("verify", out) & heavy
+    assert not loaded_by("--help") & heavy
+
+
+def test_the_reference_names_all_that_is_public():
+    from normalize_ckpt.cli import commands
+
+    text = (ROOT / "docs" / "reference.md").read_text()
+    flags = {
+        o for c in commands.commands.values() for p in c.params for o in p.opts if o[:2] == "--"
+    }
+    assert [name for name in (*flags, *normalize_ckpt.__all__) if f"`{name}" not in text] == []
