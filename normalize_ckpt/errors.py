@@ -1,6 +1,6 @@
 """The errors that users see. Each says what is wrong and what to do about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -32,6 +32,13 @@ class InputError(NormalizeError):
     """The input was refused: it is damaged, ambiguous or not supported."""
 
     exit_code = 3
+
+    def __init__(
+        self, message: str, fix: str = "", code: str = "refused", subjects: Iterable[object] = ()
+    ) -> None:
+        """`code` and `subjects` are those of the finding that `check` makes of it."""
+        super().__init__(message, fix)
+        self.code, self.subjects = code, tuple(map(str, subjects))
 
 
 class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a builtin)
