@@ -4,9 +4,8 @@ The names in `__all__` are the whole public interface. The functions import what
 they are called, which keeps `--help` and `verify` quick.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 
 from normalize_ckpt.errors import (
     EnvironmentFailure,
@@ -15,9 +14,12 @@ from normalize_ckpt.errors import (
     UsageError,
     os_failures,
 )
-from normalize_ckpt.findings import Finding
+from normalize_ckpt.findings import Finding, Problem
+from normalize_ckpt.paths import expanded
 from normalize_ckpt.report import (
     Comparison,
+    Description,
+    Diagnosis,
     Difference,
     Logits,
     Merge,
@@ -29,6 +31,8 @@ from normalize_ckpt.version import __version__
 
 __all__ = [
     "Comparison",
+    "Description",
+    "Diagnosis",
     "Difference",
     "EnvironmentFailure",
     "Finding",
@@ -36,12 +40,15 @@ __all__ = [
     "Logits",
     "Merge",
     "NormalizeError",
+    "Problem",
     "Report",
     "UsageError",
     "Verification",
     "__version__",
+    "check",
     "convert",
     "diff",
+    "inspect",
     "verify",
 ]
 
@@ -58,11 +65,14 @@ def convert(
     layout: str | None = None,
     base: _Path | None = None,
     lora: _Path | Sequence[_Path | tuple[_Path, float]] = (),
+    no_merge: bool = False,
     already_merged: bool = False,
     residual_base: bool = False,
     dtype: str = "auto",
     dequantize: bool = False,
     drop: str | Sequence[str] = (),
+    rename: str | Sequence[str | tuple[str, str]] | Mapping[str, str] = (),
+    pad_vocab: int | None = None,
     device: str = "auto",
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -85,12 +95,46 @@ def convert(
         return run_job(source, folder, check_options(given), progress)
 
 
+def check(
+    src: _Path,
+    *,
+    target: str = "vllm",
+    engine_version: str | None = None,
+    tp: int | None = None,
+    base: _Path | None = None,
+    deep: bool = False,
+    progress: Progress | None = None,
+) -> Diagnosis:
+    """Say whether `src` would serve as it is. An adapter with a `base` is judged as a served LoRA.
+
+    What is wrong with the checkpoint is in the result; only a path that does not exist raises.
+    """
+    from normalize_ckpt.pipeline.check import check_source
+    from normalize_ckpt.pipeline.options import check_options, path_text
+
+    given = {"target": target, "engine_version": engine_version, "base": base}
+    options = check_options(
+        (convert.__kwdefaults__ or {}) | given | {"tp": 1 if tp is None else tp}
+    )
+    with os_failures(source := path_text("source", src)):
+        return check_source(source, options, tp, deep, progress)
+
+
+def inspect(src: _Path) -> Description:
+    """Say what `src` is: its format, architecture, dtypes and sizes."""
+    from normalize_ckpt.pipeline.describe import describe
+    from normalize_ckpt.pipeline.options import path_text
+
+    with os_failures(source := path_text("source", src)):
+        return describe(source)
+
+
 def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:
     """Hash every file of `folder` against its SHA256SUMS."""
     from normalize_ckpt.pipeline.verify import verify_folder
 
     with os_failures(folder):
-        return verify_folder(Path(folder).expanduser(), None, progress)
+        return verify_folder(expanded(folder), None, progress)
 
 
 def diff(

@@ -34,11 +34,51 @@ class InputError(NormalizeError):
     exit_code = 3
 
     def __init__(
-        self, message: str, fix: str = "", code: str = "refused", subjects: Iterable[object] = ()
+        self,
+        message: str,
+        fix: str = "",
+        code: str = "",
+        subjects: Iterable[object] = (),
+        flags: Iterable[str] = (),
     ) -> None:
-        """`code` and `subjects` are those of the finding that `check` makes of it."""
+        """The rest is for `check`. With these `flags`, `convert` would get past the refusal."""
         super().__init__(message, fix)
-        self.code, self.subjects = code, tuple(map(str, subjects))
+        self.code, self.subjects, self.flags = code, tuple(map(str, subjects)), tuple(flags)
+        self.causes = [self]
+
+
+@contextmanager
+def coded(code: str) -> Iterator[None]:
+    """Gives this code to the refusals that have none."""
+    try:
+        yield
+    except InputError as error:
+        for cause in error.causes:
+            cause.code = cause.code or code
+        raise
+
+
+class Refusals(list[InputError]):
+    """Collects the refusals of independent steps, so that all can be told at once."""
+
+    @contextmanager
+    def kept(self, code: str = "refused") -> Iterator[None]:
+        try:
+            with coded(code):
+                yield
+        except InputError as error:
+            for cause in error.causes:
+                if all(cause.message != known.message for known in self):
+                    self.append(cause)
+
+    def raise_any(self) -> None:
+        if len(self) == 1:
+            raise self[0]
+        if self:
+            more = f"{self[0].fix}; `normalize-ckpt check` lists {len(self) - 1} more"
+            error = InputError(self[0].message, more)
+            error.causes = list(self)
+            raise error
 
 
 class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a builtin)
@@ -50,7 +90,7 @@ class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a b
 def require_present(path: Path) -> Path:
     if not path.exists():
         what = "a link to a missing file" if path.is_symlink() else "missing"
-        raise InputError(f"{path} is {what}", FETCH_AGAIN)
+        raise InputError(f"{path} is {what}", FETCH_AGAIN, "file-missing", [path.name])
     return path
 
 

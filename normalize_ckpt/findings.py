@@ -17,6 +17,18 @@ class Finding:
     warning: bool = False
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Why a source would not serve as it is. `command` repairs it, if it is `repairable`."""
+
+    code: str
+    message: str
+    subjects: tuple[str, ...]
+    fix: str
+    repairable: bool = False
+    command: str | None = None
+
+
 def some(names: Iterable[object], most: int = 3) -> str:
     """The first few names, for a message."""
     names = [str(name) for name in names]

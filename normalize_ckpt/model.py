@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
-from normalize_ckpt.errors import require_present
-from normalize_ckpt.findings import Finding
+from normalize_ckpt.errors import Refusals, require_present
+from normalize_ckpt.findings import Finding, Problem
 from normalize_ckpt.tensors import Tensor
 
 Config = dict[str, Any]
@@ -35,11 +35,15 @@ class Source(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """Two weights that loaders take for one. It is not `certain` where the config is silent."""
+    """Two weights that loaders take for one. It is not `certain` where the config is silent.
+
+    It is not `separable` where tying does more than share a matrix, or the head's name is unknown.
+    """
 
     embedding: str
     head: str
     certain: bool = True
+    separable: bool = True
 
 
 @dataclass
@@ -47,7 +51,10 @@ class Model:
     """Weights have the vendor's Hugging Face names. Both sides of a `tie` are among them.
 
     `packed` weights are the parts of quantized layers, which stay as they are. `unmerged` has
-    each weight that an adapter adds to, as it was before.
+    each weight that an adapter adds to, as it was before; `replaced` are those that one gave anew.
+
+    `findings` are what `convert` reports. `problems`, `refusals` and `doubts` are what `check`
+    does: what is wrong with the source, what stops a conversion, and what could not be judged.
     """
 
     path: Path
@@ -56,7 +63,12 @@ class Model:
     files: dict[str, Path | bytes] = field(default_factory=dict)
     sources: list[Source] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    refusals: Refusals = field(default_factory=Refusals)
+    doubts: list[Finding] = field(default_factory=list)
     tie: Tie | None = None
+    format: str = "safetensors"
+    replaced: set[str] = field(default_factory=set)
     packed: set[str] = field(default_factory=set)
     unmerged: dict[str, Tensor] = field(default_factory=dict)
 
@@ -64,6 +76,10 @@ class Model:
     def architecture(self) -> str | None:
         names = self.config.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else None
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
 
     @property
     def text_config(self) -> Config:
@@ -97,3 +113,22 @@ class Model:
 
     def warn(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
         self.findings.append(Finding(code, message, tuple(subjects), warning=True))
+
+    def repair(self, code: str, wrong: str, done: str, subjects: Iterable[str] = ()) -> None:
+        """Something that was `wrong` with the source, and what was `done` about it."""
+        names = tuple(subjects)
+        self.note(code, done, names)
+        self.mend(code, wrong, names)
+
+    def mend(self, code: str, wrong: str, subjects: Iterable[str] = ()) -> None:
+        """Something wrong with the source that any conversion puts right, with nothing to tell."""
+        self.problems.append(Problem(code, wrong, tuple(subjects), "convert it", repairable=True))
+
+    def flaw(self, code: str, wrong: str, fix: str, subjects: Iterable[str] = ()) -> None:
+        """Something that stays wrong in the output, and yet is no reason to withhold that."""
+        names = tuple(subjects)
+        self.warn(code, f"{wrong}; {fix}", names)
+        self.problems.append(Problem(code, wrong, names, fix))
+
+    def doubt(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
+        self.doubts.append(Finding(code, message, tuple(subjects), warning=True))

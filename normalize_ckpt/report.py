@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from normalize_ckpt.findings import Finding
+from normalize_ckpt.findings import Finding, Problem
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -26,6 +26,10 @@ class Result:
     @property
     def ok(self) -> bool:
         return True
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if self.ok else 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,47 @@ class Report(Result):
     merge: Merge | None
     command: str | None
     seconds: float
+
+
+@dataclass(frozen=True)
+class Diagnosis(Result):
+    """Of `check`. `notes` are no faults; `skipped` is what could not be judged.
+
+    `command` serves the source, if nothing was found.
+    """
+
+    source: Path
+    architecture: str | None
+    engine_version: str | None
+    tp: int
+    findings: tuple[Problem, ...]
+    notes: tuple[Finding, ...]
+    skipped: tuple[Finding, ...]
+    tp_sizes: tuple[int, ...]
+    bytes_per_gpu: int | None
+    command: str | None
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings and not self.skipped
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.findings else 5 if self.skipped else 0
+
+
+@dataclass(frozen=True)
+class Description(Result):
+    """Of `inspect`. `dtypes` has the bytes of each type; `settings` are in the source's words."""
+
+    source: Path
+    format: str
+    architecture: str | None
+    tensors: int
+    values: int
+    nbytes: int
+    dtypes: dict[str, int]
+    settings: dict[str, str | int | float]
 
 
 @dataclass(frozen=True)

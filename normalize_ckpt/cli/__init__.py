@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NoReturn, TypeVar
 
 import click
@@ -13,6 +15,7 @@ import click
 import normalize_ckpt
 from normalize_ckpt import NormalizeError, UsageError
 from normalize_ckpt.cli import display
+from normalize_ckpt.errors import os_failures
 from normalize_ckpt.report import Result
 
 R = TypeVar("R", bound=Result)
@@ -24,7 +27,10 @@ class Commands(click.Group):
     """`convert` is the default command."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.commands, *ctx.help_option_names, "--version"):
+        shared = list(takewhile(("--json", "--quiet", "-q").__contains__, args))
+        if (rest := args[len(shared) :]) and rest[0] in self.commands:
+            args = [rest[0], *shared, *rest[1:]]
+        elif args and args[0] not in (*ctx.help_option_names, "--version"):
             args = ["convert", *args]
         return super().parse_args(ctx, args)
 
@@ -39,6 +45,7 @@ def commands() -> None:
     """Turn any LLM checkpoint into one that an inference engine loads.
 
     \b
+      normalize-ckpt check in/ --tp 2
       normalize-ckpt in/ out/ --target vllm --tp 2
     """
 
@@ -53,31 +60,43 @@ def run(work: Callable[..., R], show: Callable[[R, bool], None], given: dict[str
     as_json, quiet = given.pop("as_json"), given.pop("quiet")
     with display.progress(quiet) as progress:
         result = work(**given, progress=progress)
-    if as_json:
-        click.echo(json.dumps(result.to_dict()))
-    else:
-        show(result, quiet)
-    return 0 if result.ok else 1
+    with os_failures("standard output"):
+        if as_json:
+            click.echo(json.dumps(result.to_dict()))
+        else:
+            show(result, quiet)
+    return result.exit_code
+
+
+def engine_options(command: Callable[..., int]) -> Callable[..., int]:
+    for flag, metavar, default, text in (
+        ("--base", "PATH", None, "An adapter's base, or a config and tokenizer to use."),
+        ("--engine-version", "V", None, "[the installed vLLM's, else the newest known]"),
+        ("--target", "vllm|hf", "vllm", "Who will load it. [vllm]"),
+    ):
+        command = click.option(flag, metavar=metavar, default=default, help=text)(command)
+    return command
 
 
 @commands.command()
 @click.argument("src")
 @click.argument("dst")
-@click.option("--target", default="vllm", metavar="vllm|hf", help="Who will load it. [vllm]")
-@click.option("--engine-version", metavar="V", help="[the installed vLLM's, else the newest known]")
+@engine_options
 @click.option("--tp", default=1, metavar="N", help="Tensor-parallel size. [1]")
 @click.option("--layout", metavar="hf|ranks", help="[ranks if --tp is above 1, else hf]")
-@click.option("--base", metavar="PATH", help="An adapter's base, or a config and tokenizer to use.")
 @click.option(
     "--lora", multiple=True, metavar="PATH[:WEIGHT]", help="Merge an adapter; repeatable."
 )
+@click.option("--no-merge", is_flag=True, help="Write an adapter that --enable-lora applies.")
 @click.option("--already-merged", is_flag=True, help="Leave out an adapter that lies in SRC.")
 @click.option(
     "--residual-base", is_flag=True, help="The base is the one that PiSSA or kin changed."
 )
 @click.option("--dtype", default="auto", metavar="NAME", help="bfloat16, float16, float32. [auto]")
-@click.option("--dequantize", is_flag=True, help="Decode GPTQ, AWQ, NF4, FP4 or FP8 weights.")
+@click.option("--dequantize", is_flag=True, help="Decode quantized safetensors.")
 @click.option("--drop", multiple=True, metavar="GLOB", help="Leave out tensors; repeatable.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace a prefix; repeatable.")
+@click.option("--pad-vocab", type=int, metavar="N", help="Grow the vocabulary to a multiple of N.")
 @click.option("--device", default="auto", metavar="NAME", help="cpu, cuda or cuda:N. [auto]")
 @click.option("--threads", type=int, metavar="N", help="[twice the usable cores]")
 @click.option("--max-memory", metavar="SIZE", help="Use fewer threads to stay below this.")
@@ -88,6 +107,27 @@ def run(work: Callable[..., R], show: Callable[[R, bool], None], given: dict[str
 def convert(**given: Any) -> int:
     """Convert the checkpoint SRC into the folder DST (the default)."""
     return run(normalize_ckpt.convert, display.show_report, given)
+
+
+@commands.command()
+@click.argument("src")
+@engine_options
+@click.option(
+    "--tp", type=int, metavar="N", help="Tensor-parallel size. [that of rank files, or 1]"
+)
+@click.option("--deep", is_flag=True, help="Also read every value, for NaN and infinity.")
+@output_options
+def check(**given: Any) -> int:
+    """Say whether SRC would serve as it is, and if not, what to run."""
+    return run(normalize_ckpt.check, display.show_diagnosis, given)
+
+
+@commands.command()
+@click.argument("src")
+@output_options
+def inspect(**given: Any) -> int:
+    """Say what SRC is: format, architecture, dtypes and sizes."""
+    return run(lambda src, progress: normalize_ckpt.inspect(src), display.show_description, given)
 
 
 @commands.command()
@@ -130,16 +170,21 @@ def execute(args: list[str]) -> int:
     display.show_error(error)
     if "--json" in args:
         fields = {"type": type(error).__name__, "message": error.message, "fix": error.fix}
-        click.echo(json.dumps({"ok": False, "error": fields | {"exit_code": error.exit_code}}))
+        with suppress(OSError):  # the error may be that very one
+            click.echo(json.dumps({"ok": False, "error": fields | {"exit_code": error.exit_code}}))
     return error.exit_code
 
 
 def main() -> NoReturn:
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # numpy would start threads that we never use
-    signal.signal(signal.SIGTERM, _terminate)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's would never be used
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _terminate)
     gc.set_threshold(100_000)  # imports and headers make many objects and next to no cycles
     code = execute(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # it has been told, and Python would tell it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # spares the last collection, at exit
     sys.exit(code)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from normalize_ckpt import Comparison, NormalizeError, Report, Verification
+from normalize_ckpt import Comparison, Description, Diagnosis, NormalizeError, Report, Verification
 from normalize_ckpt.findings import count
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
@@ -69,7 +69,8 @@ def show_report(report: Report, quiet: bool) -> None:
 
 
 def _summary(report: Report) -> Iterator[str]:
-    layout = f"rank files for TP {report.tp}" if report.layout == "ranks" else "hf layout"
+    layouts = {"ranks": f"rank files for TP {report.tp}", "hf": "hf layout", "adapter": "adapter"}
+    layout = layouts[report.layout]
     facts = (report.architecture, report.dtype, layout, show_size(report.nbytes))
     took = f", in {report.seconds:.1f} s on {report.device}" if report.status == "written" else ""
     yield f"{OPENINGS[report.status]} {report.destination} ({', '.join(filter(None, facts))}){took}"
@@ -79,6 +80,49 @@ def _summary(report: Report) -> Iterator[str]:
     if merge := report.merge:
         moved = f"{count(merge.weights, 'weight')} by {100 * merge.relative_change:.3g}%"
         yield f"  the merge moves {moved}, and {merge.survived:.0%} of that survives rounding"
+
+
+def show_diagnosis(result: Diagnosis, quiet: bool) -> None:
+    for problem in result.findings:
+        say(f"{problem.code}: {problem.message}")
+        say(f"  fix: {problem.fix}")
+    for kind, findings in (("note", result.notes), ("not judged", result.skipped)):
+        for finding in findings:
+            say(f"{kind}: {finding.message}")
+    for command in dict.fromkeys(p.command for p in result.findings if p.command):
+        repaired = sum(problem.command == command for problem in result.findings)
+        say(f"to repair {repaired} of {count(len(result.findings), 'problem')}, run:")
+        say(f"  {command}")
+    if quiet:
+        return
+    engine = (
+        f"vLLM {result.engine_version} at TP {result.tp}"
+        if result.engine_version
+        else "transformers"
+    )
+    verdicts = {0: "serves as it is", 1: "does not serve as it is", 5: "shows nothing wrong"}
+    say(f"{result.source} {verdicts[result.exit_code]} on {engine}")
+    if result.tp_sizes:
+        say(f"  valid TP sizes: {', '.join(map(str, result.tp_sizes))}")
+    if result.bytes_per_gpu:
+        say(f"  weights on each GPU: {show_size(result.bytes_per_gpu)}")
+    if result.command:
+        say(f"  {result.command}")
+
+
+def show_description(result: Description, quiet: bool) -> None:
+    shares = (f"{show_size(nbytes)} of {dtype}" for dtype, nbytes in result.dtypes.items())
+    rows = {
+        "format": result.format,
+        "architecture": result.architecture,
+        "tensors": f"{result.tensors:,}, with {result.values:,} values",
+        "size": f"{show_size(result.nbytes)}: {', '.join(shares)}",
+        **result.settings,
+    }
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        if value is not None and not quiet:
+            say(f"{name:{width}}  {value}")
 
 
 def show_verification(result: Verification, quiet: bool) -> None:

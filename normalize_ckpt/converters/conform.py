@@ -1,119 +1,156 @@
-"""Hold a model against its config: find its tied head, and check it against its table."""
+"""Holds a model's weights against its config, and against its table if it has one."""
 
 import shlex
 
+from normalize_ckpt.converters import ties
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.dtypes import FLOATS
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.stored import is_zero
-from normalize_ckpt.mappings.architectures import EMBEDDING, FAMILIES, HEAD, architecture_of
-from normalize_ckpt.mappings.names import EMBEDDINGS, HEADS, STALE_ROTARY
-from normalize_ckpt.model import Model, Tie
+from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings.architectures import FAMILIES, HEAD, MOST_LAYERS, architecture_of
+from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, generates, head_of, is_pooled
+from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
-WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
-TIED = "tie_word_embeddings"
+RIGHT_SHARDS = "check that the config and all the shards are this model's"
 
 
-def embedding_of(model: Model) -> str | None:
-    """The name of the token embedding, where there is no doubt."""
-    matches = [match for name in model.weights if (match := EMBEDDINGS.search(name))]
-    names = [m.string for m in matches if m[1] == "shared"] or [m.string for m in matches]
-    return names[0] if len(names) == 1 else None
-
-
-def head_of(model: Model) -> str | None:
-    return model.tie.head if model.tie else next(filter(HEADS.search, model.weights), None)
-
-
-def find_tie(model: Model) -> None:
-    """Give both sides of a tied pair a weight, so that an adapter can change either."""
-    known = model.architecture in FAMILIES
-    declared = model.config.get(TIED, model.text_config.get(TIED, False if known else None))
-    if declared is False or not (model.architecture or "").endswith(WITH_HEAD):
-        return
-    embedding, head = EMBEDDING if known else embedding_of(model), head_of(model)
-    if not embedding or any(name.startswith("lm_head.") for name in model.packed):
-        return
-    prefix = "language_model." if embedding.startswith("language_model.") else ""
-    tie = Tie(embedding, head or prefix + HEAD, certain=bool(declared) or not head)
-    if weight := model.weights.get(tie.embedding) or model.weights.get(tie.head):
-        model.weights.setdefault(tie.embedding, weight)
-        model.weights.setdefault(tie.head, weight)
-        model.tie = tie
+def require_values(model: Model) -> None:
+    empty = [name for name, weight in model.weights.items() if not weight.size]
+    if len(empty) == len(model.weights) or any(name.endswith("weight") for name in empty):
+        raise placeholders(model.path, empty)
 
 
 def conform(model: Model, strict: bool) -> None:
     """With `strict`, a tensor that the architecture has no place for is refused."""
-    if empty := [
-        name for name, w in model.weights.items() if not w.size and name.endswith("weight")
-    ]:
-        raise placeholders(model.path, empty)
-    if model.architecture not in FAMILIES or model.packed:
-        return
-    follow_embedding(model)
+    _repair_vocabulary(model)
+    if model.architecture in FAMILIES and not model.packed:
+        return _conform_to_table(model, strict)
+    what = "a quantized model" if model.packed else model.architecture or "this config"
+    message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
+    model.doubt("tensors-unjudged", message)
+    for step in (ties.require_head, _require_layers):
+        with model.refusals.kept():
+            step(model)
+    towers = list(filter(vendors.TOWER.match, model.weights))
+    plain = (
+        not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
+    )
+    alone = plain and (model.architecture or "").endswith("ForCausalLM")
+    rotary = list(filter(STALE_ROTARY.search, model.weights)) * ("auto_map" not in model.config)
+    return _settle_extras(model, rotary + towers * alone, strict)
+
+
+def _conform_to_table(model: Model, strict: bool) -> None:
+    if model.model_type == "mistral":
+        _clear_idle_biases(model)
     architecture = architecture_of(model)
     assert architecture
     shapes = {row.name: row.shape for row in architecture.rows()}
-    if missing := [name for name in shapes if name not in model.weights]:
-        tied = "set tie_word_embeddings to true in the config if the head is the embedding"
-        fix = (
-            tied
-            if missing == [HEAD]
-            else "check that the config and all the shards are this model's"
+    missing = [name for name in shapes if name not in model.weights]
+    if missing == [HEAD]:
+        model.refusals += [ties.missing_head(model)] * (not is_pooled(model))
+    elif missing:
+        message = f"{model.path} lacks {some(missing)}, which {model.architecture} needs"
+        model.refusals.append(InputError(message, RIGHT_SHARDS, "tensor-missing", missing))
+    found = ((name, model.weights[name]) for name in shapes if name in model.weights)
+    if wrong := [name for name, w in found if w.shape != shapes[name] or w.dtype not in FLOATS]:
+        weight = model.weights[wrong[0]]
+        message = (
+            f"{model.path}: {wrong[0]} is {weight.dtype.label}{list(weight.shape)}, "
+            f"but the config calls for floats of shape {list(shapes[wrong[0]])}"
         )
-        raise InputError(
-            f"{model.path} lacks {some(missing)}, which {model.architecture} needs", fix
-        )
-    for name, shape in shapes.items():
-        weight = model.weights[name]
-        if weight.shape != shape or weight.dtype not in FLOATS:
-            raise InputError(
-                f"{model.path}: {name} is {weight.dtype.label}{list(weight.shape)}, "
-                f"but the config calls for floats of shape {list(shape)}",
-                "use the config that these weights were trained with",
-            )
-    _settle_extras(model, [name for name in model.weights if name not in shapes], strict)
+        fix = "use the config that these weights were trained with"
+        model.refusals.append(InputError(message, fix, "shape-wrong", wrong))
+    _settle_extras(model, [name for name in model.weights if name not in shapes], strict, missing)
 
 
-def follow_embedding(model: Model) -> None:
-    embedding = model.weights.get(embedding_of(model) or "")
+def _clear_idle_biases(model: Model) -> None:
+    """transformers' Mistral ignores these keys, which vLLM obeys."""
+    keys = [key for key in ("attention_bias", "mlp_bias") if model.config.get(key)]
+    if keys and not any(name.endswith(".bias") for name in model.weights):
+        model.config |= dict.fromkeys(keys, False)
+        wrong = f"the config sets {some(keys)}, but there are no biases"
+        model.repair("config-completed", wrong, f"set {some(keys)} to false", keys)
+
+
+def _require_layers(model: Model) -> None:
+    """Remote code and searched architectures may have layers without weights."""
+    depth, embedding = model.text_config.get("num_hidden_layers"), embedding_of(model) or ""
+    if {"auto_map", "block_configs", "is_encoder_decoder"} & model.config.keys():
+        return
+    stack = embedding.replace("embed_tokens.weight", "layers.")
+    inside = (name.removeprefix(stack) for name in model.weights if name.startswith(stack))
+    if stack.endswith("layers.") and type(depth) is int and depth <= MOST_LAYERS:
+        present = {name.partition(".")[0] for name in inside}
+        if present and (absent := [f"{stack}{i}" for i in range(depth) if str(i) not in present]):
+            message = f"{model.path} has no tensor of {some(absent)}"
+            raise InputError(message, RIGHT_SHARDS, "tensor-missing", absent)
+
+
+def _repair_vocabulary(model: Model) -> None:
+    """Some classes add rows of their own, and then the head has another number."""
+    embedding, head = (model.weights.get(find(model) or "") for find in (embedding_of, head_of))
     declared = model.text_config.get("vocab_size")
-    if embedding and embedding.shape and (rows := embedding.shape[0]) != declared:
-        for config in (model.config, model.text_config):
-            if "vocab_size" in config or config is model.text_config:
-                config["vocab_size"] = rows
-        message = f"set vocab_size to the embedding's {rows} rows; it was {declared}"
-        model.note("vocab-size-set", message, ["vocab_size"])
+    if not embedding or len(embedding.shape) != 2 or (rows := embedding.shape[0]) == declared:
+        return
+    plain = (
+        generates(model)
+        and declared
+        and not {"auto_map", "pad_vocab_size_multiple"} & model.config.keys()
+    )
+    if model.architecture in FAMILIES or (plain and head and head.shape == embedding.shape):
+        set_vocabulary(model, rows)
+        wrong = f"vocab_size is {declared}, but the embedding has {rows} rows"
+        done = f"set vocab_size to the embedding's {rows} rows; it was {declared}"
+        model.repair("vocab-size-set", wrong, done, ["vocab_size"])
 
 
-def _settle_extras(model: Model, extras: list[str], strict: bool) -> None:
+def set_vocabulary(model: Model, rows: int) -> None:
+    for config in (model.config, model.text_config):
+        if "vocab_size" in config or config is model.text_config:
+            config["vocab_size"] = rows
+
+
+def _settle_extras(
+    model: Model, extras: list[str], strict: bool, missing: list[str] | None = None
+) -> None:
     def is_idle(name: str) -> bool:
         weight = model.weights[name]
         zero_bias = name.endswith(".bias") and isinstance(weight, Stored) and is_zero(weight)
-        return zero_bias or bool(STALE_ROTARY.search(name))
+        return (zero_bias and not vendors.TOWER.match(name)) or bool(STALE_ROTARY.search(name))
 
     if idle := list(filter(is_idle, extras)):
         for name in idle:
             del model.weights[name]
         model.note("idle-dropped", f"dropped {some(idle)}: rotary caches or zero biases", idle)
-    if unknown := [name for name in extras if name in model.weights]:
-        message = f"{model.architecture} has no place for {some(unknown)}"
-        if not strict:
-            return model.warn("unmapped-tensors", message, unknown)
-        fix = f"if serving does not need it, pass --drop {shlex.quote(_pattern(unknown))}"
-        if all(name.endswith(".bias") for name in unknown):
-            fix = f"set attention_bias or mlp_bias in the config; or, {fix}"
-        raise InputError(f"{model.path}: {message}", fix)
-    return None
+    if not (unknown := [name for name in extras if name in model.weights]):
+        return
+    message = f"{model.architecture} has no place for {some(unknown)}"
+    if not strict:
+        model.warn("unmapped-tensors", message, unknown)
+        return
+    flags = [word for pattern in _patterns(unknown) for word in ("--drop", pattern)]
+    fix = f"if serving does not need it, pass {shlex.join(flags)}"
+    if missing:  # probably the same tensors, under other names
+        fix, flags = f"if it is {missing[0]} under another name, pass --rename OLD=NEW", []
+    elif all(name.endswith(".bias") for name in unknown):
+        fix, flags = f"set attention_bias or mlp_bias in the config; or, {fix}", []
+    error = InputError(f"{model.path}: {message}", fix, "unmapped-tensors", unknown, flags)
+    model.refusals.append(error)
 
 
-def _pattern(names: list[str]) -> str:
-    """A glob for the first name and those like it."""
-    first, *rest = names[0].split(".")
-    if len(names) == 1:
-        return names[0]
-    if first not in ("model", "lm_head", "blk"):
-        return f"{first}.*"
-    return ".".join("*" if word.isdigit() else word for word in (first, *rest))
+def _patterns(names: list[str]) -> list[str]:
+    """Globs for these names and no others that a model needs."""
+
+    def pattern(name: str) -> str:
+        first, *rest = name.split(".")
+        if rest and first not in ("model", "lm_head", "blk"):
+            return f"{first}.*"
+        if "layers" in rest[:1]:  # a layer too many must not take the others with it
+            return name
+        return ".".join("*" if word.isdigit() else word for word in (first, *rest))
+
+    return names if len(names) == 1 else list(dict.fromkeys(map(pattern, names)))

@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 
 from normalize_ckpt.converters import hf
-from normalize_ckpt.converters.side_files import NAMED_TEMPLATES, SETTINGS, TEMPLATE, VOCABULARIES
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
@@ -15,6 +14,7 @@ from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.stored import read_bytes
 from normalize_ckpt.mappings import gguf_tokenizer
 from normalize_ckpt.mappings.architectures import Architecture, architecture_of
+from normalize_ckpt.mappings.files import NAMED_TEMPLATES, SETTINGS, TEMPLATE, VOCABULARIES
 from normalize_ckpt.mappings.gguf_config import USE_BASE, config_of, dialect_of
 from normalize_ckpt.model import Model, Source
 from normalize_ckpt.tensors import (

@@ -1,34 +1,23 @@
-"""From a source of any kind to one model, with its adapters merged."""
+"""From a source of any kind to one sound model, with its adapters merged."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from normalize_ckpt.converters import adapters, hf
-from normalize_ckpt.converters.conform import conform, find_tie
+from normalize_ckpt.converters import adapters, hf, renaming, ties, vendor
+from normalize_ckpt.converters.config import conform_config
+from normalize_ckpt.converters.conform import conform, require_values
 from normalize_ckpt.converters.gguf import read_gguf_model
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.quantized import settle_quantization
+from normalize_ckpt.converters.tokenizer import conform_side_files
 from normalize_ckpt.converters.weight_files import find_weights
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.gguf import parts_of
 from normalize_ckpt.formats.sniff import sniff
+from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.model import Model
-
-# What a folder without readable weights may hold instead, and the way on from there.
-UNREADABLE = {
-    "model-rank-*": ("vLLM rank files", "convert the checkpoint that they were made from"),
-    "*.distcp": ("a torch DCP checkpoint", "consolidate it with `accelerate merge-weights`"),
-    "*fsdp*/*.distcp": ("a torch DCP checkpoint", "consolidate it with `accelerate merge-weights`"),
-    "global_step*/*_states.pt": ("DeepSpeed shards", "consolidate them with zero_to_fp32.py"),
-    "model_world_size_*": ("verl shards", "consolidate them with verl.model_merger"),
-    "consolidated*": (
-        "weights in a vendor's own format",
-        "use the Hugging Face format of the model",
-    ),
-    "*/*config.json": ("only subfolders with checkpoints", "give one of those as the source"),
-}
 
 
 class Request(NamedTuple):
@@ -38,49 +27,91 @@ class Request(NamedTuple):
     lora: Sequence[tuple[str, float]] = ()
     dequantize: bool = False
     drop: Sequence[str] = ()
+    rename: Sequence[tuple[str, str]] = ()
     already_merged: bool = False
     residual_base: bool = False
     strict: bool = False
 
 
-def load_model(source: str, request: Request) -> Model:
+class Loaded(NamedTuple):
+    """The model's `refusals` say whether it is fit for use. `adapters` are merged into it."""
+
+    model: Model
+    adapters: list[adapters.Adapter]
+
+
+def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
+    """Only a path that does not exist is raised. Steps that do not need each other all run."""
     path, base = locate(source), locate(request.base) if request.base else None
+    path = path.parent if path.name == CONFIG else path
     merges = [(locate(name), weight) for name, weight in request.lora]
-    role = "source"
-    if adapters.is_adapter(path, prefer=base is not None and not request.already_merged):
-        merges.insert(0, (path, 1.0))
-        path, base, role = base or adapters.declared_base(path), None, "base"
-    model = _read(path, role, base, request.drop)
-    inner = adapters.find_within(model, [path for path, _ in merges], request.already_merged)
+    model, merged = Model(path, {}, {}), list[adapters.Adapter]()
+    problems = model.problems
+    with model.refusals.kept():
+        role = "source"
+        if adapters.is_adapter(path, prefer=base is not None and not request.already_merged):
+            wrong = f"{path} is an adapter, and an engine needs a whole model"
+            model.mend("adapter-as-model", wrong, [path.name])
+            merges.insert(0, (path, 1.0))
+            path, base, role = base or adapters.declared_base(path), None, "base"
+        model = read_source(path, role, base)
+        model.problems[:0] = problems
+    with model.refusals.kept():
+        if model.weights:
+            merged = _settle_weights(model, request, merges, same)
+    if model.config:
+        with model.refusals.kept():
+            conform_config(model)
+        with model.refusals.kept():
+            hf.reencode_side_files(model)
+            conform_side_files(model)
+    return Loaded(model, merged)
+
+
+def _settle_weights(
+    model: Model, request: Request, merges: list[tuple[Path, float]], same: ties.Same
+) -> list[adapters.Adapter]:
+    renaming.drop_matching(model, request.drop)
+    renaming.unwrap(model)
+    renaming.replace_prefixes(model, request.rename)
+    renaming.unwrap_architecture(model)
+    require_values(model)
+    vendor.settle_training_parts(model)
+    with coded("adapter-unusable"):
+        found = adapters.find_within(model, [path for path, _ in merges], request.already_merged)
     settle_quantization(model, request.dequantize)
-    find_tie(model)
-    read = [adapters.read_adapter(path, weight, model) for path, weight in merges]
-    adapters.merge_all(model, [*inner, *read], request.residual_base)
+    vendor.restore_vendor_form(model)
+    ties.find_tie(model)
+    with coded("adapter-unusable"):
+        found += [adapters.read_adapter(path, weight, model) for path, weight in merges]
+        adapters.merge_all(model, found, request.residual_base, same)
     conform(model, request.strict)
-    return model
+    if not model.refusals:
+        ties.settle_tie(model, same)
+    return found
 
 
-def _read(path: Path, role: str, base: Path | None, drop: Sequence[str]) -> Model:
+def read_source(path: Path, role: str, base: Path | None) -> Model:
+    """As it is stored."""
     if base and not base.is_dir():
         raise InputError(f"{base} is not a folder", "give --base a folder with a config.json")
-    files = find_weights(path) if path.is_dir() or sniff(path) != "gguf" else None
-    if files:
-        return hf.read_hf(path, files, role, base, drop)
-    model = read_gguf_model(_gguf_in(path) if path.is_dir() else path, role, base)
-    hf.drop_matching(model, drop)
+    if path.is_dir() and adapters.is_adapter(path):
+        raise InputError(f"{path} is an adapter, not a base model", "pass it to --lora instead")
+    if not (file := find_gguf(path)):
+        return hf.read_hf(path, role, base)
+    model = read_gguf_model(file, role, base)
+    model.format = "gguf"
     return model
 
 
-def _gguf_in(folder: Path) -> Path:
-    files = [f for f in sorted(folder.glob("[!.]*.gguf")) if not f.name.startswith("mmproj")]
+def find_gguf(path: Path) -> Path | None:
+    if not path.is_dir():
+        return path if sniff(path) == "gguf" else None
+    files = [f for f in sorted(path.glob("[!.]*.gguf")) if "mmproj" not in f.name]
+    if not files or find_weights(path):
+        return None
     if len(models := sorted({parts_of(file)[0] for file in files})) > 1:
-        message = f"{folder} holds several GGUF models: {some((m.name for m in models), 12)}"
-        raise InputError(message, "give one of them as the source")
-    if models:
-        return models[0]
-    if adapters.is_adapter(folder):
-        raise InputError(f"{folder} is an adapter, not a base model", "pass it to --lora instead")
-    for pattern, (what, fix) in UNREADABLE.items():
-        if any(folder.glob(pattern)):
-            raise InputError(f"{folder} holds {what}, which cannot be read", fix)
-    raise InputError(f"{folder} holds no weights", "give a folder with safetensors or GGUF files")
+        names = [model.name for model in models]
+        message = f"{path} holds several GGUF models: {some(names, 12)}"
+        raise InputError(message, "give one of them as the source", "several-weight-sets", names)
+    return models[0]

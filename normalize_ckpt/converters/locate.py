@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.paths import expanded
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -17,14 +18,22 @@ def refuse_url(text: str) -> None:
 def locate(text: str, revision: str | None = None) -> Path:
     """A local path, or else a model in the Hugging Face cache."""
     refuse_url(text)
-    if (path := Path(text).expanduser()).exists():
-        return path
+    if (path := expanded(text)).exists():
+        return _snapshot(path) or path
     if HUB_ID.fullmatch(text) and (cached := _cached(text, revision)):
         return cached
     fix = "check the path"
     if HUB_ID.fullmatch(text) and not ("/" in text and path.parent.exists()):
         fix += f"; for a model on the Hub, run `hf download {shlex.quote(text)}` first"
     raise InputError(f"{text} does not exist", fix)
+
+
+def _snapshot(path: Path) -> Path | None:
+    """Of the main branch, where `path` is a repository's folder in the Hugging Face cache."""
+    if not (main := path / "refs" / "main").is_file():
+        return None
+    commit = main.read_text(errors="replace").strip()
+    return found if commit.isalnum() and (found := path / "snapshots" / commit).is_dir() else None
 
 
 def _cached(repo: str, revision: str | None) -> Path | None:

@@ -1,28 +1,30 @@
 """Which files of a folder are the model, and the tensors in them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.errors import FETCH_AGAIN, InputError, Refusals
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats import safetensors, torch_zip
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.sniff import sniff
-from normalize_ckpt.mappings.names import unwrapped
+from normalize_ckpt.mappings.files import INDEX, NOT_THE_MODEL, PICKLES, USUAL_NAMES
+from normalize_ckpt.mappings.names import HEADS
 from normalize_ckpt.tensors import Tensor
 
-INDEX = ".index.json"
-USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")  # in the order that loaders prefer
-NOT_THE_MODEL = re.compile(r"\.|adapter_model|consolidated|optimizer|new_embeddings|model-rank-")
 SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)(\.\w+)")
 
 
 class WeightFiles(NamedTuple):
+    """A `stale` index is left from another save."""
+
     shards: list[Path]
     listing: Path | None = None
+    stale: Path | None = None
 
     @property
     def paths(self) -> list[Path]:
@@ -32,56 +34,103 @@ class WeightFiles(NamedTuple):
 def find_weights(path: Path) -> WeightFiles | None:
     """Given a folder, an index, or any one shard."""
     if path.is_dir():
-        return next(filter(None, (_weights_named(path / name) for name in USUAL_NAMES)), None)
+        usual = next(filter(None, (_weights_named(path / name) for name in USUAL_NAMES)), None)
+        if usual or not (others := _candidates(path, (".safetensors",))):
+            return usual
+        return _numbered(others) or WeightFiles(others)
     if path.name.endswith(INDEX):
         return WeightFiles(_listed(path), path)
     if match := SHARD.fullmatch(path.name):
-        return _numbered(sorted(path.parent.glob(f"*-of-{match[3]}{match[4]}")))
+        beside = _candidates(path.parent, (path.suffix,))
+        return _numbered(f for f in {path, *beside} if _series(f) == match.group(1, 3))
     return WeightFiles([path])
+
+
+def find_pickle(folder: Path) -> WeightFiles | None:
+    """A state dict under a name of the user's own, such as model.pt."""
+    if len(found := _candidates(folder, PICKLES)) > 1:
+        raise _several(folder, found)
+    return WeightFiles(found) if found else None
+
+
+def _candidates(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    files = (file for file in sorted(folder.iterdir()) if file.suffix in suffixes)
+    return [file for file in files if not NOT_THE_MODEL.match(file.name) and not file.is_dir()]
 
 
 def _weights_named(single: Path) -> WeightFiles | None:
     folder, index = single.parent, single.with_name(single.name + INDEX)
-    present = {file for file in folder.iterdir() if file.suffix == single.suffix}
-    shards = _listed(index) if index.exists() else []
-    if single in present and shards and single not in shards and present >= set(shards):
-        raise InputError(
-            f"{folder} holds two sets of weights: {single.name}, and the shards of {index.name}",
-            f"give the one that you mean as the source, such as {index}",
-        )
-    if single in present and single not in shards:
-        return WeightFiles([single])
-    prefix = "pytorch_model" if single.suffix == ".bin" else ""
-    loose = [f for f in present if f.name.startswith(prefix) and not NOT_THE_MODEL.match(f.name)]
-    if shards and (present & set(shards) or not loose):  # else the index is left from another save
-        return WeightFiles(shards, index)
-    return _numbered(sorted(loose)) if loose else None
+    present = {f for f in _candidates(folder, (single.suffix,)) if f.name.startswith(single.stem)}
+    listed = _listed(index) if index.exists() or index.is_symlink() else []
+    there = [shard for shard in listed if shard.exists() or shard.is_symlink()]
+    if single in present and single not in listed:
+        if listed and there == listed:
+            raise _several(folder, [single, index])
+        return WeightFiles([single], stale=index if listed else None)
+    if listed and there == listed:
+        return WeightFiles(listed, index)
+    if replacement := _numbered(present - set(listed), required=not listed):
+        return replacement._replace(stale=index if listed else None)
+    if not there and single.suffix == ".safetensors" and _weights_named(folder / USUAL_NAMES[1]):
+        return None  # only the other format was downloaded
+    return WeightFiles(listed, index) if listed else None
+
+
+def _several(folder: Path, found: list[Path]) -> InputError:
+    names = [file.name for file in found]
+    return InputError(
+        f"{folder} holds {len(found)} sets of weights: {some(names, 8)}",
+        f"give the one that you mean as the source, such as {found[-1]}",
+        "several-weight-sets",
+        names,
+    )
 
 
 def _listed(index: Path) -> list[Path]:
-    return sorted({index.parent / inside(index, name) for name in _weight_map(index).values()})
+    return sorted(index.parent / inside(index, name) for name in set(_weight_map(index).values()))
 
 
 def _weight_map(index: Path) -> dict[str, str]:
     places = read_object(index).get("weight_map")
     if not isinstance(places, dict) or {type(name) for name in places.values()} != {str}:
-        raise InputError(f"{index} has no usable weight_map", "delete it, or copy it again")
+        fix = "delete it, or copy it again"
+        raise InputError(f"{index} has no usable weight_map", fix, "json-invalid", [index.name])
     return places
 
 
-def _numbered(files: list[Path]) -> WeightFiles:
-    """With no index, only the shards' numbers can show that one is missing."""
-    matches = [match for file in files if (match := SHARD.fullmatch(file.name))]
-    for total in sorted({match[3] for match in matches}):
-        if (found := sum(match[3] == total for match in matches)) < int(total):
-            message = f"{files[0].parent} has {found} of the {int(total)} shards named *-of-{total}"
-            raise InputError(message, "copy the missing shards, or remove those of an older save")
-    return WeightFiles(files)
+def _series(file: Path) -> tuple[str, ...] | None:
+    match = SHARD.fullmatch(file.name)
+    return match.group(1, 3) if match else None
+
+
+def _numbered(files: Iterable[Path], required: bool = True) -> WeightFiles | None:
+    """The one complete series. With no index, only the numbers can show that a shard is missing."""
+    series: defaultdict[tuple[str, ...], dict[int, Path]] = defaultdict(dict)
+    for file in sorted(files):
+        if match := SHARD.fullmatch(file.name):
+            series[match.group(1, 3)][int(match[2])] = file
+    complete = [
+        list(shards.values())
+        for (_, total), shards in series.items()
+        if len(shards) >= int(total) + (0 in shards and int(total) in shards)
+    ]
+    if len(complete) > 1:
+        raise _several(complete[0][0].parent, [shards[0] for shards in complete])
+    if complete or not series or not required:
+        return WeightFiles(complete[0]) if complete else None
+    (stem, total), shards = max(series.items(), key=lambda item: len(item[1]))
+    first = next(iter(shards.values()))
+    raise InputError(
+        f"{first.parent} lacks some of the shards named {stem}-*-of-{total}: it has {len(shards)}",
+        "wait if it is still being written, else copy the missing shards",
+        "file-missing",
+        [f"{stem}-*-of-{total}{first.suffix}"],
+    )
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
     kind = sniff(path)
-    if kind == "zip" or (kind != "safetensors" and path.suffix in (".bin", ".pt", ".pth")):
+    if kind == "zip" or (kind != "safetensors" and path.suffix in PICKLES):
         return torch_zip.read_state_dict(path)
     return dict(safetensors.read_header(path))
 
@@ -89,34 +138,30 @@ def read_file(path: Path) -> dict[str, Tensor]:
 def read_tensors(files: WeightFiles) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     homes: dict[str, Path] = {}
+    refusals = Refusals()
     for shard in files.shards:
-        for name, tensor in read_file(shard).items():
-            if homes.setdefault(name, shard) != shard:
-                message = f"{name} is in both {homes[name]} and {shard}"
-                raise InputError(message, "move away the file that is not part of this model")
-            tensors[name] = tensor
-    if files.listing and (missing := [n for n in _weight_map(files.listing) if n not in tensors]):
-        raise InputError(f"{files.listing} lists {some(missing)}, which no shard has", FETCH_AGAIN)
-    if not any(tensor.size for tensor in tensors.values()):
-        raise placeholders(files.shards[0], tensors)
+        with refusals.kept("file-damaged"):
+            for name, tensor in read_file(shard).items():
+                if homes.setdefault(name, shard) is not shard:
+                    message = f"{name} is in both {homes[name]} and {shard}"
+                    fix = "move away the file that is not part of this model"
+                    raise InputError(message, fix, "several-weight-sets", [shard.name])
+                tensors[name] = tensor
+    refusals.raise_any()
+    listed = _weight_map(files.listing) if files.listing else {}
+    # Savers have listed a tied head, and then left it out.
+    if missing := [name for name in listed if name not in tensors and not HEADS.search(name)]:
+        message = f"{files.listing} lists {some(missing)}, which no shard has"
+        raise InputError(message, FETCH_AGAIN, "tensor-missing", missing)
     return tensors
 
 
 def placeholders(path: Path, names: Iterable[str]) -> InputError:
+    names = list(names)
     return InputError(
         f"{path} holds no values for {some(names) or 'any tensor'}, as when ZeRO-3 saves "
         "without gathering the weights",
-        "run the checkpoint's zero_to_fp32.py, or save again with the weights gathered",
+        "convert the checkpoint that has the global_step folder, or save with the weights gathered",
+        "placeholders",
+        names,
     )
-
-
-def strip_wrappers(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    before: dict[str, str] = {}
-    for name in tensors:
-        if (other := before.setdefault(unwrapped(name), name)) != name:
-            message = f"{path}: {other} and {name} are one name once wrappers are stripped"
-            raise InputError(message, "leave one of them out with --drop")
-        if name.endswith(("_flat_param", "flat_param_0")):
-            message = f"{path}: {name} is an FSDP flat parameter, which records no shapes"
-            raise InputError(message, "save the model again with a full state dict")
-    return {new: tensors[old] for new, old in before.items()}

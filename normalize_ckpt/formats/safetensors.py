@@ -43,7 +43,7 @@ def _entries(path: Path) -> tuple[int, dict[str, Any]]:
         return result
 
     if sniff(path) != "safetensors":
-        raise InputError(f"{path} is not a safetensors file", FETCH_AGAIN)
+        raise _damaged(path, "it is not a safetensors file")
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > LONGEST_HEADER:
@@ -73,7 +73,7 @@ def _tensor(path: Path, start: int, name: str, entry: Any) -> Stored:
 
 
 def _damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged: {how}", FETCH_AGAIN)
+    return InputError(f"{path} is damaged: {how}", FETCH_AGAIN, "file-damaged", [path.name])
 
 
 def header_bytes(slots: Mapping[str, Slot]) -> bytes:

@@ -9,11 +9,25 @@ WRAPPERS = frozenset(
     {"module", "_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module"}
 )
 # Segments that come and go with the class that loaded a model, and with transformers' version.
-CONTAINERS = frozenset({"model", "language_model", "transformer", "vision_model", "thinker"})
+CONTAINERS = frozenset(
+    {"model", "language_model", "transformer", "vision_model", "thinker", "backbone"}
+)
 # Mixtral's names on disk, and in transformers' memory.
-SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+SYNONYMS = MIXTRAL | {"embed_out": "lm_head", "proj_out": "lm_head"}
 
-EMBEDDINGS = re.compile(r"(?:^|\.)(shared|embed_tokens|wte|word_embeddings|embed_in)\.weight$")
+EMBEDDINGS = re.compile(
+    r"(?:^|\.)(shared|embed_tokens|wte|word_embeddings?|embed_in|(?:tok_)?embeddings|tokens_embed)"
+    r"\.weight$"
+)
+# The embeddings whose tied head is called lm_head, but for the model types that follow.
+BESIDE_LM_HEAD = re.compile(
+    r"((model|language_model|text_model|decoder)\.)*embed_tokens\.weight"
+    r"|(transformer\.)?(wte|word_embeddings|tokens_embed)\.weight|backbone\.embeddings\.weight"
+)
+OTHER_HEADS = ("trocr", "whisper", "modernbert-decoder")
+WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+VALUE_HEAD = re.compile(r"(v_head|value_head)\.")
 HEADS = re.compile(r"(?:^|\.)(lm_head|embed_out)\.weight$")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d+)\.")
 # Loaders keep these in float32 whatever the model's dtype, and rounding them changes answers.
@@ -37,3 +51,28 @@ def essence(name: str, model_type: str) -> str:
 def is_conv1d(model: Model, module: str) -> bool:
     """Whether the weight is stored as [in, out]. Shapes cannot tell when it is square."""
     return model.config.get("model_type") in CONV1D_TYPES and module.endswith(CONV1D_MODULES)
+
+
+def embedding_of(model: Model) -> str | None:
+    """The name of the token embedding, where there is no doubt. A draft layer may have its own."""
+    named = (name for name in model.weights if "layers." not in name)
+    found = [m for n in named if (m := EMBEDDINGS.search(n)) and not LAYER_NUMBER.search(n)]
+    found = [m for m in found if not m.string.startswith("mtp.")]
+    best = [m for m in found if m[1] == "shared"] or [m for m in found if m[1] != "embeddings"]
+    return (best or found)[0].string if len(best or found) == 1 else None
+
+
+def head_of(model: Model) -> str | None:
+    if model.tie:
+        return model.tie.head
+    named = (name for name in model.weights if "lm_head" in name or "embed_out" in name)
+    return next(filter(HEADS.search, named), None)
+
+
+def generates(model: Model) -> bool:
+    """Whether it needs a language head. An embedding model may keep a generator's class name."""
+    return (model.architecture or "").endswith(WITH_HEAD) and not is_pooled(model)
+
+
+def is_pooled(model: Model) -> bool:
+    return "modules.json" in model.files

@@ -9,8 +9,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Slot, corner
 from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD, LAYER, Architecture, Axis, Row
 
-Version = tuple[int, int]
-OLDEST, NEWEST = (0, 20), (0, 35)  # the versions whose rank files are known
+OLDEST, NEWEST = (0, 20), (0, 35)  # the series whose rank files are known
 RANK_FILE = "model-rank-{rank}-part-{part}.safetensors"
 
 

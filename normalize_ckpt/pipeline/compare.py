@@ -3,14 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 
 from normalize_ckpt.converters.adapters import is_adapter
 from normalize_ckpt.converters.load import Request, load_model
 from normalize_ckpt.converters.locate import locate
-from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.kernels.device import Bytes
 from normalize_ckpt.mappings.names import essence
@@ -25,12 +24,11 @@ from normalize_ckpt.tensors import Tensor
 def load_side(source: str, base: str | None) -> Model:
     """As `convert` would write it. A quantization that cannot be decoded is compared as stored."""
     request = Request(base=base if base and is_adapter(locate(source), prefer=True) else None)
-    try:
-        return load_model(source, request._replace(dequantize=True))
-    except InputError as error:
-        if "--dequantize" not in error.fix:
-            raise
-        return load_model(source, request)
+    model = load_model(source, request._replace(dequantize=True), same_values).model
+    if any("--dequantize" in error.fix for error in model.refusals):
+        model = load_model(source, request, same_values).model
+    model.refusals.raise_any()
+    return model
 
 
 def compare_weights(a: Model, b: Model, atol: float, progress: Progress | None) -> Comparison:
@@ -73,7 +71,7 @@ def _paired(a: Model, b: Model) -> dict[str, str]:
     left: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, model in enumerate((a, b)):
         for name in model.weights.keys() - pairs.keys():
-            left[essence(name, str(model.config.get("model_type")))][side].append(name)
+            left[essence(name, model.model_type)][side].append(name)
     return pairs | {
         ours[0]: theirs[0] for ours, theirs in left.values() if len(ours) == len(theirs) == 1
     }
@@ -116,5 +114,7 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     """Bit for bit. It stops at the first band that differs."""
     if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
         return a == b
-    with closing(Evaluator()) as left, closing(Evaluator()) as right:
+    # Factors that are not finite are refused by name when they are written.
+    with closing(Evaluator()) as left, closing(Evaluator()) as right, suppress(ArithmeticError):
         return all(np.array_equal(*bands) for bands in _side_by_side(left, right, a, b))
+    return False

@@ -82,6 +82,11 @@ def _tokens(a: Model, b: Model) -> list[int]:
 
 
 def _logits(model: Model, tokens: list[int], max_memory: int | None) -> torch.Tensor:
+    if model.config.get("is_encoder_decoder") or "For" not in f"{model.architecture}".replace(
+        "LMHead", "For"
+    ):
+        message = f"{model.path}: {model.architecture} gives no logits for a text alone"
+        raise InputError(message, WITHOUT_LOGITS)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         try:
             live = _live(model, Path(scratch), max_memory)
@@ -109,7 +114,7 @@ def _live(model: Model, scratch: Path, max_memory: int | None) -> Any:
         if not any(file.name in WEIGHT_NAMES for file in source.files):
             raise ValueError(f"{source.path} is not as PEFT's save_pretrained writes it")
     folder = model.path
-    if any(finding.code == "gguf-decoded" for finding in model.findings):
+    if model.format not in ("safetensors", "pytorch"):
         folder = scratch / "decoded"  # transformers' own GGUF loader drops settings
         run_job(str(model.path), str(folder), Options(target="hf", dtype=DType.F32))
     placing: dict[str, Any] = {"device_map": "auto", "offload_folder": str(scratch / "offload")}
@@ -131,5 +136,8 @@ def _live(model: Model, scratch: Path, max_memory: int | None) -> Any:
         ) != live.config.get_text_config().vocab_size:
             live.resize_token_embeddings(rows, mean_resizing=False)
         place = adapter if adapter.is_dir() else adapter.parent
-        live = peft.PeftModel.from_pretrained(live, place, **placing)
+        with warnings.catch_warnings(record=True, action="always") as told:
+            live = peft.PeftModel.from_pretrained(live, place, **placing)
+        if any("missing adapter keys" in str(warning.message) for warning in told or ()):
+            raise ValueError(f"PEFT finds no place for {adapter}'s names, and would run without it")
     return live.eval()

@@ -1,5 +1,6 @@
 """normalize-ckpt.json: how an output was made. The same job gives the same bytes anywhere."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
             "lora": [{"name": display_name(Path(p)), "weight": w} for p, w in request.lora],
             "dequantize": request.dequantize,
             "drop": list(request.drop),
+            "rename": [list(pair) for pair in request.rename],
+            "pad_vocab": options.pad_vocab,
+            "no_merge": options.no_merge,
             "already_merged": request.already_merged,
             "residual_base": request.residual_base,
             "max_shard_size": options.max_shard_size,
@@ -40,6 +44,9 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
 
 def _identity(source: Source) -> dict[str, Any]:
     folder = source.path if source.path.is_dir() else source.path.parent
-    sizes = {file.relative_to(folder).as_posix(): stamp[0] for file, stamp in source.files.items()}
+    sizes = {
+        Path(os.path.relpath(file, folder)).as_posix(): stamp[0]
+        for file, stamp in source.files.items()
+    }
     files = dict(sorted(sizes.items()))
     return {"role": source.role, "name": display_name(source.path), "files": files}

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
 from normalize_ckpt.errors import UsageError
-from normalize_ckpt.mappings.vllm import Version
+from normalize_ckpt.mappings.engine import Version, parse_version
 from normalize_ckpt.sizes import parse_size
 
 PathLike = str | os.PathLike[str]
@@ -27,6 +27,8 @@ class Options:
     tp: int = 1
     layout: str | None = None
     dtype: DType | None = None
+    pad_vocab: int | None = None
+    no_merge: bool = False
     device: str = "auto"
     threads: int | None = None
     max_memory: int | None = None
@@ -37,6 +39,9 @@ class Options:
 
 def check_options(given: dict[str, Any]) -> Options:
     """From the keywords of `convert`."""
+    if given["no_merge"] and (given["target"] == "hf" or given["layout"] or given["pad_vocab"]):
+        message = "--no-merge writes an adapter for vLLM, which has no layout or vocabulary"
+        raise UsageError(message, "leave out --target hf, --layout and --pad-vocab")
     target, tp = _choice("target", given["target"], ("vllm", "hf")), _positive("tp", given["tp"])
     layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))
     if target == "hf" and (tp > 1 or layout == "ranks" or given["engine_version"]):
@@ -49,6 +54,7 @@ def check_options(given: dict[str, Any]) -> Options:
         lora=[_lora(item) for item in _several(given["lora"])],
         dequantize=bool(given["dequantize"]),
         drop=[str(pattern) for pattern in _several(given["drop"])],
+        rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
         already_merged=bool(given["already_merged"]),
         residual_base=bool(given["residual_base"]),
         strict=target != "hf",
@@ -60,6 +66,10 @@ def check_options(given: dict[str, Any]) -> Options:
         tp=tp,
         layout=layout,
         dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
+        pad_vocab=None
+        if given["pad_vocab"] is None
+        else _positive("pad-vocab", given["pad_vocab"]),
+        no_merge=bool(given["no_merge"]),
         device=str(given["device"]),
         threads=None if given["threads"] is None else _positive("threads", given["threads"]),
         max_memory=check_size("max-memory", given["max_memory"]),
@@ -98,11 +108,6 @@ def check_tolerance(value: object) -> float:
     return float(value)
 
 
-def parse_version(text: str) -> Version | None:
-    match = re.match(r"v?(\d+)\.(\d+)", text)
-    return (int(match[1]), int(match[2])) if match else None
-
-
 def _version(value: object) -> Version | None:
     version = parse_version(value) if isinstance(value, str) else None
     if value is not None and not version:
@@ -120,6 +125,17 @@ def _several(value: Any) -> list[Any]:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return list(value)
     return [] if value is None else [value]
+
+
+def _pairs(value: object) -> object:
+    return value.items() if isinstance(value, Mapping) else value
+
+
+def _rename(item: object) -> tuple[str, str]:
+    match item.split("=") if isinstance(item, str) else item:
+        case [str(old), str(new)] if old != new:
+            return old, new
+    raise _invalid("rename", item, "OLD=NEW, two different prefixes")
 
 
 def _lora(item: object) -> tuple[str, float]:

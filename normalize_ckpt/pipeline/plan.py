@@ -1,31 +1,32 @@
 """Everything that a job will write, decided before it writes anything."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from normalize_ckpt.converters.conform import TIED
-from normalize_ckpt.converters.load import load_model
+from normalize_ckpt.converters.adapters.plain import plain_lora
+from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.dtypes import FLOATS, DType
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import InputError, UsageError
 from normalize_ckpt.findings import count
 from normalize_ckpt.formats.jsonfile import json_bytes
-from normalize_ckpt.layout import Slot, whole
+from normalize_ckpt.layout import Layout, Slot, whole
 from normalize_ckpt.mappings import vllm
-from normalize_ckpt.mappings.architectures import FAMILIES, architecture_of
+from normalize_ckpt.mappings.architectures import architecture_of
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Model
-from normalize_ckpt.pipeline import target
-from normalize_ckpt.pipeline.compare import same_values
-from normalize_ckpt.pipeline.evaluate import blaming
+from normalize_ckpt.pipeline import target, unmerged
+from normalize_ckpt.pipeline.examine import engine_of, examine
 from normalize_ckpt.pipeline.measure import measure_merge
 from normalize_ckpt.pipeline.options import Options
+from normalize_ckpt.pipeline.padding import pad_vocabulary
 from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs
 from normalize_ckpt.pipeline.resources import note_slow_codecs
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
-
-CONFIG = "config.json"
 
 
 @dataclass(frozen=True)
@@ -46,29 +47,56 @@ class Plan:
 
 
 def make_plan(source: str, options: Options) -> Plan:
-    model, version = load_model(source, options.request), target.engine_version(options)
-    target.require_divisible(model, options.tp)
-    layout = target.choose_layout(model, options, version)
+    engine = engine_of(options)
+    if options.no_merge:
+        return _plan_adapter(source, options, engine)
+    model = examine(source, options, engine).model
+    model.refusals.raise_any()
+    layout = target.choose_layout(model, options, engine)
     if dtype := options.dtype or (layout == "ranks" and _rank_dtype(model)):
         _cast_all(model, dtype)
-    tied = _settle_tie(model)
     merge = measure_merge(model)
+    if options.pad_vocab:
+        pad_vocabulary(model, options.pad_vocab)
     note_slow_codecs(model)
     files = dict(model.files)
     if layout == "ranks":
-        jobs = _rank_jobs(model, options, tied)
+        jobs = _rank_jobs(model, options)
     else:
-        names = sorted(model.weights.keys() - {tied and model.tie and model.tie.head}, key=_natural)
-        weights = ((name, model.weights[name]) for name in names)
-        slots = {n: Slot(w.dtype, w.shape, ((n, whole(w.shape)),)) for n, w in weights}
-        jobs, index = hf_jobs(slots, options.max_shard_size)
+        names = sorted(model.weights.keys() - {model.tie and model.tie.head}, key=_natural)
+        jobs, index = hf_jobs(_slots(model, names), options.max_shard_size)
         files.update(index)
     files[CONFIG] = json_bytes(model.config)
     if options.target == "hf":
         return Plan(model, options, layout, None, {}, merge, jobs, files)
     flags = target.serve_flags(model, layout, options)
     files[target.SERVE_FILE] = target.serve_file(flags)
-    return Plan(model, options, layout, target.show_version(version), flags, merge, jobs, files)
+    return Plan(model, options, layout, engine.label, flags, merge, jobs, files)
+
+
+def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
+    (model, adapters), flags = unmerged.load_unmerged(source, options, engine)
+    model.refusals.raise_any()
+    if not adapters:
+        raise UsageError("--no-merge needs an adapter", "give one as the source, or to --lora")
+    if model.problems:
+        message = f"{adapters[0].path} cannot be served unmerged: {model.problems[0].message}"
+        raise InputError(message, "leave out --no-merge", unmerged.NEEDS_MERGE)
+    config, model.weights = plain_lora(model)
+    model.findings = [f for f in model.findings if f.warning] + model.doubts
+    message = f"wrote {count(len(model.unmerged), 'module')} as a plain LoRA of rank {config['r']}"
+    model.note("adapter-cleaned", message, model.unmerged)
+    if options.dtype:
+        _cast_all(model, options.dtype)
+    jobs = [Job({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
+    files: dict[str, Path | bytes] = {ADAPTER_CONFIG: json_bytes(config)}
+    files[target.SERVE_FILE] = target.serve_file(flags)
+    return Plan(model, options, "adapter", engine.label, flags, None, jobs, files)
+
+
+def _slots(model: Model, names: Iterable[str]) -> Layout:
+    weights = ((name, model.weights[name]) for name in names)
+    return {name: Slot(w.dtype, w.shape, ((name, whole(w.shape)),)) for name, w in weights}
 
 
 def _natural(name: str) -> list[str]:
@@ -97,40 +125,11 @@ def _cast_all(model: Model, dtype: DType) -> None:
         model.note("cast", f"cast {count(len(changed), 'tensor')} to {dtype.label}", changed)
 
 
-def _settle_tie(model: Model) -> bool:
-    """Whether one tensor can stand for both the embedding and the head."""
-    if not (tie := model.tie):
-        return False
-    embedding, head = model.weights[tie.embedding], model.weights[tie.head]
-    with blaming(model, tie.head):
-        if same_values(embedding, cast(head, embedding.dtype)):
-            return tie.certain
-    # Their tying does more than share a matrix, or the head has a name that we do not know.
-    if tie.certain and (
-        model.config.get("is_encoder_decoder") or "MaskedLM" in str(model.architecture)
-    ):
-        raise InputError(
-            f"{model.path}: {tie.embedding} no longer equals the head, "
-            f"and {model.architecture} cannot be untied",
-            "serve the adapter unmerged, or train it with ensure_weight_tying",
-        )
-    if not model.config.get("is_encoder_decoder"):
-        for config in (model.config, model.text_config):
-            config[TIED] = False
-    message = f"set {TIED} to false, because {tie.head} differs from the embedding"
-    if tie.certain and model.architecture in FAMILIES:
-        model.note("untied", message, tie[:2])
-    elif tie.certain:
-        model.warn(
-            "untied", f"{message}; an engine that always ties this family ignores it", tie[:2]
-        )
-    return False
-
-
-def _rank_jobs(model: Model, options: Options, tied: bool) -> list[Job]:
+def _rank_jobs(model: Model, options: Options) -> list[Job]:
     architecture, dtype, tp = architecture_of(model), model.declared_dtype, options.tp
     assert architecture
     assert dtype
+    tied = bool(model.tie)
     layouts = [vllm.rank_layout(architecture, rank, tp, dtype, tied) for rank in range(tp)]
     model.note("split", f"fused the projections, and split the model for {count(tp, 'rank')}")
     vocabulary = architecture.axes["vocab"]

@@ -17,14 +17,15 @@ from normalize_ckpt.errors import EnvironmentFailure, InputError, NormalizeError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats import checksums
 from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.model import Source
 from normalize_ckpt.pipeline import manifest
 from normalize_ckpt.pipeline.output import write_file
-from normalize_ckpt.pipeline.plan import CONFIG
 from normalize_ckpt.pipeline.verify import visible_files
 from normalize_ckpt.sizes import show_size
 
 STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
+KEYSTONES = {CONFIG, ADAPTER_CONFIG}
 
 
 class Destination:
@@ -34,9 +35,9 @@ class Destination:
     """
 
     def __init__(self, path: Path) -> None:
-        self.shown, self.path = path, path.resolve()
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{path} is a file", "give a folder as the destination")
+        self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            raise InputError(f"{path} is not a folder", "give a folder as the destination")
         self._state: dict[str, Any] = {}
         with suppress(NormalizeError):
             state = read_object(self.path / STATE)
@@ -71,11 +72,12 @@ class Destination:
             raise InputError(message, "pass --force to replace it")
 
     def _our_files(self) -> set[str]:
-        names = set(self._state.get("files", ()))
+        if self._state:
+            return set(self._state["files"])
         with suppress(NormalizeError, OSError):  # a copy may have lost the hidden file
             if "format_version" in read_object(self.path / manifest.NAME):
-                names |= {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
-        return names
+                return {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
+        return set()
 
     @contextmanager
     def staged(self, job: str, nbytes: int) -> Iterator[Path]:
@@ -105,20 +107,21 @@ class Destination:
     def _replace_contents(self, staging: Path, names: set[str]) -> None:
         old = visible_files(self.path) & self._our_files()
         _write_state(journal := staging / ".journal", None, dict.fromkeys(old | names))
-        (self.path / CONFIG).unlink(missing_ok=True)
+        for name in KEYSTONES:
+            (self.path / name).unlink(missing_ok=True)
         journal.replace(self.path / STATE)
         _sync_folders(self.path)
-        for name in old - {CONFIG}:
+        for name in old - KEYSTONES:
             (self.path / name).unlink()
             for folder in Path(name).parents[:-1]:
                 with suppress(OSError):  # it is not empty yet
                     (self.path / folder).rmdir()
-        for name in names - {CONFIG}:
+        for name in names - KEYSTONES:
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(self.path / name)
         _sync_folders(self.path, names)
-        (staging / CONFIG).replace(self.path / CONFIG)
-        (staging / STATE).replace(self.path / STATE)
+        for name in (*names & KEYSTONES, STATE):
+            (staging / name).replace(self.path / name)
 
     @contextmanager
     def _locked(self, staging: Path) -> Iterator[None]:

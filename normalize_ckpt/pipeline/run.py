@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from normalize_ckpt.converters.locate import refuse_url
+from normalize_ckpt.converters.tokenizer import needs_remote_code
 from normalize_ckpt.formats import checksums
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.stored import changed
 from normalize_ckpt.model import stamp
-from normalize_ckpt.pipeline import manifest
+from normalize_ckpt.paths import expanded
+from normalize_ckpt.pipeline import manifest, unmerged
 from normalize_ckpt.pipeline.execute import write_weights
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.output import write_file
@@ -26,7 +28,7 @@ from normalize_ckpt.report import Progress, Report
 def run_job(source: str, folder: str, options: Options, progress: Progress | None = None) -> Report:
     started = time.monotonic()
     refuse_url(folder)
-    plan, destination = make_plan(source, options), Destination(Path(folder).expanduser())
+    plan, destination = make_plan(source, options), Destination(expanded(folder))
     model = plan.model
     destination.require_apart_from(model.sources)
     files = plan.files | {manifest.NAME: json_bytes(manifest.manifest_of(plan))}
@@ -43,7 +45,7 @@ def run_job(source: str, folder: str, options: Options, progress: Progress | Non
             with destination.staged(job, plan.nbytes) as staging:
                 _write(plan, files, staging, resources, progress)
     names = (*files, *(name for job in plan.jobs for name in job.files), checksums.NAME)
-    dtype, remote_code = model.stored_dtype, "auto_map" in model.config
+    dtype = model.stored_dtype
     return Report(
         status=status,
         destination=destination.shown,
@@ -56,9 +58,15 @@ def run_job(source: str, folder: str, options: Options, progress: Progress | Non
         files=tuple(sorted(names)),
         findings=tuple(model.findings),
         merge=plan.merge,
-        command=serve_command(destination.shown, plan.flags, remote_code) if plan.flags else None,
+        command=_command(plan, destination.shown),
         seconds=round(time.monotonic() - started, 3),
     )
+
+
+def _command(plan: Plan, folder: Path) -> str | None:
+    if plan.options.no_merge:
+        return unmerged.serve_command(plan.model, folder, plan.flags)
+    return serve_command(folder, plan.flags, needs_remote_code(plan.model)) if plan.flags else None
 
 
 def _fingerprint(plan: Plan, files: dict[str, Path | bytes]) -> str:

@@ -1,15 +1,17 @@
 """What the engine will take: the layout, the TP size, and the command that serves the result."""
 
 import shlex
-from importlib.util import find_spec
 from pathlib import Path
 
+from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings import vllm
 from normalize_ckpt.mappings.architectures import FAMILIES, Axis, architecture_of
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.model import Model
-from normalize_ckpt.pipeline.options import Options, parse_version
+from normalize_ckpt.pipeline.options import Options
 
 SERVE_FILE = "vllm.yaml"
 LARGEST_LISTED_TP = 64
@@ -17,42 +19,35 @@ LARGEST_LISTED_TP = 64
 Flags = dict[str, str | int]
 
 
-def engine_version(options: Options) -> vllm.Version:
-    if not options.engine_version and find_spec("vllm"):
-        from importlib import metadata
-
-        installed = (found.version for found in metadata.distributions(name="vllm"))
-        return parse_version(next(installed, "")) or vllm.NEWEST
-    return options.engine_version or vllm.NEWEST
-
-
-def show_version(version: vllm.Version) -> str:
-    return ".".join(map(str, version))
-
-
-def choose_layout(model: Model, options: Options, version: vllm.Version) -> str:
+def choose_layout(model: Model, options: Options, engine: Engine) -> str:
     if options.layout == "hf" or (not options.layout and options.tp == 1):
         return "hf"
-    if why := _obstacle(model, version):
+    if why := _obstacle(model, engine):
         if options.layout:
             raise InputError(f"{model.path} cannot become rank files: {why}", "use --layout hf")
-        model.warn("layout-fallback", f"wrote the hf layout, which vLLM splits itself: {why}")
+        model.warn("layout-fallback", f"chose the hf layout, which vLLM splits itself: {why}")
         return "hf"
-    if version > vllm.NEWEST:
-        message = f"vLLM {show_version(version)} is newer than any known"
-        model.warn("engine-newer", f"{message}; the rank files are for {show_version(vllm.NEWEST)}")
+    if engine.version[:2] > vllm.NEWEST:
+        message = f"{engine} is newer than any known; the rank files are for {_series(vllm.NEWEST)}"
+        model.warn("engine-newer", message)
     return "ranks"
 
 
-def _obstacle(model: Model, version: vllm.Version) -> str | None:
-    if version < vllm.OLDEST:
-        return f"the rank layout of vLLM before {show_version(vllm.OLDEST)} is not known"
+def _series(version: tuple[int, int]) -> str:
+    return ".".join(map(str, version))
+
+
+def _obstacle(model: Model, engine: Engine) -> str | None:
+    if engine.version[:2] < vllm.OLDEST:
+        return f"the rank layout of vLLM before {_series(vllm.OLDEST)} is not known"
     if model.packed:
         return "it is quantized, and --dequantize was not given"
     if not (family := FAMILIES.get(model.architecture or "")):
         return (
             f"no rank layout is known for {model.architecture or 'a config without architectures'}"
         )
+    if is_pooled(model):
+        return "it is an embedding model, for which vLLM builds another class"
     absent = vllm.ABSENT.get(family.model_type, ())
     if names := [name for name in model.weights if name.endswith(absent)]:
         return f"vLLM's {model.architecture} has no place for {some(names)}"
@@ -62,18 +57,38 @@ def _obstacle(model: Model, version: vllm.Version) -> str | None:
 def require_divisible(model: Model, tp: int) -> None:
     axes = _axes(model) if tp > 1 else {}
     if bad := vllm.indivisible(axes, tp):
-        sizes = [str(n) for n in range(1, LARGEST_LISTED_TP + 1) if not vllm.indivisible(axes, n)]
+        sizes = list(map(str, valid_sizes(model)))
         raise InputError(
             f"{model.path}: TP {tp} does not divide its {bad[0].units} {bad[0].noun}",
             f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}",
+            "tp-indivisible",
+            [bad[0].noun],
         )
+
+
+def valid_sizes(model: Model) -> tuple[int, ...]:
+    """None, if the config does not tell."""
+    axes, sizes = _axes(model), range(1, LARGEST_LISTED_TP + 1)
+    return tuple(tp for tp in sizes if axes and not vllm.indivisible(axes, tp))
+
+
+def bytes_per_gpu(model: Model, tp: int) -> int:
+    """Of weights. Without a table it is an even share of what is stored."""
+    if not model.packed and (architecture := architecture_of(model)):
+        dtype = model.declared_dtype or model.stored_dtype or DType.BF16
+        dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
+        layout = vllm.rank_layout(architecture, 0, tp, dtype, bool(model.tie))
+        return sum(slot.nbytes for slot in layout.values())
+    head = model.tie and model.tie.head
+    return sum(weight.nbytes for name, weight in model.weights.items() if name != head) // tp
 
 
 def _axes(model: Model) -> dict[str, Axis]:
     """Without a table, only the rules that vLLM applies to every model can be checked."""
     if architecture := architecture_of(model):
         return architecture.axes
-    keys = {"q": ("num_attention_heads", "n_head"), "kv": ("num_key_value_heads",)}
+    heads = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
+    keys = {"q": heads[::-1], "kv": ("multi_query_group_num", "num_key_value_heads")}
     nouns = {"q": "attention heads", "kv": "key/value heads"}
     found = ((axis, model.text_config.get(key)) for axis in keys for key in keys[axis])
     return {axis: Axis(n, 1, nouns[axis]) for axis, n in found if isinstance(n, int) and n > 0}
@@ -89,11 +104,12 @@ def serve_flags(model: Model, layout: str, options: Options) -> Flags:
 
 
 def serve_file(flags: Flags) -> bytes:
-    return "".join(f"{name}: {value}\n" for name, value in flags.items()).encode()
+    return "".join(f"{name}: {str(value).lower()}\n" for name, value in flags.items()).encode()
 
 
 def serve_command(folder: Path, flags: Flags, remote_code: bool) -> str:
     """Trusting remote code is left to whoever types this, so vllm.yaml never does."""
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    pairs = ([f"--{name}"] + [str(value)] * (value is not True) for name, value in flags.items())
+    words = [word for pair in pairs for word in pair]
     trust = ["--trust-remote-code"] * remote_code
     return shlex.join(["vllm", "serve", str(folder), *words, *trust])

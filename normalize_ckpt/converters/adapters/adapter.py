@@ -33,7 +33,10 @@ Factors = dict[str, Tensor]  # by role
 
 @dataclass
 class Adapter:
-    """`modules` holds low-rank factors by module path; `whole` holds tensors saved entire."""
+    """`modules` holds low-rank factors by module path; `whole` holds tensors saved entire.
+
+    `keys` are the names as they are stored, if they are in a file of the adapter's own.
+    """
 
     source: Source
     settings: Settings
@@ -41,6 +44,7 @@ class Adapter:
     modules: dict[str, Factors] = field(default_factory=dict)
     whole: dict[str, Tensor] = field(default_factory=dict)
     files: dict[str, Path] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list)
 
     @property
     def path(self) -> Path:

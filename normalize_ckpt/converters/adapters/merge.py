@@ -6,23 +6,27 @@ from functools import partial
 from normalize_ckpt.converters.adapters import structure
 from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.converters.adapters.lowrank import merged_weights
+from normalize_ckpt.converters.adapters.settings import OTHER_KINDS
 from normalize_ckpt.converters.adapters.targets import Targets
-from normalize_ckpt.converters.conform import embedding_of, follow_embedding, head_of
+from normalize_ckpt.converters.conform import set_vocabulary
 from normalize_ckpt.converters.locate import display_name
-from normalize_ckpt.converters.side_files import VOCABULARIES, adopt_tokenizer
+from normalize_ckpt.converters.side_files import adopt_tokenizer
+from normalize_ckpt.converters.ties import Same
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.stored import is_zero
-from normalize_ckpt.mappings.names import LAYER_NUMBER
+from normalize_ckpt.mappings.files import VOCABULARIES
+from normalize_ckpt.mappings.names import LAYER_NUMBER, embedding_of, head_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored, Tensor
 
 
-def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) -> None:
+def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool, same: Same) -> None:
     """All replacements come first, so that none wipes out another adapter's delta."""
     replaced: dict[str, Adapter] = {}
+    base = dict(model.weights)
     for adapter in adapters:
         _require_usable(adapter, residual_base)
         model.sources.append(adapter.source)
@@ -31,10 +35,11 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) ->
                 message = f"{adapter.path} renumbers the layers, so other adapters would not fit"
                 raise InputError(message, "merge one adapter at a time")
             structure.replicate_layers(model, adapter)
-        for name in _replace(model, adapter):
+        for name in _replace(model, adapter, base, same):
             if (other := replaced.setdefault(name, adapter)) is not adapter:
                 message = f"{other.path} and {adapter.path} both replace {name}"
                 raise InputError(message, "merge only one of them: whole tensors cannot be added")
+    model.replaced = set(replaced)
     for adapter in adapters:
         _add_deltas(model, adapter)
 
@@ -46,6 +51,8 @@ def _require_usable(adapter: Adapter, residual_base: bool) -> None:
     }
     if empty := [name for name, tensor in (factors | adapter.whole).items() if not tensor.size]:
         raise placeholders(adapter.path, empty)
+    if not adapter.modules and not adapter.whole:
+        raise placeholders(adapter.path, [])
     if not adapter.modules:
         raise InputError(
             f"{adapter.path} holds no {adapter.settings.kind} tensors",
@@ -64,12 +71,12 @@ def _require_usable(adapter: Adapter, residual_base: bool) -> None:
         )
 
 
-def _replace(model: Model, adapter: Adapter) -> list[str]:
+def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor], same: Same) -> list[str]:
     name, embedding = display_name(adapter.path), embedding_of(model)
     before = model.weights[embedding].shape[:1] if embedding else ()
     added = structure.add_task_head(model, adapter)
     targets = Targets(model, adapter)
-    whole = structure.replacements(targets)
+    whole = structure.replacements(targets, base, same)
     model.weights |= whole
     names = list(whole)
     for module, factors in adapter.modules.items():
@@ -84,18 +91,24 @@ def _replace(model: Model, adapter: Adapter) -> list[str]:
         adopt_tokenizer(model, adapter.files)
         model.note("tokenizer-adopted", f"took {some(adapter.files)} from {name}", adapter.files)
     if embedding and model.weights[embedding].shape[:1] != before:
-        _follow_vocabulary(targets, embedding)
+        _follow_vocabulary(targets, embedding, before[0])
     return added + names
 
 
-def _follow_vocabulary(targets: Targets, embedding: str) -> None:
+def _follow_vocabulary(targets: Targets, embedding: str, before: int) -> None:
     model, head = targets.model, head_of(targets.model)
     if head and model.weights[head].shape[:1] != model.weights[embedding].shape[:1]:
         raise targets.refusal(
             f"it resizes {embedding}, but has no {head} of that size",
             "save the adapter again with save_embedding_layers=True",
         )
-    follow_embedding(model)
+    rows, width = model.weights[embedding].shape[0], model.weights[embedding].shape[-1]
+    vectors = ((name, w) for name, w in model.weights.items() if w.shape[-1:] == (w.size,))
+    if before != width and (left := [name for name, w in vectors if w.size == before]):
+        why = f"it resizes {embedding}, but not {some(left)}"
+        raise targets.refusal(why, "resize the base with transformers, and give that as --base")
+    set_vocabulary(model, rows)
+    model.note("vocab-size-set", f"set vocab_size to the adapter's {rows} rows", ["vocab_size"])
     if not VOCABULARIES & targets.adapter.files.keys():
         message = "the adapter resizes the vocabulary but has no tokenizer; the base's was kept"
         model.warn(
@@ -107,7 +120,7 @@ def _add_deltas(model: Model, adapter: Adapter) -> None:
     targets, names = Targets(model, adapter), []
     modules = {module: f for module, f in adapter.modules.items() if f.keys() != {"tokens"}}
     merge: Callable[..., Iterator[tuple[str, Tensor]]] = partial(merged_weights, targets)
-    if adapter.settings.kind != "LORA":
+    if adapter.settings.kind in OTHER_KINDS:
         require_extra("peft", f"{adapter.path}, which is {adapter.settings.kind},")
         from normalize_ckpt.converters.adapters.through_peft import PeftMerger
 
@@ -131,11 +144,12 @@ def _require_every_layer(targets: Targets, names: list[str]) -> None:
     chosen = any(key in settings.fields for key in ("layers_to_transform", "exclude_modules"))
     if not everywhere or chosen:
         return
-    merged = set(names)
+    merged, depth = set(names), targets.model.text_config.get("num_hidden_layers")
     for name in names:
         if (match := LAYER_NUMBER.search(name)) and name.split(".")[-2] in listed:
             following = f"{name[: match.start(1)]}{int(match[1]) + 1}{name[match.end(1) :]}"
-            if following in targets.model.weights and following not in merged:
+            draft = type(depth) is int and int(match[1]) + 1 >= depth  # trainers leave those out
+            if following in targets.model.weights and following not in merged and not draft:
                 raise targets.refusal(
                     f"it targets every layer, but has nothing for {following}",
                     "check the base; or, if only some layers were trained, list them as "

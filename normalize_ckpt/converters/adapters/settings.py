@@ -18,14 +18,15 @@ READ: dict[str, tuple[type, ...]] = {
     "modules_to_save": (list,), "trainable_token_indices": (list, dict), "task_type": (str,),
     "layer_replication": (list,), "target_parameters": (list,), "target_modules": (list, str),
     "base_model_name_or_path": (str,), "revision": (str,), "peft_version": (str,),
-    "peft_type": (str,), "ensure_weight_tying": (bool,),
+    "peft_type": (str,), "ensure_weight_tying": (bool,), "token_indices": (list,),
 }  # fmt: skip
 # These affect only training, or which tensors were saved.
 IGNORED = {
     "auto_mapping", "bias", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode",
     "layers_pattern", "layers_to_transform", "lora_bias", "lora_dropout", "megatron_config",
-    "megatron_core", "merge_weights", "qalora_group_size", "runtime_config",
+    "megatron_core", "merge_weights", "qalora_group_size", "runtime_config", "init_weights",
 }  # fmt: skip
+OWN_KINDS = ("LORA", "TRAINABLE_TOKENS")
 # The other types that are merged, through PEFT, and how the names of their tensors start.
 OTHER_KINDS = {"IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_", "OFT": "oft_"}
 NEVER_MERGEABLE = {
@@ -56,7 +57,7 @@ class Settings:
     def require_mergeable(self, residual_base: bool) -> None:
         if self.kind in OTHER_KINDS:
             return
-        if self.kind != "LORA":
+        if self.kind not in OWN_KINDS:
             message = f"{self.path}: the peft_type {self.kind} is not supported"
             raise InputError(message, f"if it has weights to merge, {THROUGH_PEFT}")
         for key, why in NEVER_MERGEABLE.items():

@@ -12,15 +12,17 @@ from normalize_ckpt.converters.adapters.adapter import (
     role_of,
 )
 from normalize_ckpt.converters.adapters.settings import NAME, Settings
+from normalize_ckpt.converters.leftovers import subfolders
 from normalize_ckpt.converters.locate import locate
-from normalize_ckpt.converters.side_files import tokenizer_files
+from normalize_ckpt.converters.renaming import strip_wrappers
+from normalize_ckpt.converters.side_files import other_weights, tokenizer_files
 from normalize_ckpt.converters.weight_files import (
     WeightFiles,
     find_weights,
     read_tensors,
-    strip_wrappers,
 )
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
 from normalize_ckpt.formats.gguf import read_gguf
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.sniff import sniff
@@ -52,9 +54,10 @@ def is_adapter(path: Path, prefer: bool = False) -> bool:
 
 def declared_base(path: Path) -> Path:
     """A relative name may be meant from the trainer's folder, which is often above the adapter."""
-    settings = _settings(path if path.is_dir() else path.parent)
+    settings = read_settings(path if path.is_dir() else path.parent)
     if not (name := str(settings.get("base_model_name_or_path", ""))):
-        raise InputError(f"{path} is an adapter, and does not name its base model", PASS_BASE)
+        message = f"{path} is an adapter, and does not name its base model"
+        raise InputError(message, PASS_BASE, "base-missing")
     for folder in (Path(), *path.absolute().parents[:3]):
         if (folder / name / "config.json").exists():
             return folder / name
@@ -63,10 +66,11 @@ def declared_base(path: Path) -> Path:
     except InputError as error:
         download = error.fix.partition(";")[2]
         message = f"{path} is an adapter, and its base model {name} is not on this machine"
-        raise InputError(message, f"{PASS_BASE}{';' * bool(download)}{download}") from error
+        fix = f"{PASS_BASE}{';' * bool(download)}{download}"
+        raise InputError(message, fix, "base-missing", [name]) from error
 
 
-def _settings(folder: Path) -> Settings:
+def read_settings(folder: Path) -> Settings:
     if not (folder / NAME).exists():
         raise InputError(
             f"{folder} has no {NAME}, and no tensor records the adapter's alpha",
@@ -79,19 +83,37 @@ def _settings(folder: Path) -> Settings:
     return Settings(folder / NAME, fields)
 
 
-def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
-    if not path.is_dir() and sniff(path) == "gguf":
-        return _read_gguf(path, weight, model)
+def weight_files_of(path: Path) -> WeightFiles:
     folder = path if path.is_dir() else path.parent
     file = _weights_in(folder) if path.is_dir() else path
     if not (files := WeightFiles([file]) if file else find_weights(folder)):
-        raise InputError(f"{folder} has no {WEIGHT_NAMES[0]}", "give the folder that PEFT saved")
+        inner = f", such as {folder / names[-1]}" if (names := subfolders(folder)) else ""
+        message = f"{folder} has no {WEIGHT_NAMES[0]}"
+        raise InputError(message, f"give the folder that PEFT saved{inner}")
     if (folder / NEW_ROWS).exists():
         files.shards.append(folder / NEW_ROWS)
+    return files
+
+
+def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
+    if not path.is_dir() and sniff(path) == "gguf":
+        return _read_gguf(path, weight, model)
+    folder, files = path if path.is_dir() else path.parent, weight_files_of(path)
     tokenizer = tokenizer_files(folder)
     paths = [*files.paths, *tokenizer.values(), *filter(Path.exists, [folder / NAME])]
-    adapter = Adapter(Source.of("adapter", path, paths), _settings(folder), weight, files=tokenizer)
-    adapter.add(strip_wrappers(path, read_tensors(files)))
+    adapter = Adapter(
+        Source.of("adapter", path, paths), read_settings(folder), weight, files=tokenizer
+    )
+    adapter.add(strip_wrappers(path, tensors := read_tensors(files)))
+    adapter.keys = list(tensors)
+    beside = (
+        other_weights(folder, files.shards)
+        if path.is_dir() and not (folder / "config.json").exists()
+        else ()
+    )
+    if others := [name for name in beside if name not in WEIGHT_NAMES]:
+        message = f"left out {some(others)}, beside the adapter; it may hold trained weights"
+        model.warn("files-left-out", message, others)
     return adapter
 
 
@@ -128,6 +150,7 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
     folder = model.path if model.path.is_dir() else model.path.parent
     if any(map(role_of, model.weights)):
+        model.mend("adapter-unmerged", "the weights are PEFT's, with the adapter not yet merged")
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
     taken = {(path if path.is_dir() else path.parent).resolve() for path in named}
@@ -143,12 +166,15 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
         raise InputError(
             f"{folder} holds a full model and an adapter, and nothing says if it is merged already",
             f"pass --already-merged if it is (torchtune saves so), or --lora {folder} if it is not",
+            "adapter-beside-model",
         )
+    wrong = f"an engine would serve the base model, and ignore {VERL_FOLDER}"
+    model.mend("adapter-unmerged", wrong, [VERL_FOLDER])
     return [read_adapter(places[0], 1.0, model)]  # verl exports the untouched base beside it
 
 
 def _split_state_dict(model: Model, folder: Path) -> Adapter:
-    settings = _settings(folder)
+    settings = read_settings(folder)
     adapter = Adapter(Source.of("adapter", model.path, [settings.path]), settings)
     trained = [name for name in model.weights if role_of(name) or TRAINED_COPY.search(name)]
     adapter.add({name: model.weights.pop(name) for name in trained})
@@ -177,6 +203,6 @@ def _strip_peft_names(model: Model) -> None:
         )
         raise InputError(message, "leave one form out with --drop")
     model.weights = {names[old]: weight for old, weight in model.weights.items()}
-    model.note(
-        "peft-names-stripped", f"stripped PEFT's segments from {len(renamed)} names", renamed
-    )
+    wrong = f"PEFT's segments are left in {len(renamed)} names, such as {renamed[0]}"
+    done = f"stripped PEFT's segments from {len(renamed)} names"
+    model.repair("peft-names-stripped", wrong, done, renamed)

@@ -1,20 +1,31 @@
 """What an adapter does to a model besides adding deltas: new tensors, rows, layers and heads."""
 
+import re
+from collections.abc import Mapping
 from itertools import pairwise
 
 from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.converters.adapters.targets import Targets
-from normalize_ckpt.converters.conform import embedding_of, head_of
+from normalize_ckpt.converters.ties import Same
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Piece, View
-from normalize_ckpt.mappings.names import LAYER_NUMBER
+from normalize_ckpt.mappings.names import LAYER_NUMBER, embedding_of, head_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Gathered, Tensor, cast, joined
 
-TASKS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
-CLASSIFIERS = ("score", "classifier")
-NEW_MODULES = (*CLASSIFIERS, "pre_classifier")
+TASKS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+CLASSIFIERS = ("score", "classifier", "qa_outputs")
+NEW_MODULES = re.compile(rf"({'|'.join(CLASSIFIERS)}|pre_classifier|(\w+\.)?pooler)\.")
+# What pre-training had on top of an encoder or a decoder.
+LANGUAGE_HEADS = re.compile(r"(lm_head|cls|predictions|lm_predictions|vocab_\w+)\.")
+# Model types whose classifier reads a layer that a masked model may lack.
+POOLED = ("bert", "albert", "deberta", "deberta-v2", "ernie", "megatron-bert", "distilbert")
+CLASS_STEMS = {"gemma3_text": "Gemma3Text"}  # where the generator's name is not the stem
 APPENDED_ROWS = {"input_embeddings": embedding_of, "output_embeddings": head_of}
 LAYER_COUNTS = ("num_hidden_layers", "n_layer")
 
@@ -48,7 +59,7 @@ def replicate_layers(model: Model, adapter: Adapter) -> None:
 def add_task_head(model: Model, adapter: Adapter) -> list[str]:
     """A classifier or reward head that the base lacks, or has for other labels."""
     suffix = TASKS.get(adapter.settings.get("task_type"))
-    new = [name for name in adapter.whole if name.partition(".")[0] in NEW_MODULES]
+    new = [name for name in adapter.whole if NEW_MODULES.match(name)]
     outputs = [n for n in new if n.startswith(CLASSIFIERS) and len(adapter.whole[n].shape) == 2]
     if not suffix or not outputs or not model.architecture:
         return []
@@ -56,10 +67,12 @@ def add_task_head(model: Model, adapter: Adapter) -> list[str]:
     labels = adapter.whole[last].shape[0]
     model.weights |= {name: cast(adapter.whole.pop(name), dtype) for name in new}
     family = model.architecture.rpartition("For")[0] or model.architecture
-    architecture = family.removesuffix("Model").removesuffix("LMHead") + suffix
-    if architecture != model.architecture and (head := head_of(model)):
-        del model.weights[head]
-        model.tie = None
+    stem = CLASS_STEMS.get(model.model_type, family.removesuffix("Model").removesuffix("LMHead"))
+    if (architecture := stem + suffix) != model.architecture:
+        _require_pooler(model, adapter, suffix)
+        head = head_of(model)
+        kept = (name for name in model.weights if name != head and not LANGUAGE_HEADS.match(name))
+        model.weights, model.tie = {name: model.weights[name] for name in kept}, None
     model.config["architectures"] = [architecture]
     if len(model.config.get("id2label") or ()) != labels:
         model.config["id2label"] = {str(i): f"LABEL_{i}" for i in range(labels)}
@@ -70,25 +83,44 @@ def add_task_head(model: Model, adapter: Adapter) -> list[str]:
     return new
 
 
-def replacements(targets: Targets) -> dict[str, Tensor]:
-    """The tensors that the adapter saved whole, under the base's names and in its dtypes."""
-    model, adapter, result = targets.model, targets.adapter, {}
+def _require_pooler(model: Model, adapter: Adapter, suffix: str) -> None:
+    present = any("pooler." in name or "pre_classifier." in name for name in model.weights)
+    if suffix == TASKS["SEQ_CLS"] and model.model_type in POOLED and not present:
+        raise InputError(
+            f"{adapter.path} was trained on a random pooler, which neither it nor the base holds",
+            "train it again with the pooler in modules_to_save",
+        )
+
+
+def replacements(targets: Targets, base: Mapping[str, Tensor], same: Same) -> dict[str, Tensor]:
+    """The tensors that the adapter saved whole, under the base's names and in its dtypes.
+
+    PEFT also saves frozen embeddings. What equals the `base` is no replacement.
+    """
+    model, adapter, result, saved = targets.model, targets.adapter, {}, set()
     growable = embedding_of(model), head_of(model)
     for key, tensor in adapter.whole.items():
         appended = key in APPENDED_ROWS
         name = targets.require(APPENDED_ROWS[key](model) or key if appended else key)
         old = model.weights[name]
+        saved.add(name)
         if old.shape[name in growable :] != tensor.shape[name in growable :]:
             raise targets.refusal(
                 f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
             )
-        new = cast(tensor, old.dtype) if old.dtype in FLOATS and tensor.dtype in FLOATS else tensor
+        floats = old.dtype in FLOATS and tensor.dtype in FLOATS
+        if floats and not appended and name in base:
+            dtype = old.dtype if old.dtype is tensor.dtype else DType.F32
+            if same(cast(base[name], dtype), cast(tensor, dtype)):
+                continue
+        new = cast(tensor, old.dtype) if floats else tensor
         grown = (old.shape[0] + new.shape[0], *old.shape[1:]) if appended else ()
         result[name] = joined([old, new], grown) if appended else new
     if tie := model.tie:
         for one, other in (tie[:2], tie[1::-1]):
-            if tie.certain and one in result and not adapter.settings.saves_apart(one):
-                result.setdefault(other, result[one])
+            follows = tie.certain and other not in saved and not adapter.settings.saves_apart(one)
+            if follows and one in result:
+                result[other] = result[one]
     return result
 
 
@@ -97,6 +129,7 @@ def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
     model, settings = targets.model, targets.adapter.settings
     name = targets.require(f"{module}.weight")
     old, indices = model.weights[name], settings.get("trainable_token_indices")
+    indices = settings.get("token_indices", indices)
     if isinstance(indices, dict):
         indices = next((v for key, v in indices.items() if module.endswith(key)), None)
     if model.tie and name == model.tie.head and not indices:

@@ -16,7 +16,7 @@ class Targets:
 
     def __init__(self, model: Model, adapter: Adapter) -> None:
         self.model, self.adapter = model, adapter
-        self._type = str(model.config.get("model_type"))
+        self._type = model.model_type
         self._by_essence: defaultdict[str, list[str]] = defaultdict(list)
         self._claims: dict[str, str] = {}
         for name in model.weights:
@@ -30,7 +30,8 @@ class Targets:
             raise self.refusal(f"{name} could mean any of {some(found)}")
         if self.model.packed and (not found or found[0] in self.model.packed):
             message = f"{self.model.path} is quantized, so {self.adapter.path} cannot change {name}"
-            raise InputError(message, "pass --dequantize, or give the unquantized base")
+            fix = "pass --dequantize, or give the unquantized base"
+            raise InputError(message, fix, "base-quantized", [name], ["--dequantize"])
         if found and (other := self._claims.setdefault(found[0], name)) != name:
             raise self.refusal(f"{other} and {name} both mean {found[0]}")
         return found[0] if found else None

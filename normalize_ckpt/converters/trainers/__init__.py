@@ -6,6 +6,8 @@ from normalize_ckpt.converters.trainers.checkpoint import Checkpoint
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.model import Config
 
+__all__ = ["Checkpoint", "read_checkpoint"]
+
 UNREADABLE = {
     "*.distcp": ("a torch DCP checkpoint", "consolidate it with `accelerate merge-weights`"),
     "*fsdp*/*.distcp": ("a torch DCP checkpoint", "consolidate it with `accelerate merge-weights`"),

@@ -1,0 +1,106 @@
+"""A config that vLLM, transformers 4 and transformers 5 all read alike."""
+
+from typing import Any
+
+from normalize_ckpt.findings import some
+from normalize_ckpt.model import DTYPE_KEYS, Config, Model
+
+ROPE = "rope_parameters"
+ROPE_OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # transformers 4 has them at the top level
+# Where rope differs by the kind of layer: transformers 4's key for each kind's theta.
+GEMMA_THETAS = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
+BERT_THETAS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+LAYER_THETAS = {
+    "gemma3_text": GEMMA_THETAS,
+    "gemma3n_text": GEMMA_THETAS,
+    "modernbert": BERT_THETAS,
+    "olmo3": {"full_attention": "rope_theta"},
+}
+THETA_10000_BY_DEFAULT = (
+    "llama",
+    "mistral",
+    "granite",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "phi3",
+)
+# By model type: the key of transformers 5, and that of 4.
+OLD_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
+# What transformers takes for granted and vLLM does not, by the type of the config that needs it.
+IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+BIASED_UNSAID = ("glm4v", "glm4v_text")
+
+
+def conform_config(model: Model) -> None:
+    needed: list[str] = []
+    harmless: list[str] = []
+    for config in _configs(model.config):
+        for key, value in config.items():
+            if (bare := _bare_floats(value)) != value:
+                config[key] = bare
+                needed.append(key)
+        default = config.get("model_type") in THETA_10000_BY_DEFAULT
+        older = _older_rope(config) | _older_keys(config)
+        for key, value in older.items():
+            if config.get(key) is None:
+                config[key] = value
+                idle = key in DTYPE_KEYS or (default and (key, value) == ("rope_theta", 10000))
+                (harmless if idle else needed).append(key)
+    keys = list(dict.fromkeys(needed + harmless))
+    done = f"wrote {some(keys)} so that transformers 4 and 5 both read the config"
+    if needed:
+        wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in the config"
+        model.repair("config-respelled", wrong, done, keys)
+    elif set(keys) - set(DTYPE_KEYS):
+        model.note("config-respelled", done, keys)
+    _complete(model)
+
+
+def _configs(config: Config) -> list[Config]:
+    nested = (v for key, v in config.items() if key.endswith("_config") and isinstance(v, dict))
+    return [config, *(c for inner in nested if "model_type" in inner for c in _configs(inner))]
+
+
+def _bare_floats(value: Any) -> Any:
+    """transformers 5 wraps the floats that JSON lacks; both versions read them bare."""
+    match value:
+        case {"__float__": "Infinity" | "-Infinity" | "NaN" as text}:
+            return float(text)
+        case list():
+            return list(map(_bare_floats, value))
+    return value
+
+
+def _older_rope(config: Config) -> Config:
+    if not isinstance(rope := config.get(ROPE), dict):
+        return {}
+    thetas = {}
+    if all(isinstance(inner, dict) or inner is None for inner in rope.values()):
+        keys = LAYER_THETAS.get(str(config.get("model_type")))
+        if not keys or not all(rope.get(kind) for kind in keys):  # new in transformers 5
+            return {}
+        thetas = {key: rope[kind].get("rope_theta") for kind, key in keys.items()}
+        rope = {k: v for k, v in rope["full_attention"].items() if k != "rope_theta"}
+    older = thetas | {key: rope.get(key) for key in ROPE_OWN_KEYS if key not in thetas}
+    scaling = {key: value for key, value in rope.items() if key not in ROPE_OWN_KEYS}
+    if scaling.keys() - {"rope_type", "type"} or scaling.get("rope_type", "default") != "default":
+        older["rope_scaling"] = scaling
+    return {key: value for key, value in older.items() if value is not None}
+
+
+def _older_keys(config: Config) -> Config:
+    pairs = OLD_KEYS.get(str(config.get("model_type")), {}) | dict([DTYPE_KEYS])
+    return {old: config[new] for new, old in pairs.items() if config.get(new) is not None}
+
+
+def _complete(model: Model) -> None:
+    config = model.text_config
+    implied: Config = dict(IMPLIED.get(model.model_type, {}))
+    if model.model_type in BIASED_UNSAID and any("q_proj.bias" in name for name in model.weights):
+        implied["attention_bias"] = True
+    if keys := [key for key in implied if key not in config]:
+        config |= {key: implied[key] for key in keys}
+        wrong = f"the config lacks {some(keys)}, which transformers assumes and vLLM does not"
+        model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
