@@ -30,7 +30,7 @@ convert: .venv/ready
 	  $(TOOL) convert "$$source" "$(OUT)/$$name" --tp $(TP) --force $(FLAGS) || failed=1; \
 	done; [ "$$found" ] || { echo "$(SRC) holds no folder or GGUF file" >&2; exit 2; }; exit $$failed
 
-test: .venv-dev/ready $(JUDGE)
+test: .venv-dev/ready .tools/transformers4/ready $(JUDGE)
 	$(DEV)/pytest
 
 lint: .venv-dev/ready
@@ -70,6 +70,12 @@ clean:
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python $(PIP) --constraint $< torch==2.13.0
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --requirement $<
+	touch $@
+
+# What pinned engines read configs and tokenizers with.
+.tools/transformers4/ready: | .venv-dev/ready
+	$(DEV)/python $(PIP) --no-deps --upgrade --target $(@D) \
+	  transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
 	touch $@
 
 .venv-gpu/ready: setup.cfg

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,15 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from tests.support import ROOT
-from tests.support.models import distance, edit_json, edit_tensors, load, logits
+from tests.support.models import (
+    distance,
+    edit_json,
+    edit_tensors,
+    load,
+    logits,
+    save_tiny,
+    with_tokenizer,
+)
 
 COMMAND = [sys.executable, "-m", "normalize_ckpt"]
 
@@ -83,7 +92,7 @@ def test_a_destination_that_cannot_be_made_exits_4(run, base):
 
 
 def test_verify_and_diff_exit_1_on_a_finding(run, base, adapter, out):
-    assert run(base, out, "--quiet") == (0, "", "")
+    assert run(with_tokenizer(base), out, "--quiet") == (0, "", "")
     assert (run("verify", out)[0], run("diff", base, out)[0]) == (0, 0)
     code, printed, _ = run("diff", adapter, out)
     assert (code, "14 of 21 weights differ" in printed) == (1, True)
@@ -91,12 +100,32 @@ def test_verify_and_diff_exit_1_on_a_finding(run, base, adapter, out):
     assert run("verify", out, "-q")[:2] == (1, "vllm.yaml does not have the recorded SHA-256\n")
 
 
+def test_check_exits_0_1_or_5(run, base, tmp_path):
+    assert run("check", base, "--quiet")[0] == 1
+    code, printed, _ = run("check", with_tokenizer(base), "--tp", "2")
+    assert (code, "valid TP sizes: 1, 2, 4, 8" in printed) == (0, True)
+    code, printed, _ = run("--json", "check", with_tokenizer(save_tiny(tmp_path / "in", "gpt2")))
+    assert (code, json.loads(printed)["skipped"][0]["code"]) == (5, "tensors-unjudged")
+    assert run("check", tmp_path / "typo")[0] == 3
+
+
+def test_odd_paths_and_a_full_stdout_give_no_traceback(run, base, tmp_path):
+    assert run("~no-such-user/model", tmp_path / "out")[0] == 3
+    (loop := tmp_path / "loop").symlink_to("loop")
+    assert run(base, loop)[0] == 3
+    assert run(base / "config.json", tmp_path / "out")[0] == 0
+    with Path("/dev/full").open("w") as full:
+        command = [*COMMAND, "inspect", base, "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (4, 2)
+
+
 def test_names_from_files_cannot_steer_the_terminal(run, base, out):
     edit_tensors(base / "model.safetensors", lambda ts: ts | {"\x1b[2J": ts["lm_head.weight"] + 1})
     assert "\\x1b[2J" in run(base, out)[2]
 
 
-@pytest.mark.parametrize("name", ["convert", "verify", "diff"])
+@pytest.mark.parametrize("name", ["convert", "check", "inspect", "verify", "diff"])
 def test_every_flag_is_a_keyword(name):
     flags = {parameter.name for parameter in cli.commands.commands[name].params}
     keywords = inspect.signature(getattr(normalize_ckpt, name)).parameters.keys()
@@ -110,7 +139,7 @@ def test_a_terminal_gets_a_bar_in_bytes(base, out):
     assert b"B/s" in os.read(ours, 4096)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_nothing_behind(tmp_path, out, number):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text("{}")
@@ -119,9 +148,7 @@ def test_a_signal_leaves_nothing_behind(tmp_path, out, number):
     process = subprocess.Popen(
         [*COMMAND, source, out],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a background job ignores it
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job may ignore it
     )
     while process.poll() is None and not list(tmp_path.glob(".out*/model.safetensors")):
         time.sleep(0.01)

@@ -49,7 +49,7 @@ def conform_config(model: Model) -> None:
                 idle = key in DTYPE_KEYS or (default and (key, value) == ("rope_theta", 10000))
                 (harmless if idle else needed).append(key)
     keys = list(dict.fromkeys(needed + harmless))
-    done = f"wrote {some(keys)} so that transformers 4 and 5 both read the config"
+    done = f"spelled the config's {some(keys)} for transformers 4 as well as 5"
     if needed:
         wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in the config"
         model.repair("config-respelled", wrong, done, keys)

@@ -23,6 +23,8 @@ Same = Callable[[Tensor, Tensor], bool]  # whether two tensors hold the same bit
 def _declared(model: Model) -> bool | None:
     """None where the answer is the default of a config class that we do not know."""
     flags = [config[TIED] for config in (model.config, model.text_config) if TIED in config]
+    if len(set(map(bool, flags))) > 1:  # classes differ in which they obey, and savers follow them
+        return head_of(model) in (None, model.tie and model.tie.head)
     return any(flags) if flags or model.architecture in FAMILIES else None
 
 

@@ -69,7 +69,7 @@ def _respell(model: Model, settings: Config) -> None:
         keys.append("extra_special_tokens")
     if keys:
         wrong = f"transformers 4 cannot load {some(keys)} as {SETTINGS} has it"
-        done = f"wrote {some(keys)} so that transformers 4 and 5 both read the tokenizer"
+        done = f"spelled the tokenizer's {some(keys)} for transformers 4 as well as 5"
         model.repair("tokenizer-respelled", wrong, done, keys)
 
 

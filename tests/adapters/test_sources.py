@@ -20,6 +20,7 @@ from tests.support.models import (
     randomize,
     save_tiny,
     tensors_in,
+    with_tokenizer,
 )
 
 WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
@@ -148,7 +149,7 @@ def test_the_report_measures_the_change(base, adapter, out):
 
 @pytest.mark.parametrize(("weight", "better"), [(0.004, "float16"), (0.00002, "float32")])
 def test_a_change_that_bfloat16_loses(tmp_path, adapter, out, weight, better):
-    base = save_tiny(tmp_path / "in")
+    base = with_tokenizer(save_tiny(tmp_path / "in"))
     report = convert(base, out, lora=[(adapter, weight)])
     [warning] = [finding for finding in report.findings if finding.warning]
     assert f"--dtype {better}" in warning.message

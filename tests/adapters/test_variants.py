@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 from normalize_ckpt import convert
+from normalize_ckpt.mappings import vendors
 from tests.support.adapters import LINEAR, adapted, lora
 from tests.support.models import (
     TOKENS,
@@ -124,11 +125,14 @@ def test_a_merge_is_rounded_once(tmp_path, out, variant):
 
 
 @pytest.mark.parametrize("variant", ["experts", "square experts"])
-def test_a_base_with_fused_experts(tmp_path, out, variant):
+@pytest.mark.parametrize("published_fused", [False, True])
+def test_a_base_with_fused_experts(monkeypatch, tmp_path, out, variant, published_fused):
+    if published_fused:  # as Qwen3.5's are
+        monkeypatch.delitem(vendors.EXPERTS, "qwen3_moe")
     adapter, expected = prepare(tmp_path, variant)
     load(tmp_path / "base").save_pretrained(tmp_path / "fused", save_original_format=False)
     convert(adapter, out, base=tmp_path / "fused")
-    assert "model.layers.0.mlp.experts.gate_up_proj" in tensors_in(out)
+    assert ("model.layers.0.mlp.experts.gate_up_proj" in tensors_in(out)) is published_fused
     assert distance(logits(load(out)), expected) < BOUND
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from normalize_ckpt import InputError, convert
 from tests.support.models import (
     assert_same_tensors,
+    codes,
     contents,
     edit_json,
     edit_tensors,
@@ -34,10 +35,6 @@ def sharded(tmp_path):
     return tmp_path / "sharded"
 
 
-def codes(report):
-    return [finding.code for finding in report.findings]
-
-
 @pytest.mark.parametrize("kind", ["llama-tied", "gpt2", "mixtral", "gemma2", "gpt-oss"])
 def test_any_architecture_gets_the_hf_layout(tmp_path, out, kind):
     source = save_tiny(tmp_path / "in", kind)
@@ -45,7 +42,7 @@ def test_any_architecture_gets_the_hf_layout(tmp_path, out, kind):
     assert_same_tensors(tensors_in(out), tensors_in(source))
     assert torch.equal(logits(load(out)), logits(load(source)))
     assert (out / INDEX).exists()
-    assert not report.findings
+    assert not codes(report)
 
 
 def test_tensors_of_every_type_and_shape(base, out):
@@ -90,7 +87,7 @@ def test_two_sets_of_weights(base, sharded, out, refused):
     shutil.copy(base / WEIGHTS, sharded / "consolidated.safetensors")
     (sharded / "params.json").write_text("{}")
     shutil.copy(base / WEIGHTS, sharded)
-    refused(sharded, "two sets")
+    refused(sharded, "2 sets")
     (sharded / WEIGHTS).rename(sharded / "value_head.safetensors")
     assert convert(sharded, out).findings[0].subjects == ("value_head.safetensors",)
     assert not {"params.json", "consolidated.safetensors"} & contents(out).keys()
@@ -118,11 +115,11 @@ def test_wrappers_are_stripped_wherever_they_stand(base, out, refused):
 
 def test_an_unmapped_tensor(base, out, refused):
     expected = tensors_in(base)
-    extra = {f"v_head.summary.{part}": torch.ones(1) for part in ("weight", "bias")}
+    extra = {f"probe.summary.{part}": torch.ones(1) for part in ("weight", "bias")}
     save_file(expected | extra | {"model.rotary_emb.inv_freq": torch.ones(8)}, base / WEIGHTS)
-    refused(base, "v_head.summary.weight", "--drop 'v_head.*'")
+    refused(base, "probe.summary.weight", "--drop 'probe.*'")
     assert "unmapped-tensors" in codes(convert(base, out, target="hf", dry_run=True))
-    assert codes(convert(base, out, drop=["v_head.*", "typo"])) == [
+    assert codes(convert(base, out, drop=["probe.*", "typo"])) == [
         "dropped",
         "drop-unmatched",
         "idle-dropped",
@@ -247,7 +244,7 @@ def test_a_config_as_windows_saves_it(base, out):
     config = read_json(base / "config.json")
     (base / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     convert(base, out)
-    assert read_json(out / "config.json") == config
+    assert read_json(out / "config.json").items() >= config.items()
 
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 4900000000\n"

@@ -4,6 +4,7 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     folder   what to serve
     flags    engine arguments, as vllm.yaml has them
     against  a folder that vLLM's default loader must turn into the very same parameters
+    adapter  a LoRA to apply, as --enable-lora would
     tokens, logits   a prompt, and the file to save its logits to
 """
 
@@ -26,6 +27,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.oracle.host_cuda import pretend_cuda
+from tests.oracle.lora import apply_adapter
 from tests.oracle.one_rank import build, compare, logits_of
 
 TIMEOUT_SECONDS = 300
@@ -63,6 +65,8 @@ def run_rank(job, configs, rank, scratch):
         model = build(config)
         for reference in configs[1:]:
             compare(model, build(reference))
+        if job.get("adapter"):
+            apply_adapter(model, config, job["adapter"])
         if job.get("tokens"):
             logits = logits_of(model, config, torch.tensor(job["tokens"]))
             if rank == 0:

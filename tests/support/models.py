@@ -1,10 +1,13 @@
 """Tiny random models, saved and run by transformers, and ways to look at a folder."""
 
 import json
+import shutil
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from tests.support import ROOT
 
 TOKENS = [1, 17, 5, 99, 250, 3, 42, 7, 8, 200]
 SIZES = {
@@ -115,3 +118,15 @@ def edit_json(file, **changes):
 def contents(folder):
     files = (file for file in folder.rglob("*") if file.is_file() and file.name[0] != ".")
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def with_tokenizer(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(ROOT / "samples" / "models" / "tiny-llama" / name, folder)
+    return folder
+
+
+def codes(report):
+    """Less those that every tiny model gets, being saved by transformers 5 with no tokenizer."""
+    usual = ("config-respelled", "tokenizer-missing")
+    return [finding.code for finding in report.findings if finding.code not in usual]

@@ -1,0 +1,40 @@
+"""Tiny vision-language models."""
+
+import torch
+import transformers
+
+from tests.support.models import SIZES, randomize, with_tokenizer
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 14}
+CLIP = TOWER | {"num_attention_heads": 2, "num_hidden_layers": 2, "image_size": 28}
+QWEN = TOWER | {"num_heads": 2, "depth": 2, "out_hidden_size": 128}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+VLMS = {
+    "llava": ({"model_type": "llama"}, CLIP | {"model_type": "clip_vision_model"}),
+    "gemma3": ({"head_dim": 16}, CLIP),
+    "qwen2_5_vl": ({"rope_parameters": MROPE}, QWEN),
+    "qwen3_vl_moe": (
+        EXPERTS | {"rope_parameters": MROPE},
+        QWEN | {"deepstack_visual_indexes": [0]},
+    ),
+    "glm4v": (
+        {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+        QWEN,
+    ),
+}
+
+
+def tiny_vlm(kind):
+    torch.manual_seed(0)
+    text, vision = VLMS[kind]
+    config = transformers.AutoConfig.for_model(kind, text_config=SIZES | text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomize(model.named_parameters())
+    return model.eval()
+
+
+def save_vlm(model, folder, **saving):
+    model.save_pretrained(folder, **saving)
+    (folder / "preprocessor_config.json").write_text("{}")
+    return with_tokenizer(folder)
