@@ -28,8 +28,11 @@ THETA_10000_BY_DEFAULT = (
 )
 # By model type: the key of transformers 5, and that of 4.
 OLD_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
-# What transformers takes for granted and vLLM does not, by the type of the config that needs it.
-IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+# What transformers takes for granted and vLLM does not, by model type.
+IMPLIED: dict[str, Config] = {
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "qwen3_vl_moe": {"norm_topk_prob": True},
+}
 BIASED_UNSAID = ("glm4v", "glm4v_text")
 
 

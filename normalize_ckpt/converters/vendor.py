@@ -121,12 +121,12 @@ def _split_experts(model: Model) -> None:
         raise InputError(message, "leave one form out with --drop", "names-collide", twice)
     model.weights |= split
     block = f".{vendor.block}."
-    rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
+    moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
     wrong = f"the experts are fused, as in {fused[0]}"
     done = (
         f"split {count(len(fused), 'stack')} of experts into {len(split):,} weights, as published"
     )
-    model.repair("experts-split", wrong, done, fused)
+    model.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
 def _turn_experts(model: Model) -> None:

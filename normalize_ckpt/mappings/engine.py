@@ -22,6 +22,8 @@ OVERLOOKED = {
 OVERLOOKED_BY_TRANSFORMERS = {
     *OVERLOOKED,
     "stray-weights",
+    "experts-renamed",
+    "experts-turned",
     "config-completed",
     "vision-level-added",
 }

@@ -11,7 +11,7 @@ WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
 
 @pytest.fixture
 def repaired():
-    """Sees `check` name exactly these problems, runs the command that it gives, and checks again."""
+    """Sees `check` name just these problems, runs the command that it gives, and checks again."""
 
     def repair(source, *codes, **options):
         findings = check(source, **options).findings
@@ -23,7 +23,8 @@ def repaired():
         kept = {
             key: value for key, value in options.items() if key != "base" or "--no-merge" in words
         }
-        assert not (again := check(out, **kept)).findings
+        again = check(out, **kept)
+        assert not again.findings
         return again.source
 
     return repair

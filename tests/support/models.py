@@ -40,6 +40,15 @@ KINDS = {
     "qwen3-tied": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "gpt2": ("gpt2", {}),
     "gemma2": ("gemma2", {"head_dim": 16}),
+    "gemma3": (
+        "gemma3_text",
+        {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "phi": ("phi", {}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        EXPERTS | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 48}),
     "qwen3-moe-square": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 64}),
