@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import lcm, prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Piece, Shape, View, dense
@@ -112,12 +112,25 @@ class Delta(NamedTuple):
     by_column: bool = False
 
 
+class Elementwise(NamedTuple):
+    """A function of each value alone."""
+
+    operation: Literal["add", "multiply", "log of negative"]
+    operand: float = 0.0
+
+
 @dataclass(frozen=True)
 class Computed(Dense):
-    """A recipe: decode `source` to float32, add `deltas` in order, round once to `dtype`."""
+    """A recipe: decode `source` to float32, apply `maps`, add `deltas`, round once to `dtype`."""
 
     source: "Tensor | Packed"
     deltas: tuple[Delta, ...] = ()
+    maps: tuple[Elementwise, ...] = ()
+
+    @cached_property
+    def decoded(self) -> "Computed":
+        """The first step alone."""
+        return Computed(DType.F32, self.shape, self.source)
 
     @property
     def columns(self) -> int:
@@ -155,9 +168,17 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
         pieces = tuple((sources[id(source)], piece) for source, piece in tensor.pieces)
         return Gathered(dtype, tensor.shape, pieces)
     result = replace(recipe(tensor), dtype=dtype)
-    if result.deltas or isinstance(result.source, Packed) or result.source.dtype is not dtype:
+    if result.deltas or result.maps or isinstance(result.source, Packed):
         return result
-    return result.source
+    return result.source if result.source.dtype is dtype else result
+
+
+def mapped(tensor: Tensor, function: Elementwise | None) -> Tensor:
+    if not function:
+        return tensor
+    before = recipe(tensor)
+    assert not before.deltas
+    return replace(before, maps=(*before.maps, function))
 
 
 def with_delta(tensor: Tensor, delta: Delta) -> Computed:

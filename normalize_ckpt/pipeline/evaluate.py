@@ -30,6 +30,12 @@ from normalize_ckpt.tensors import (
 )
 
 PANEL_BYTES = 8 << 20  # transposed storage takes one read per line, so lines are read ahead
+ELEMENTWISE: dict[str, Callable[[Floats, float], object]] = {
+    "add": lambda values, operand: np.add(values, operand, out=values),
+    "multiply": lambda values, operand: np.multiply(values, operand, out=values),
+    # In float64, where the last bit that differs between processors is rounded away.
+    "log of negative": lambda values, _: np.log(-values, out=values, dtype=np.float64),
+}
 
 
 class NotFiniteError(ArithmeticError):
@@ -186,6 +192,8 @@ class Evaluator:
         if deltas and deltas[0].by_column:
             codec, parts = plain(DType.F32), [self._with_column_lengths(tensor, start, stop)]
             deltas = deltas[1:]
+        elif tensor.maps:
+            codec, parts = plain(DType.F32), [self._mapped(tensor, start, stop)]
         else:
             if not isinstance(source, Packed):
                 source = Packed(plain(source.dtype), (Component(source, 1, 1),))
@@ -194,6 +202,14 @@ class Evaluator:
         rows = start // columns, stop // columns
         updates = [self._update(i, delta, *rows) for i, delta in enumerate(deltas)]
         return with_formula(Band(codec, parts, stop - start, columns, tensor.dtype, updates))
+
+    def _mapped(self, tensor: Computed, start: int, stop: int) -> Bytes:
+        out = self._device.staging("part 0", (stop - start) * 4)
+        values = self._operands.fill(tensor.decoded, start, out).view(np.float32)
+        with np.errstate(all="ignore"):
+            for operation, operand in tensor.maps:
+                ELEMENTWISE[operation](values, operand)
+        return out
 
     def _part(self, index: int, component: Component, start: int, stop: int) -> Bytes:
         tensor, values, items, by_column = component

@@ -2,70 +2,31 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.mappings.gguf_config import USE_BASE
+from normalize_ckpt.mappings.gguf.draft import USE_BASE
+from normalize_ckpt.mappings.gguf.split_rules import SPLIT_RULES, byte_level
 from normalize_ckpt.model import Config
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 SPACE = "\u2581"  # how SentencePiece writes one
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
-
-def _byte_level(use_regex: bool) -> Config:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
-
-
-def _by_pattern(pattern: str) -> list[Config]:
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return [split | {"invert": False}, _byte_level(False)]
-
-
-def _llama3_pattern(digits: str) -> list[Config]:
-    return _by_pattern(
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}" + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )  # fmt: skip
-
-
-class SplitRule(NamedTuple):
-    """With `whole_words`, a word in the vocabulary is one token whatever the merges say."""
-
-    steps: list[Config]
-    whole_words: bool = False
-    bos: bool = False
-
-
-UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-SPLIT_RULES = {
-    name: rule
-    for names, rule in {
-        "gpt-2 phi-2 mpt olmo": SplitRule([_byte_level(True)]),
-        "smollm refact starcoder command-r": SplitRule(
-            [{"type": "Digits", "individual_digits": True}, _byte_level(True)]
-        ),
-        "llama-bpe llama3 llama-v3": SplitRule(_llama3_pattern("{1,3}"), True, True),
-        "dbrx smaug-bpe": SplitRule(_llama3_pattern("{1,3}")),
-        "qwen2 deepseek-r1-qwen stablelm2": SplitRule(_llama3_pattern("")),
-        "tekken": SplitRule(_by_pattern(TEKKEN), True, True),
-    }.items()
-    for name in names.split()
-}
+# GGUF has room for three ids that end a text. llama.cpp also stops at these names.
+ENDINGS = (
+    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>",
+    "<|endoftext|>", "<|end_of_text|>", "<EOT>", "[EOT]",
+)  # fmt: skip
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
+    """`assumed` gathers a clause for each thing that was chosen because GGUF cannot tell."""
+
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
         self._path, prefix = path, "tokenizer.ggml."
+        self.assumed: dict[str, str] = {}
         self._keys = {
             k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)
         }
@@ -76,6 +37,9 @@ class Vocabulary:
             size -= 1  # the converter made these up to fill the embedding
         self.tokens, self._kinds = tokens[:size], kinds[:size]
         self._model = self._keys.get("model")
+        # Only its name tells Phi-3, which treats spaces in its own way. So too in llama.cpp.
+        name = str(metadata.get("general.name")).lower()
+        self._phi3 = self._model == "llama" and ("phi-3" in name or "phi3" in name)
         if self._model == "llama":  # the converter gave added tokens real spaces
             pairs = zip(self.tokens, self._kinds, strict=True)
             self.tokens = [t.replace(" ", SPACE) if k == USER_DEFINED else t for t, k in pairs]
@@ -103,13 +67,19 @@ class Vocabulary:
         return {key: number for key, number in ids.items() if number is not None}
 
     def stop_ids(self) -> list[int]:
-        ids = dict.fromkeys(map(self.id_of, ("eos", "eot", "eom")))
-        return [number for number in ids if number is not None]
+        stated = [n for n in map(self.id_of, ("eos", "eot", "eom")) if n is not None]
+        ids = (self._ids.get(name) for name in ENDINGS)
+        named = {self.tokens[n]: n for n in ids if n is not None and self._kinds[n] != NORMAL}
+        if "<|return|>" in named:  # gpt-oss goes on after the end of a message
+            named.pop("<|end|>", None)
+        if more := [name for name, number in named.items() if number not in stated]:
+            self.assumed["eos_token_id"] = f"generation also stops at {', '.join(more)}"
+        return list(dict.fromkeys([*stated, *named.values()]))
 
     def settings(self) -> Config:
         """tokenizer_config.json, under the one class that obeys tokenizer.json in every version."""
         ids = {f"{name}_token": self.id_of(role) for name, role in ROLES.items()}
-        named = {key: self.tokens[number] for key, number in ids.items() if number is not None}
+        named = {key: None if n is None else self.tokens[n] for key, n in ids.items()}
         general = {"tokenizer_class": "PreTrainedTokenizerFast"}
         inputs = {"model_input_names": ["input_ids", "attention_mask"]}
         return general | inputs | named | {"clean_up_tokenization_spaces": False}
@@ -121,17 +91,25 @@ class Vocabulary:
             message = f"{self._path}: the tokenizer model {self._model} is not supported"
             raise InputError(message, USE_BASE)
         content, bos = builders[self._model]()
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added = [
-            {"id": i, "content": self.tokens[i], "special": kind != USER_DEFINED} | flags
-            for i, kind in enumerate(self._kinds)
+        added = {"added_tokens": self._added_tokens(), "post_processor": self._ends(bos)}
+        return {"version": "1.0"} | added | content
+
+    def _added_tokens(self) -> list[Config]:
+        marked = self._model == "llama" and not self._phi3
+        return [
+            {
+                "id": i,
+                "content": token,
+                "special": kind != USER_DEFINED,
+                "single_word": False,
+                "lstrip": False,
+                "rstrip": self._phi3 and token not in PHI3_UNSTRIPPED,
+                # Gemma's runs of spaces are matched once the text has SentencePiece's marks.
+                "normalized": marked and kind == USER_DEFINED and SPACE in token,
+            }
+            for i, (token, kind) in enumerate(zip(self.tokens, self._kinds, strict=True))
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
-        return {
-            "version": "1.0",
-            "added_tokens": added,
-            "post_processor": self._ends(bos),
-        } | content
 
     def _sentencepiece(self) -> tuple[Config, bool]:
         """A piece is merged from any two halves that are pieces, the best score first."""
@@ -146,7 +124,6 @@ class Vocabulary:
             if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids
         ]
         prefix, unknown = self._keys.get("add_space_prefix", True), self.id_of("unknown")
-        spaces = {"type": "Metaspace", "replacement": SPACE, "split": False}
         decoders: list[Config] = [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
             {"type": "ByteFallback"},
@@ -155,11 +132,24 @@ class Vocabulary:
         ]
         model = {"type": "BPE", "fuse_unk": True, "byte_fallback": True}
         fallback = {"unk_token": None if unknown is None else self.tokens[unknown]}
-        return {
-            "pre_tokenizer": spaces | {"prepend_scheme": "first" if prefix else "never"},
+        return self._spaces(bool(prefix)) | {
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": model | fallback | {"vocab": ids, "merges": merges},
         }, True
+
+    def _spaces(self, prefix: bool) -> Config:
+        marks = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+        if self._phi3:
+            self.assumed["rstrip"] = "added tokens swallow the whitespace after them, as in Phi-3"
+        if not prefix:
+            return {"normalizer": marks}
+        if self._phi3:
+            self.assumed["prepend_scheme"] = "a space goes before the text between added tokens"
+            steps = [{"type": "Prepend", "prepend": SPACE}, marks]
+            return {"normalizer": {"type": "Sequence", "normalizers": steps}}
+        self.assumed["prepend_scheme"] = "a space goes before a text that starts with none"
+        first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first"}
+        return {"normalizer": marks, "pre_tokenizer": first | {"split": False}}
 
     def _byte_pairs(self) -> tuple[Config, bool]:
         if not (rule := SPLIT_RULES.get(name := str(self._keys.get("pre", "default")))):
@@ -168,9 +158,12 @@ class Vocabulary:
             )
             raise InputError(message, USE_BASE)
         model = {"type": "BPE", "ignore_merges": rule.whole_words}
+        if rule.nfc:
+            self.assumed["normalizer"] = "text is normalized to NFC, as in Qwen"
         return {
+            "normalizer": {"type": "NFC"} if rule.nfc else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": rule.steps},
-            "decoder": _byte_level(True),
+            "decoder": byte_level(True),
             "model": model | {"vocab": self._ids, "merges": self._list("merges", str)},
         }, rule.bos
 
@@ -207,3 +200,20 @@ def chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
         for key, text in metadata.items()
         if (key == prefix or key.startswith(f"{prefix}.")) and isinstance(text, str)
     }
+
+
+def differing_tokens(metadata: Mapping[str, Any], other: Config) -> tuple[list[str], list[str]]:
+    """The file's ordinary tokens, and its added ones, whose ids differ in this tokenizer.json."""
+    tokens, kinds = (metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+    model, extra = other.get("model"), other.get("added_tokens") or []
+    ids = model.get("vocab") if isinstance(model, dict) else None
+    if not (isinstance(tokens, list) and isinstance(ids, dict) and isinstance(extra, list)):
+        return [], []
+    ids = ids | {str(t.get("content")): t.get("id") for t in extra if isinstance(t, dict)}
+    ordinary: list[str] = []
+    added: list[str] = []
+    kinds = kinds if isinstance(kinds, list) else [NORMAL] * len(tokens)
+    for i, (token, kind) in enumerate(zip(map(str, tokens), kinds, strict=False)):
+        if kind != UNUSED and ids.get(token) != i != ids.get(token.replace(" ", SPACE)):
+            (ordinary if kind in (NORMAL, BYTE) else added).append(f"{token!r} as id {i}")
+    return ordinary, added

@@ -1,0 +1,54 @@
+"""Which GGUF files are models."""
+
+from pathlib import Path
+
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.gguf import Gguf, parts_of, read_gguf
+from normalize_ckpt.mappings.gguf.dialects import dialects_of
+from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+GIVE_WEIGHTS = "give the file that has the model's weights"
+VISION = (
+    "is an mmproj, which holds only a model's vision side",
+    f"{GIVE_WEIGHTS}, or {USE_ORIGINAL}",
+)
+# By `general.type`, or by `general.architecture` in older files.
+NOT_MODELS = {
+    "adapter": ("is an adapter", "give its base model as the source, and this file to --lora"),
+    "mmproj": VISION,
+    "clip": VISION,
+    "imatrix": ("is an importance matrix", GIVE_WEIGHTS),
+    "controlvector": ("is a control vector", GIVE_WEIGHTS),
+}
+
+
+def _other_purpose(gguf: Gguf) -> tuple[str, str] | None:
+    kinds = (str(gguf.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
+    vocabulary = None if gguf.tensors else ("holds only a vocabulary", GIVE_WEIGHTS)
+    return next(filter(None, map(NOT_MODELS.get, kinds)), vocabulary)
+
+
+def require_model(gguf: Gguf) -> None:
+    if problem := _other_purpose(gguf):
+        raise InputError(f"{gguf.path} {problem[0]}", problem[1])
+    dialects_of(gguf.path, gguf.metadata)
+    if EMBEDDING not in gguf.tensors:
+        raise InputError(f"{gguf.path} lacks {EMBEDDING}", GIVE_WEIGHTS)
+
+
+def models_in(folder: Path) -> list[Path]:
+    """The first part of each model, going by content. Large ones often have a subfolder each.
+
+    Where there is no model, the other files are returned, so that reading says what they are.
+    """
+    files = [*folder.glob("[!.]*.gguf"), *folder.glob("[!.]*/[!.]*.gguf")]
+    found = sorted({parts_of(file)[0] for file in files})
+    return [file for file in found if len(found) == 1 or _may_be_model(file)] or found[:1]
+
+
+def _may_be_model(path: Path) -> bool:
+    try:
+        return not _other_purpose(read_gguf(path))
+    except InputError:  # it may be the one that was meant, so it must not be passed over
+        return True

@@ -1,0 +1,70 @@
+"""The tokenizer files of a GGUF model: rebuilt from it, or the base's held against it."""
+
+import json
+import re
+from pathlib import Path
+
+from normalize_ckpt.converters.gguf.base import RIGHT_BASE
+from normalize_ckpt.converters.gguf.files import EMBEDDING
+from normalize_ckpt.converters.side_files import NAMED_TEMPLATES, SETTINGS, TEMPLATE, VOCABULARIES
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.formats.gguf import Gguf
+from normalize_ckpt.formats.jsonfile import json_bytes, read_object
+from normalize_ckpt.mappings.gguf.draft import USE_BASE
+from normalize_ckpt.mappings.gguf.tokenizer import Vocabulary, chat_templates, differing_tokens
+from normalize_ckpt.model import Model
+
+DESCRIPTION = "tokenizer.json"
+
+
+def add_tokenizer(model: Model, gguf: Gguf) -> None:
+    if not VOCABULARIES & model.files.keys():
+        _rebuild(model, gguf)
+    elif isinstance(file := model.files.get(DESCRIPTION), Path):
+        _compare(model, gguf, file)
+
+
+def _rebuild(model: Model, gguf: Gguf) -> None:
+    from tokenizers import Tokenizer
+
+    vocabulary = Vocabulary(gguf.path, gguf.metadata)
+    if (size := len(vocabulary.tokens)) > (rows := gguf.tensors[EMBEDDING].shape[0]):
+        raise InputError(
+            f"{gguf.path} has {size} tokens, but {EMBEDDING} has {rows} rows", USE_BASE
+        )
+    text = json.dumps(vocabulary.tokenizer(), ensure_ascii=False)
+    try:
+        Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"{gguf.path}: its tokenizer is invalid: {error}", USE_BASE) from error
+    ids = vocabulary.token_ids()
+    model.config |= {key: number for key, number in ids.items() if model.config.get(key) is None}
+    stops = {"eos_token_id": ends} if len(ends := vocabulary.stop_ids()) > 1 else {}
+    files = {
+        DESCRIPTION: text.encode(),
+        SETTINGS: json_bytes(vocabulary.settings()),
+        "generation_config.json": json_bytes(ids | stops),
+    }
+    for name, template in chat_templates(gguf.metadata).items():
+        safe = re.sub(r"\W", "_", name)
+        file = TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}{safe}.jinja"
+        files[file] = template.encode()
+    model.files = {**files, **model.files}
+    message = f"rebuilt the tokenizer ({count(size, 'token')})"
+    model.note("tokenizer-rebuilt", message, sorted(files))
+    if assumed := vocabulary.assumed:
+        message = f"GGUF does not record it, so assumed that {'; that '.join(assumed.values())}"
+        model.note("tokenizer-assumed", message, assumed)
+
+
+def _compare(model: Model, gguf: Gguf, file: Path) -> None:
+    """Fine-tunes rename reserved tokens. Another ordinary token means another tokenizer."""
+    ordinary, added = differing_tokens(gguf.metadata, read_object(file))
+    if ordinary:
+        raise InputError(f"{file} contradicts {gguf.path}: it lacks {some(ordinary)}", RIGHT_BASE)
+    if added:
+        message = (
+            f"the base's tokenizer lacks the file's {some(added)}; if they matter, {RIGHT_BASE}"
+        )
+        model.warn("tokenizer-differs", message, added)

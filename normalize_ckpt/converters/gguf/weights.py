@@ -1,0 +1,133 @@
+"""Gives each row of an architecture's table its GGUF tensors, and leaves none over."""
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+
+from normalize_ckpt.converters.gguf.blocks import floats_of, slab, values_of
+from normalize_ckpt.converters.gguf.files import HEAD
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.formats.gguf import Blocks
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.mappings.gguf.dialects import Dialect
+from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
+from normalize_ckpt.mappings.gguf.storage import Part, Storage, module_of
+from normalize_ckpt.mappings.names import KEEP_FLOAT32
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Elementwise, Gathered, Tensor, cast, mapped
+
+# The tables name each expert as the earliest files did. Later ones stack them, or gate on up.
+EXPERT = re.compile(r"(blk\.\d+\.ffn)_(gate|up|down)\.(\d+)\.weight")
+HALVES = ("gate", "up")
+
+
+class Weights:
+    def __init__(
+        self, model: Model, tensors: Mapping[str, Blocks], dialect: Dialect, table: Architecture
+    ) -> None:
+        self._model, self._tensors, self._dialect, self._table = model, tensors, dialect, table
+        self._left = dict.fromkeys(tensors)
+        self._factors: dict[str, list[float]] = {}
+
+    def add(self, dtype: DType, extra_layers: int) -> None:
+        model, zeros = self._model, []
+        for row in self._table.rows():
+            absent = row.gguf not in self._tensors
+            if absent and row.name.endswith(".bias") and self._dialect.optional_biases:
+                model.weights[row.name] = Gathered(dtype, row.shape)  # configs switch whole groups
+                zeros.append(row.name)
+            elif not (absent and row.gguf == HEAD):
+                model.weights[row.name] = self._weight(row, dtype)
+        if zeros:
+            model.note("biases-added", f"added zeros for {some(zeros)}", zeros)
+        extra = tuple(f"blk.{self._table.layers + i}." for i in range(extra_layers))
+        if names := self._take_out([name for name in self._left if name.startswith(extra)]):
+            layers = count(extra_layers, "layer")
+            model.note("mtp-dropped", f"dropped {layers} for speculative decoding", names)
+        if names := self._take_out([name for name in self._left if name.endswith(".input_scale")]):
+            model.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
+        if self._left:
+            message = f"{model.path}: {model.architecture} has no place for {some(self._left)}"
+            raise InputError(message, USE_ORIGINAL)
+
+    def _take_out(self, names: list[str]) -> list[str]:
+        for name in names:
+            del self._left[name]
+        return names
+
+    def _weight(self, row: Row, dtype: DType) -> Tensor:
+        storage = self._dialect.stored.get(module_of(row.gguf), Storage())
+        parts = storage.parts(row, self._table)
+        if row.gguf in self._tensors and all(part.name != row.gguf for part in parts):
+            parts = [Part(row.gguf, row.shape)]  # from before the converter took it apart
+        if KEEP_FLOAT32.search(row.name) and not self._was_bfloat16(row, storage, dtype):
+            dtype = DType.F32
+        if len(parts) == 1 and parts[0].shape == row.shape:
+            return cast(mapped(self._values(row, parts[0]), storage.undo), dtype)
+        pieces = []
+        for part in parts:
+            values = cast(mapped(self._values(row, part._replace(pieces=())), storage.undo), dtype)
+            pieces += [(values, piece) for piece in part.pieces]
+        return Gathered(dtype, row.shape, tuple(pieces))
+
+    def _values(self, row: Row, part: Part) -> Tensor:
+        name, shape, index, expert = self._locate(part)
+        if not (blocks := self._tensors.get(name)):
+            message = f"{self._model.path} lacks {row.name}, which GGUF calls {name}"
+            raise InputError(message, f"check that the file is whole, or {USE_ORIGINAL}")
+        if _squeezed(blocks.shape) != _squeezed(shape):
+            raise InputError(
+                f"{self._model.path}: {name} is {list(blocks.shape)}, "
+                f"but the metadata calls for {list(shape)} to make {row.name}",
+                USE_ORIGINAL,
+            )
+        self._left.pop(name, None)
+        values = values_of(slab(blocks, part.shape, index), part.pieces)
+        return mapped(values, self._factor(name, expert, math.prod(shape[: -len(part.shape)])))
+
+    def _locate(self, part: Part) -> tuple[str, Shape, int, int]:
+        """The tensor that holds a part, its due shape, the part's index in it, and its expert."""
+        if part.name in self._tensors or not (match := EXPERT.fullmatch(part.name)):
+            return part.name, part.shape, 0, 0
+        block, side, expert = match[1], match[2], int(match[3])
+        experts, (rows, columns) = self._table.size("experts"), part.shape
+        if side in HALVES and (fused := f"{block}_gate_up_exps.weight") in self._tensors:
+            return fused, (experts, 2 * rows, columns), 2 * expert + HALVES.index(side), expert
+        return f"{block}_{side}_exps.weight", (experts, rows, columns), expert, expert
+
+    def _factor(self, name: str, expert: int, experts: int) -> Elementwise | None:
+        """NVFP4 keeps one more factor for each matrix in a tensor beside it."""
+        scale = name.removesuffix(".weight") + ".scale"
+        if scale not in self._tensors or self._tensors[scale].shape != (experts,):
+            return None
+        if scale not in self._factors:
+            self._factors[scale] = floats_of(scale, self._tensors[scale])
+            del self._left[scale]
+        return Elementwise("multiply", self._factors[scale][expert])
+
+    def _was_bfloat16(self, row: Row, storage: Storage, dtype: DType) -> bool:
+        """GGUF has every vector in float32. Only its values tell if the original had too."""
+        blocks = self._tensors.get(row.gguf)
+        if dtype is not DType.BF16 or not blocks or blocks.kind.name != "F32":
+            return False
+        values = floats_of(row.gguf, blocks)
+        if not storage.undo:
+            return all(struct.pack("<f", value)[:2] == bytes(2) for value in values)
+        if not all(-math.inf < value < 0 for value in values):
+            message = f"{self._model.path}: {row.gguf} has values that are not below 0"
+            raise InputError(message, USE_ORIGINAL)
+        return all(_is_near_bfloat16(math.log(-value)) for value in values)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _is_near_bfloat16(value: float) -> bool:
+    """Within what a logarithm makes of the rounding of its float32 argument."""
+    fraction, exponent = math.frexp(value)
+    return abs(math.ldexp(round(fraction * 256) / 256, exponent) - value) < 3e-7

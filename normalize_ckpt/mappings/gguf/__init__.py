@@ -1,0 +1,1 @@
+"""What llama.cpp calls things, and what its converter does to them."""

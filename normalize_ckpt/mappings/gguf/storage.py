@@ -1,0 +1,101 @@
+"""What llama.cpp's converter did to a weight, as the pieces that undo it."""
+
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+from normalize_ckpt.layout import Piece, Shape, View, dense
+from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.tensors import Elementwise
+
+
+class Part(NamedTuple):
+    """A GGUF tensor, the shape it must have, and its place in a weight. No pieces: as it is."""
+
+    name: str
+    shape: Shape
+    pieces: tuple[Piece, ...] = ()
+
+
+Arrangement = Callable[[Row, Architecture], list[Part]]
+
+
+def as_it_is(row: Row, _: Architecture) -> list[Part]:
+    return [Part(row.gguf, row.shape)]
+
+
+class Storage(NamedTuple):
+    """Where a weight's values lie, and the map that restores each of them."""
+
+    parts: Arrangement = as_it_is
+    undo: Elementwise | None = None
+
+
+def module_of(name: str) -> str:
+    """`attn_q` for `blk.0.attn_q.bias`."""
+    words = name.split(".")
+    return words[2] if words[0] == "blk" and len(words) > 2 else words[0]
+
+
+def _swapped(shape: Shape, axis: int, start: int, sizes: Shape) -> tuple[Piece, ...]:
+    """From `start` on, `axis` is stored as (outer, a, b, inner), and a and b change places."""
+    lines, unit = prod(shape[:axis]), prod(shape[axis + 1 :])
+    outer, a, b, inner = *sizes[:3], sizes[3] * unit
+    line, start = shape[axis] * unit, start * unit
+    stored = View(start, (line, a * b * inner, inner, b * inner, 1))
+    wanted = View(start, (line, *dense((outer, b, a, inner))))
+    before = [Piece((lines, start), View(0, (line, 1)), View(0, (line, 1)))] if start else []
+    return *before, Piece((lines, outer, b, a, inner), stored, wanted)
+
+
+def halves_apart(shape: Shape, heads: int) -> tuple[Piece, ...]:
+    """For its rotary embedding, llama.cpp interleaves the two halves of each head's rows."""
+    return _swapped(shape, 0, 0, (heads, shape[0] // heads // 2, 2, 1))
+
+
+def rotary(row: Row, table: Architecture) -> list[Part]:
+    return [Part(row.gguf, row.shape, halves_apart(row.shape, table.axes[row.axes[0]].units))]
+
+
+def tiled(row: Row, table: Architecture) -> list[Part]:
+    """Value heads take the key heads in turn, where transformers groups them by key head."""
+    axis = next(i for i, name in enumerate(row.axes) if name.endswith(("values", "value_heads")))
+    values, groups = table.axes[row.axes[axis].split("+")[-1]], table.axes["keys"].units
+    sizes = 1, values.units // groups, groups, values.width
+    return [
+        Part(row.gguf, row.shape, _swapped(row.shape, axis, row.shape[axis] - values.size, sizes))
+    ]
+
+
+def _placed(name: str, shape: Shape, offset: int, strides: Shape) -> Part:
+    return Part(name, shape, (Piece(shape, View(0, dense(shape)), View(offset, strides)),))
+
+
+def _flipped(sizes: Shape) -> Shape:
+    return *sizes[:-2], sizes[-1], sizes[-2]
+
+
+def inputs_first(row: Row, table: Architecture) -> list[Part]:
+    """GGUF has every matrix as [outputs, inputs]."""
+    if row.gguf.endswith(".bias"):
+        return as_it_is(row, table)
+    return [_placed(row.gguf, _flipped(row.shape), 0, _flipped(dense(row.shape)))]
+
+
+def gate_and_up(row: Row, _: Architecture) -> list[Part]:
+    """The outputs of gate and up alternate along the last axis."""
+    shape, strides = (*row.shape[:-1], row.shape[-1] // 2), (*dense(row.shape)[:-1], 2)
+    if not row.gguf.endswith(".bias"):
+        shape, strides = _flipped(shape), _flipped(strides)
+    names = row.gguf, row.gguf.replace("ffn_gate", "ffn_up")
+    return [_placed(name, shape, offset, strides) for offset, name in enumerate(names)]
+
+
+def keys_and_values(row: Row, table: Architecture) -> list[Part]:
+    """Each head's key rows, then its value rows. GGUF keeps them apart, and the keys transposed."""
+    (heads, key, _), value, rank = table.axes["nope"], table.axes["v"].width, row.shape[1]
+    head = (key + value) * rank
+    return [
+        _placed(row.gguf.replace("kv_b", "k_b"), (heads, rank, key), 0, (head, 1, rank)),
+        _placed(row.gguf.replace("kv_b", "v_b"), (heads, value, rank), key * rank, (head, rank, 1)),
+    ]
