@@ -19,6 +19,7 @@ SMALL = {
     "tokenizer.ggml.scores": [0.0] * 8,
     "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 1, 1, 3],
 }
+YARN = {"rope_type": "yarn", "factor": 4, "beta_fast": 32, "beta_slow": 1}
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,11 @@ def test_an_unquantized_file_keeps_its_type(small, tmp_path, out, dtype):
         ({"scaling.type": "none", "scaling.factor": 4.0}, {"rope_type": "default"}),
         (
             {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 512},
-            {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512},
+            YARN | {"original_max_position_embeddings": 512},
+        ),
+        (
+            {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.yarn_attn_factor": 1.25},
+            YARN | {"original_max_position_embeddings": 2048, "attention_factor": 1.25},
         ),
     ],
 )
@@ -141,10 +146,19 @@ def test_biases_that_the_config_cannot_leave_out_are_zero(small, tmp_path, out):
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"}, {}, "--base"),
         ({"tokenizer.ggml.tokens": ["a"] * 8}, {}, "'a' twice"),
         ({"general.type": "mmproj"}, {}, "vision"),
+        ({"general.architecture": "clip"}, {}, "mmproj"),
+        ({"general.architecture": "mamba"}, {}, "architecture mamba is not supported"),
+        ({"llama.block_count": 2**31 - 1}, {}, "llama.block_count"),
+        ({"llama.attention.head_count_kv": [2, 4]}, {}, "head_count_kv is [2, 4]"),
+        ({}, {"token_embd.weight": np.ones((4, 256), np.float32)}, "8 tokens"),
         ({}, {"rope_freqs.weight": np.arange(1, 33, dtype=np.float32)}, "rope_freqs"),
         ({}, {"blk.0.attn_gate.weight": np.ones(4, np.float32)}, "blk.0.attn_gate.weight"),
         ({}, {"blk.1.ffn_up.weight": None}, "lacks model.layers.1.mlp.up_proj.weight"),
-        ({}, {"blk.0.attn_q.weight": np.ones((3, 256), np.float32)}, "q_proj.weight is"),
+        (
+            {},
+            {"blk.0.attn_q.weight": np.ones((3, 256), np.float32)},
+            "blk.0.attn_q.weight is [3, 256]",
+        ),
         ({}, {"output_norm.weight": np.ones(256, np.int32)}, "ggml type 26"),
     ],
 )
