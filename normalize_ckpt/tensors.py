@@ -60,9 +60,13 @@ class Supplied(Dense):
 
 @dataclass(frozen=True)
 class Gathered(Dense):
-    """Put together from pieces of others of its dtype. What no piece covers is zero."""
+    """Put together from pieces of others of its dtype. What no piece covers is zero.
+
+    Any range can be read, but most cheaply between multiples of `granule`.
+    """
 
     pieces: tuple[tuple["Tensor", Piece], ...] = ()
+    granule: int = 1
 
     @cached_property
     def _spans(self) -> list[tuple[int, int]]:
@@ -166,7 +170,7 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     if isinstance(tensor, Gathered) and any(recipes(tensor)):
         sources = {id(source): cast(source, dtype) for source, _ in tensor.pieces}
         pieces = tuple((sources[id(source)], piece) for source, piece in tensor.pieces)
-        return Gathered(dtype, tensor.shape, pieces)
+        return replace(tensor, dtype=dtype, pieces=pieces)
     result = replace(recipe(tensor), dtype=dtype)
     if result.deltas or result.maps or isinstance(result.source, Packed):
         return result

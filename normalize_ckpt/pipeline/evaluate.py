@@ -118,7 +118,7 @@ class Evaluator:
     def _window(self, tensor: Tensor) -> tuple[int, int]:
         """The unit that reads are widened to, whole rows if they fit, and the size of a band."""
         computed = isinstance(tensor, Computed)
-        granule = tensor.granule if isinstance(tensor, Computed) else 1
+        granule = tensor.granule if isinstance(tensor, Computed | Gathered) else 1
         band = (self._device if computed else self._memory).band_bytes // tensor.dtype.size
         unit = lcm(granule, *tensor.shape[-1:])
         unit = unit if 0 < unit <= band else granule

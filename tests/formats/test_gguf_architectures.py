@@ -123,12 +123,28 @@ def test_an_f16_file_with_float32_routers_is_float16(pair, tmp_path, out):
     assert convert(rewrite_gguf(file, tmp_path / "m.gguf", tensors=halves), out).dtype == "float16"
 
 
+def test_vllm_serves_an_f16_gemma_although_it_refuses_float16(vllm, pair, tmp_path, out):
+    original, file = pair("gemma2")
+    halves = {name: t.astype("float16") for name, t in stored_in(file).items() if t.ndim > 1}
+    assert convert(rewrite_gguf(file, tmp_path / "m.gguf", tensors=halves), out).dtype == "float16"
+    ids = answers()["prompt"]
+    assert distance(vllm.serve(out, None, ids), logits(load(original), ids)) < 0.1
+
+
 def test_a_head_that_repeats_the_embedding_stays_tied(pair, tmp_path, out):
     original, file = pair("gemma2")
     head = {"output.weight": stored_in(file)["token_embd.weight"]}
     convert(rewrite_gguf(file, tmp_path / "m.gguf", tensors=head), out)
     assert_same_tensors(tensors_in(out), tensors_in(original))
     assert read_json(out / "config.json")["tie_word_embeddings"]
+
+
+def test_an_adapter_is_added_after_a_matrix_is_scaled(pair, tmp_path, out):
+    original, file = pair("qwen3moe-scaled")
+    adapted(load(original), tmp_path / "peft", lora(target_modules=["v_proj"]))
+    convert(file, out, lora=[tmp_path / "peft"])
+    live = peft.PeftModel.from_pretrained(load(original), tmp_path / "peft")
+    assert distance(logits(load(out)), logits(live)) < 1e-4
 
 
 def save_adapter(path, architecture, tensors):

@@ -264,6 +264,7 @@ def test_a_base_with_another_tokenizer(gguf_fixtures, tmp_path, out, refused):
     ("name", "keys", "tensors", "words"),
     [
         ("glm4", {"glm4.rope.dimension_sections": [2, 3, 3, 0]}, {}, "vision model"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, {}, "no rotary embedding"),
         ("qwen3_5", {"qwen35.ssm.group_count": 3}, {}, "does not divide 4"),
         ("qwen3_5", {}, {"blk.0.ssm_a": torch.ones(4).numpy()}, "blk.0.ssm_a has values"),
         ("phi3", {}, {"rope_factors_long.weight": torch.ones(5).numpy()}, "12 values"),

@@ -28,8 +28,7 @@ def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
     if base.architecture not in names:
         found = f"{folder / 'config.json'} describes {base.architecture or 'no architecture'}"
         raise InputError(f"{path} holds a {' or '.join(names)}, but {found}", RIGHT_BASE)
-    for config in (base.config, base.text_config):
-        config.pop("quantization_config", None)
+    base.config.pop("quantization_config", None)
     return base
 
 

@@ -39,7 +39,7 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     model.path, model.sources = path, [source, *model.sources]
     add_tokenizer(model, gguf)
     # Where a tied model's file has a head all the same, planning compares the two.
-    model.config[TIED] = HEAD not in tensors or model.config.get(TIED, dialect.always_tied)
+    model.config[TIED] = HEAD not in tensors or bool(model.config.get(TIED, dialect.always_tied))
     kinds = Counter(blocks.kind.name for blocks in tensors.values() if len(blocks.shape) > 1)
     model.declare_dtype(dtype := _dtype(set(kinds)))
     Weights(model, tensors, dialect, table).add(dtype, extra_layers)

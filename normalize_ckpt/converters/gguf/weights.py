@@ -13,9 +13,9 @@ from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.gguf import Blocks
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings.architectures import Architecture, Row
-from normalize_ckpt.mappings.gguf.dialects import Dialect
+from normalize_ckpt.mappings.gguf.dialects import LOGARITHM, Dialect
 from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
-from normalize_ckpt.mappings.gguf.storage import Part, Storage, module_of
+from normalize_ckpt.mappings.gguf.storage import Part, Storage, in_strips, module_of, transposes
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Elementwise, Gathered, Tensor, cast, mapped
@@ -23,6 +23,7 @@ from normalize_ckpt.tensors import Elementwise, Gathered, Tensor, cast, mapped
 # The tables name each expert as the earliest files did. Later ones stack them, or gate on up.
 EXPERT = re.compile(r"(blk\.\d+\.ffn)_(gate|up|down)\.(\d+)\.weight")
 HALVES = ("gate", "up")
+STRIP = 32  # columns, or else a block: few enough that transposing them stays in the cache
 
 
 class Weights:
@@ -64,15 +65,20 @@ class Weights:
         parts = storage.parts(row, self._table)
         if row.gguf in self._tensors and all(part.name != row.gguf for part in parts):
             parts = [Part(row.gguf, row.shape)]  # from before the converter took it apart
-        if KEEP_FLOAT32.search(row.name) and not self._was_bfloat16(row, storage, dtype):
-            dtype = DType.F32
-        if len(parts) == 1 and parts[0].shape == row.shape:
+        if KEEP_FLOAT32.search(row.name):
+            was_bfloat16 = self._was_bfloat16(row, storage)
+            dtype = dtype if was_bfloat16 and dtype is DType.BF16 else DType.F32
+        if [part.shape for part in parts] == [row.shape] and not transposes(parts[0]):
             return cast(mapped(self._values(row, parts[0]), storage.undo), dtype)
-        pieces = []
+        pieces, granule = [], 1
         for part in parts:
-            values = cast(mapped(self._values(row, part._replace(pieces=())), storage.undo), dtype)
-            pieces += [(values, piece) for piece in part.pieces]
-        return Gathered(dtype, row.shape, tuple(pieces))
+            blocks = self._tensors.get(part.name)
+            strips = in_strips(part, max(STRIP, blocks.kind.values if blocks else 0))
+            values = self._values(row, part._replace(pieces=strips.gather))
+            values = cast(mapped(values, storage.undo), dtype)
+            pieces += [(values, piece) for piece in strips.place]
+            granule = max(granule, strips.granule)
+        return Gathered(dtype, row.shape, tuple(pieces), granule)
 
     def _values(self, row: Row, part: Part) -> Tensor:
         name, shape, index, expert = self._locate(part)
@@ -109,13 +115,13 @@ class Weights:
             del self._left[scale]
         return Elementwise("multiply", self._factors[scale][expert])
 
-    def _was_bfloat16(self, row: Row, storage: Storage, dtype: DType) -> bool:
+    def _was_bfloat16(self, row: Row, storage: Storage) -> bool:
         """GGUF has every vector in float32. Only its values tell if the original had too."""
         blocks = self._tensors.get(row.gguf)
-        if dtype is not DType.BF16 or not blocks or blocks.kind.name != "F32":
+        if not blocks or blocks.kind.name != "F32":
             return False
         values = floats_of(row.gguf, blocks)
-        if not storage.undo:
+        if storage.undo != LOGARITHM:
             return all(struct.pack("<f", value)[:2] == bytes(2) for value in values)
         if not all(-math.inf < value < 0 for value in values):
             message = f"{self._model.path}: {row.gguf} has values that are not below 0"

@@ -57,6 +57,7 @@ ROTARY = (settings.heads, rope.whole_head, rope.scaling)
 PARTLY_ROTARY = (settings.heads, rope.part_of_head, rope.scaling)
 LOCAL_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 PERMUTED = _stored("attn_q attn_k", Storage(storage.rotary))
+LOGARITHM = Elementwise("log of negative")
 NORMS_PLUS_ONE = _stored(
     "attn_norm attn_q_norm attn_k_norm post_attention_norm ffn_norm post_ffw_norm output_norm",
     Storage(undo=Elementwise("add", -1)),
@@ -77,7 +78,9 @@ MULTIPLIERS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-GRANITE = Dialect("GraniteForCausalLM", KEYS | MULTIPLIERS, ROTARY, SILU, PERMUTED)
+GRANITE = Dialect(
+    "GraniteForCausalLM", KEYS | MULTIPLIERS, (*ROTARY, settings.require_rope), SILU, PERMUTED
+)
 
 QWEN2 = Dialect("Qwen2ForCausalLM", KEYS, ROTARY, SILU | {"use_sliding_window": False})
 QWEN2_MOE = QWEN2.but(
@@ -102,7 +105,7 @@ QWEN3_5 = Dialect(
     | _stored(
         "attn_qkv attn_gate ssm_alpha ssm_beta ssm_conv1d ssm_dt ssm_out", Storage(storage.tiled)
     )
-    | {"ssm_a": Storage(storage.tiled, Elementwise("log of negative"))},
+    | {"ssm_a": Storage(storage.tiled, LOGARITHM)},
 )
 
 PHI3 = Dialect(

@@ -110,8 +110,10 @@ def longrope(draft: Draft) -> None:
     factors = {key: draft.floats(name) for key, name in names.items()}
     steps = int(draft["head_dim"] * draft["partial_rotary_factor"]) // 2
     for key, name in names.items():
-        if len(factors[key]) != steps:
-            raise draft.refusal("rope.dimension_count", f"calls for {steps} values in {name}")
+        if len(factors[key]) != steps or not all(0 < x < math.inf for x in factors[key]):
+            raise draft.refusal(
+                "rope.dimension_count", f"calls for {steps} values above 0 in {name}"
+            )
     draft.recorded |= scaled({"rope_type": "longrope"} | factors)
     original = max(2, draft[ORIGINAL])
     usual = math.sqrt(1 + math.log(max(1, context / original)) / math.log(original))

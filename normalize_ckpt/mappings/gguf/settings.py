@@ -72,6 +72,12 @@ def gpt_oss(draft: Draft) -> None:
         draft.assumed[truncate] = False
 
 
+def require_rope(draft: Draft) -> None:
+    """For Granite, llama.cpp uses this key as a switch."""
+    if draft.unread.get("rope.scaling.finetuned") is False:
+        raise draft.refusal("rope.scaling.finetuned", "is false: the model has no rotary embedding")
+
+
 def refuse_vision_rope(draft: Draft) -> None:
     if "rope.dimension_sections" in draft.unread:
         raise draft.refusal("rope.dimension_sections", "marks the text half of a vision model")
@@ -105,11 +111,9 @@ def linear_attention(draft: Draft) -> None:
 
 def latent_attention(draft: Draft) -> None:
     """In newer files the plain keys describe the compressed cache, as one large head."""
-    key, value = (
-        draft.number(f"attention.{side}_length_mla", 0, zero=True) or plain
-        for side in ("key", "value")
-        for plain in [draft.number(f"attention.{side}_length")]
-    )
+    key, value = (draft.number(f"attention.{side}_length") for side in ("key", "value"))
+    key = draft.number("attention.key_length_mla", 0, zero=True) or key
+    value = draft.number("attention.value_length_mla", 0, zero=True) or value
     draft.unread.pop("attention.head_count_kv", None)
     draft.recorded |= {
         "num_key_value_heads": draft["num_attention_heads"],
@@ -122,9 +126,8 @@ def latent_attention(draft: Draft) -> None:
 def deepseek_yarn(draft: Draft) -> None:
     tenth = draft.number("rope.scaling.yarn_log_multiplier", 0, zero=True)
     if tenth and draft[KIND] == "yarn":
-        draft.recorded[f"{SCALING}mscale_all_dim"] = draft.assumed[f"{SCALING}mscale"] = round(
-            10 * tenth, 7
-        )
+        draft.recorded[f"{SCALING}mscale_all_dim"] = weight = round(10 * tenth, 7)
+        draft.assumed[f"{SCALING}mscale"] = weight
 
 
 def deepseek_router(draft: Draft) -> None:

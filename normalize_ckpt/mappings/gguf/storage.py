@@ -1,7 +1,7 @@
 """What llama.cpp's converter did to a weight, as the pieces that undo it."""
 
 from collections.abc import Callable
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from normalize_ckpt.layout import Piece, Shape, View, dense
@@ -99,3 +99,31 @@ def keys_and_values(row: Row, table: Architecture) -> list[Part]:
         _placed(row.gguf.replace("kv_b", "k_b"), (heads, rank, key), 0, (head, 1, rank)),
         _placed(row.gguf.replace("kv_b", "v_b"), (heads, value, rank), key * rank, (head, rank, 1)),
     ]
+
+
+def transposes(part: Part) -> bool:
+    return any(piece.target.strides[-1] > min(piece.target.strides) for piece in part.pieces)
+
+
+class Strips(NamedTuple):
+    """A part's move in two steps. Each strip fills `granule` elements of the weight."""
+
+    gather: tuple[Piece, ...]
+    place: tuple[Piece, ...]
+    granule: int = 1
+
+
+def in_strips(part: Part, width: int) -> Strips:
+    """A band of a transposed matrix takes a few columns of every row. With the blocks gathered
+    into strips of columns first, only those are decoded. Other moves stay as they are.
+    """
+    if not transposes(part):
+        return Strips((), part.pieces)
+    (piece,), (*outer, rows, columns) = part.pieces, part.shape
+    *steps, down, across = piece.target.strides
+    width = gcd(width, columns)
+    shape = (*outer, columns // width, rows, width)
+    stored = View(0, (*dense(part.shape)[:-2], width, columns, 1))
+    strips = View(0, dense(shape))
+    placed = View(piece.target.offset, (*steps, across * width, down, across))
+    return Strips((Piece(shape, stored, strips),), (Piece(shape, strips, placed),), across * width)
