@@ -9,7 +9,7 @@ from normalize_ckpt.model import Config, Model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LAYER = "model.layers.{}."
-MOST_COPIES = 10_000  # of layers or experts: a damaged config must not make an endless table
+MOST_LAYERS = 10_000  # and experts: a damaged config must not make an endless table
 
 # An axis is so many units of some width. Both are config keys or numbers, or sums of them.
 COMMON_AXES = {
@@ -128,7 +128,7 @@ class Architecture:
     def __init__(self, family: Family, model: Model) -> None:
         self.family, self._model = family, model
         self._defaults: dict[str, int] = {}
-        self.layers = self._number("num_hidden_layers", MOST_COPIES)
+        self.layers = self._number("num_hidden_layers", MOST_LAYERS)
         hidden, heads = self._number("hidden_size"), self._number("num_attention_heads")
         null = model.config.get("num_key_value_heads", 0) is None
         self._defaults["num_key_value_heads"] = heads if null else family.kv_heads or heads
@@ -150,7 +150,7 @@ class Architecture:
             for name, (spelling, gguf, bias, bare) in modules.items():
                 axes, end = tuple(spelling.split()), "" if bare else ".weight"
                 shape = tuple(map(self.size, axes))
-                for i in range(self._number("num_experts", MOST_COPIES) if "{}" in name else 1):
+                for i in range(self._number("num_experts", MOST_LAYERS) if "{}" in name else 1):
                     yield Row(
                         prefix + name.format(i) + end, block + gguf.format(i) + end, axes, shape
                     )

@@ -13,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from normalize_ckpt import convert
 from normalize_ckpt.kernels.cpu import Cpu
+from tests.support.adapters import adapted, lora
 from tests.support.models import (
     assert_same_tensors,
     contents,
@@ -281,6 +282,25 @@ def test_files_at_odds_with_their_architecture(
 ):
     source = rewrite_gguf(gguf_fixtures / name / BF16, tmp_path / "m.gguf", keys, tensors)
     refused(source, "m.gguf", words)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+        ("qwen3_5", {"target_modules": ["in_proj_qkv", "out_proj"]}),
+        ("deepseek_v3", {"target_modules": ["kv_b_proj"]}),
+        ("mixtral", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+        (GPT_OSS, {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+    ],
+)
+def test_a_peft_adapter_on_rearranged_weights(gguf_fixtures, tmp_path, out, name, targets):
+    source, plain, adapter = gguf_fixtures / name / BF16, tmp_path / "plain", tmp_path / "peft"
+    convert(source, plain, dtype="float32")
+    adapted(load(plain), adapter, lora(**targets))
+    convert(source, out, lora=[adapter], dtype="float32")
+    live = logits(peft.PeftModel.from_pretrained(load(plain), adapter))
+    assert distance(logits(load(out)), live) < 1e-4 < distance(logits(load(plain)), live) / 10
 
 
 @pytest.mark.parametrize("adapter", ["peft", "adapter-f32.gguf"])

@@ -27,7 +27,12 @@ def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
         base.note("text-config-taken", message, ["text_config"])
     if base.architecture not in names:
         found = f"{folder / 'config.json'} describes {base.architecture or 'no architecture'}"
-        raise InputError(f"{path} holds a {' or '.join(names)}, but {found}", RIGHT_BASE)
+        raise InputError(
+            f"{path} holds a {' or '.join(names)}, but {found}",
+            RIGHT_BASE,
+            "base-contradicts",
+            ["architectures"],
+        )
     base.config.pop("quantization_config", None)
     return base
 
@@ -39,7 +44,7 @@ def hold_against(base: Model, draft: Draft) -> Model:
             for name, (ours, theirs) in differences.items()
         )
         message = f"{base.path / 'config.json'} contradicts {draft.path}: {some(listed)}"
-        raise InputError(message, RIGHT_BASE)
+        raise InputError(message, RIGHT_BASE, "base-contradicts", differences)
     if missing := omissions(draft):
         base.config |= missing
         message = f"took {some(missing)} from the GGUF file, since the base's config is silent"

@@ -31,10 +31,12 @@ def _other_purpose(gguf: Gguf) -> tuple[str, str] | None:
 
 def require_model(gguf: Gguf) -> None:
     if problem := _other_purpose(gguf):
-        raise InputError(f"{gguf.path} {problem[0]}", problem[1])
+        raise InputError(f"{gguf.path} {problem[0]}", problem[1], "gguf-not-a-model")
     dialects_of(gguf.path, gguf.metadata)
     if EMBEDDING not in gguf.tensors:
-        raise InputError(f"{gguf.path} lacks {EMBEDDING}", GIVE_WEIGHTS)
+        raise InputError(
+            f"{gguf.path} lacks {EMBEDDING}", GIVE_WEIGHTS, "tensor-missing", [EMBEDDING]
+        )
 
 
 def models_in(folder: Path) -> list[Path]:

@@ -5,13 +5,15 @@ from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
-from normalize_ckpt.converters.conform import TIED, follow_embedding
+from normalize_ckpt.converters.conform import set_vocabulary
 from normalize_ckpt.converters.gguf.base import hold_against, read_base
 from normalize_ckpt.converters.gguf.blocks import floats_of
 from normalize_ckpt.converters.gguf.files import EMBEDDING, HEAD, require_model
 from normalize_ckpt.converters.gguf.tokenizer import add_tokenizer
 from normalize_ckpt.converters.gguf.weights import Weights
+from normalize_ckpt.converters.ties import TIED
 from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import coded
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.gguf import parts_of, read_gguf
 from normalize_ckpt.mappings.architectures import Architecture
@@ -33,8 +35,9 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
         lambda name: floats_of(name, tensors.pop(name)),
         config.flattened(original.config) if original else {},
     )
-    extra_layers = config.fill(draft, dialect)
-    table = config.table_of(draft, dialect, vocabulary=tensors[EMBEDDING].shape[0])
+    with coded("gguf-metadata-unusable"):
+        extra_layers = config.fill(draft, dialect)
+        table = config.table_of(draft, dialect, vocabulary=tensors[EMBEDDING].shape[0])
     model = hold_against(original, draft) if original else _described(draft, dialect, table)
     model.path, model.sources = path, [source, *model.sources]
     add_tokenizer(model, gguf)
@@ -43,7 +46,9 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     kinds = Counter(blocks.kind.name for blocks in tensors.values() if len(blocks.shape) > 1)
     model.declare_dtype(dtype := _dtype(set(kinds)))
     Weights(model, tensors, dialect, table).add(dtype, extra_layers)
-    follow_embedding(model)
+    if (rows := table.size("vocab")) != model.config.get("vocab_size"):  # only a base can differ
+        set_vocabulary(model, rows)
+        model.note("vocab-size-set", f"set vocab_size to the file's {rows} rows", ["vocab_size"])
     found = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
     model.note("gguf-decoded", f"decoded the GGUF file's matrices: {found}")
     return model

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from normalize_ckpt.converters.gguf.base import RIGHT_BASE
 from normalize_ckpt.converters.gguf.files import EMBEDDING
-from normalize_ckpt.converters.side_files import NAMED_TEMPLATES, SETTINGS, TEMPLATE, VOCABULARIES
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.gguf import Gguf
 from normalize_ckpt.formats.jsonfile import json_bytes, read_object
+from normalize_ckpt.mappings.files import NAMED_TEMPLATES, SETTINGS, TEMPLATE, VOCABULARIES
 from normalize_ckpt.mappings.gguf.draft import USE_BASE
 from normalize_ckpt.mappings.gguf.tokenizer import Vocabulary, chat_templates, differing_tokens
 from normalize_ckpt.model import Model
@@ -20,7 +20,8 @@ DESCRIPTION = "tokenizer.json"
 
 def add_tokenizer(model: Model, gguf: Gguf) -> None:
     if not VOCABULARIES & model.files.keys():
-        _rebuild(model, gguf)
+        with coded("gguf-tokenizer-unusable"):
+            _rebuild(model, gguf)
     elif isinstance(file := model.files.get(DESCRIPTION), Path):
         _compare(model, gguf, file)
 
@@ -62,7 +63,11 @@ def _compare(model: Model, gguf: Gguf, file: Path) -> None:
     """Fine-tunes rename reserved tokens. Another ordinary token means another tokenizer."""
     ordinary, added = differing_tokens(gguf.metadata, read_object(file))
     if ordinary:
-        raise InputError(f"{file} contradicts {gguf.path}: it lacks {some(ordinary)}", RIGHT_BASE)
+        raise InputError(
+            f"{file} contradicts {gguf.path}: it lacks {some(ordinary)}",
+            RIGHT_BASE,
+            "base-contradicts",
+        )
     if added:
         message = (
             f"the base's tokenizer lacks the file's {some(added)}; if they matter, {RIGHT_BASE}"

@@ -53,7 +53,7 @@ class Weights:
             model.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
         if self._left:
             message = f"{model.path}: {model.architecture} has no place for {some(self._left)}"
-            raise InputError(message, USE_ORIGINAL)
+            raise InputError(message, USE_ORIGINAL, "unmapped-tensors", self._left)
 
     def _take_out(self, names: list[str]) -> list[str]:
         for name in names:
@@ -84,12 +84,15 @@ class Weights:
         name, shape, index, expert = self._locate(part)
         if not (blocks := self._tensors.get(name)):
             message = f"{self._model.path} lacks {row.name}, which GGUF calls {name}"
-            raise InputError(message, f"check that the file is whole, or {USE_ORIGINAL}")
+            fix = f"check that the file is whole, or {USE_ORIGINAL}"
+            raise InputError(message, fix, "tensor-missing", [name])
         if _squeezed(blocks.shape) != _squeezed(shape):
             raise InputError(
                 f"{self._model.path}: {name} is {list(blocks.shape)}, "
                 f"but the metadata calls for {list(shape)} to make {row.name}",
                 USE_ORIGINAL,
+                "shape-wrong",
+                [name],
             )
         self._left.pop(name, None)
         values = values_of(slab(blocks, part.shape, index), part.pieces)

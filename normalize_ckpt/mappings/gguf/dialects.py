@@ -192,7 +192,7 @@ def dialects_of(path: Path, metadata: Mapping[str, Any]) -> tuple[Dialect, ...]:
         message = (
             f"{path}: the GGUF architecture {name} is not supported ({', '.join(DIALECTS)} are)"
         )
-        raise InputError(message, USE_ORIGINAL)
+        raise InputError(message, USE_ORIGINAL, "gguf-architecture-unknown", [name])
     return DIALECTS[name]
 
 
