@@ -30,7 +30,8 @@ def conform(model: Model, strict: bool) -> None:
         return _conform_to_table(model, strict)
     what = "a quantized model" if model.packed else model.architecture or "this config"
     message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
-    model.doubt("tensors-unjudged", message)
+    if model.format != "gguf":  # its reader has a table of its own
+        model.doubt("tensors-unjudged", message)
     for step in (ties.require_head, _require_layers):
         with model.refusals.kept():
             step(model)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from normalize_ckpt.converters import adapters, hf, renaming, ties, vendor
 from normalize_ckpt.converters.config import conform_config
 from normalize_ckpt.converters.conform import conform, require_values
-from normalize_ckpt.converters.gguf import read_gguf_model
+from normalize_ckpt.converters.gguf import models_in, read_gguf_model
+from normalize_ckpt.converters.leftovers import subfolders
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.quantized import settle_quantization
 from normalize_ckpt.converters.tokenizer import conform_side_files
 from normalize_ckpt.converters.weight_files import find_weights
 from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import some
-from normalize_ckpt.formats.gguf import parts_of
 from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.model import Model
@@ -107,11 +107,11 @@ def read_source(path: Path, role: str, base: Path | None) -> Model:
 def find_gguf(path: Path) -> Path | None:
     if not path.is_dir():
         return path if sniff(path) == "gguf" else None
-    files = [f for f in sorted(path.glob("[!.]*.gguf")) if "mmproj" not in f.name]
-    if not files or find_weights(path):
+    if not (models := models_in(path)) or find_weights(path):
         return None
-    if len(models := sorted({parts_of(file)[0] for file in files})) > 1:
-        names = [model.name for model in models]
+    names = [model.relative_to(path).as_posix() for model in models]
+    if len(models) > 1:
         message = f"{path} holds several GGUF models: {some(names, 12)}"
         raise InputError(message, "give one of them as the source", "several-weight-sets", names)
-    return models[0]
+    alone = len(subfolders(path)) == 1 and not (path / CONFIG).exists()
+    return models[0] if models[0].parent == path or alone else None

@@ -82,5 +82,5 @@ def unwrap(model: Model) -> None:
 def unwrap_architecture(model: Model) -> None:
     if (name := model.architecture or "").startswith("FSDP"):
         model.config["architectures"] = [plain := name.removeprefix("FSDP")]
-        wrong, done = f"no loader knows the architecture {name}", f"renamed {name} to {plain}"
+        wrong, done = f"no engine has a class called {name}", f"renamed {name} to {plain}"
         model.repair("architecture-renamed", wrong, done, ["architectures"])

@@ -144,6 +144,9 @@ def _turn_experts(model: Model) -> None:
     if swapped:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
         model.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
+    if square := [name for name in fused if len(set(model.weights[name].shape[1:])) == 1]:
+        message = f"vLLM reads the square {square[0]} rightly; transformers 5 would transpose it"
+        model.warn("experts-square", message, square)
 
 
 def _turned(stack: Tensor) -> Tensor:

@@ -137,14 +137,13 @@ def _gguf(model: Model, options: Options, engine: Engine) -> None:
 
 
 def _tied_head(model: Model, options: Options, engine: Engine) -> None:
-    if (
-        model.tie
-        and model.model_type in ("llama", "mistral")
-        and not engine.does("ties Llama's head")
-    ):
-        wrong, head = f"{engine} does not tie the head to the embedding", model.tie.head
-        model.tie = None
-        model.repair("head-written", wrong, f"wrote the tied {head} out", [head])
+    tie, llama = model.tie, model.model_type in ("llama", "mistral")
+    if not tie or not llama or engine.does("ties Llama's head"):
+        return
+    model.tie = None
+    if model.weights[tie.head] is model.weights[tie.embedding]:  # it is stored only once
+        wrong = f"{engine} does not tie the head to the embedding"
+        model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
 
 
 def _float16(model: Model, options: Options, engine: Engine) -> None:

@@ -1,12 +1,16 @@
 """Adapters that would merge wrongly, or not at all."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 
-from normalize_ckpt import UsageError
+from normalize_ckpt import UsageError, convert
+from normalize_ckpt.mappings import names
 from tests.support.adapters import adapted, lora
-from tests.support.models import edit_json, edit_tensors, load, save_tiny
+from tests.support.models import distance, edit_json, edit_tensors, load, logits, save_tiny
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
@@ -113,3 +117,65 @@ def test_a_tie_that_cannot_be_undone(tmp_path, refused):
 @pytest.mark.parametrize("weight", ["0", "nan", "half"])
 def test_a_weight_that_makes_no_sense(base, adapter, refused, weight):
     refused(base, "--lora", error=UsageError, lora=[f"{adapter}:{weight}"])
+
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+T5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "target"),
+    [
+        ("BioGptForCausalLM", SMALL, "embed_tokens"),
+        ("CTRLLMHeadModel", {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 50}, "w"),
+        ("T5ForConditionalGeneration", T5, "shared"),
+    ],
+)
+def test_a_tie_whose_other_side_we_cannot_name(tmp_path, refused, kind, sizes, target):
+    kind = getattr(transformers, kind)
+    kind(kind.config_class(**sizes)).save_pretrained(tmp_path / "base")
+    adapted(load(tmp_path / "base", kind), tmp_path / "adapter", lora(target_modules=[target]))
+    refused(tmp_path / "adapter", "cannot be untied")
+
+
+def test_a_head_is_called_lm_head_wherever_we_assume_so():
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    folder, heads = Path(transformers.models.__file__).parent, {}
+    for model_type, name in CLASSES.items():
+        for file in (folder / model_type.replace("-", "_")).glob("modeling_*.py"):
+            body = file.read_text().partition(f"class {name}(")[2].partition("\nclass ")[0]
+            tied = body.partition("_tied_weights_keys = {")[2].partition("}")[0]
+            for head, embedding in re.findall(r'"(\S+)": "(\S+)"', tied):
+                if names.BESIDE_LM_HEAD.fullmatch(embedding):
+                    heads[model_type] = head
+    assert len(heads) > 100
+    assert {t for t, head in heads.items() if head != "lm_head.weight"} <= set(names.OTHER_HEADS)
+
+
+def test_a_resize_that_leaves_a_bias_behind(tmp_path, refused):
+    model = load(save_tiny(tmp_path / "base", "phi"))
+    model.resize_token_embeddings(303, mean_resizing=False)
+    adapted(model, tmp_path / "adapter", lora(target_modules=["fc1"]), save_embedding_layers=True)
+    head_bias = "base_model.model.lm_head.bias"
+    edit_tensors(tmp_path / "adapter" / "adapter_model.safetensors", lambda ts: ts.pop(head_bias))
+    refused(tmp_path / "adapter", "but not lm_head.bias")
+
+
+def test_a_classifier_on_a_random_pooler(tmp_path, out, refused):
+    transformers.BertForMaskedLM(transformers.BertConfig(**SMALL)).save_pretrained(
+        tmp_path / "base"
+    )
+    auto = transformers.AutoModelForSequenceClassification
+    for name, saved in {"lost": None, "kept": ["pooler"]}.items():
+        settings = lora(target_modules=["query"], task_type="SEQ_CLS", modules_to_save=saved)
+        live = adapted(auto.from_pretrained(tmp_path / "base"), tmp_path / name, settings)
+    refused(tmp_path / "lost", "random pooler")
+    convert(tmp_path / "kept", out)
+    assert distance(logits(load(out, auto), [1, 2, 3]), logits(live, [1, 2, 3])) < 1e-4
+
+
+def test_an_adapter_in_a_subfolder_of_its_name(base, adapter, tmp_path, refused):
+    (tmp_path / "run").mkdir()
+    adapter.rename(tmp_path / "run" / "policy")
+    refused(base, "run/policy", lora=[tmp_path / "run"])

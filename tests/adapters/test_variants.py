@@ -1,5 +1,6 @@
 """Every kind of adapter: the merged model against the live, unmerged one."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -55,6 +56,8 @@ VARIANTS = {
     "tied, head": ("llama-tied", {"target_modules": ["lm_head"]}),
     "tied, both": ("qwen3-tied", {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied, head of GPT-2": ("gpt2", {"target_modules": ["lm_head"]}),
+    "tied, Mamba": ("mamba", {"target_modules": ["embeddings", "x_proj"]}),
+    "head of GPT-NeoX": ("neox", {"target_modules": r".*(lm_head|embed_out)"}),
     "tied, saved head": ("llama-tied", {"modules_to_save": ["lm_head"]}),
     "tied, saved embedding": ("llama-tied", {"modules_to_save": ["embed_tokens"]}),
     "stays tied, saved": (
@@ -205,6 +208,7 @@ def test_rows_in_new_embeddings_are_appended(base, adapter, out):
         ("llama", "SEQ_CLS", 1),
         ("qwen2-tied", "SEQ_CLS", 3),
         ("gpt2", "SEQ_CLS", 2),
+        ("gemma3", "SEQ_CLS", 2),
         ("llama", "TOKEN_CLS", 5),
     ],
 )
@@ -257,3 +261,44 @@ def test_a_convolution(tmp_path, out):
     image = torch.randn(2, 3, 32, 32)
     with torch.no_grad():
         assert distance(load(out, auto)(image).logits, live(image).logits) < BOUND
+
+
+def test_question_answering(tmp_path, out):
+    auto = transformers.AutoModelForQuestionAnswering
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 300}
+    transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).save_pretrained(tmp_path / "b")
+    settings = lora(task_type="QUESTION_ANS", target_modules=["value"])
+    live = adapted(auto.from_pretrained(tmp_path / "b"), tmp_path / "adapter", settings)
+    convert(tmp_path / "adapter", out, dtype="float32")
+    with torch.no_grad():
+        ours, theirs = (m(torch.tensor([TOKENS])).start_logits for m in (load(out, auto), live))
+    assert distance(ours, theirs) < BOUND
+
+
+def test_trainable_tokens_alone(base, tmp_path, out):
+    config = peft.TrainableTokensConfig(target_modules=["embed_tokens"], token_indices=[17, 5])
+    live = adapted(load(base), tmp_path / "tokens", config)
+    convert(tmp_path / "tokens", out, dtype="float32")
+    assert (
+        distance(logits(load(out)), logits(live))
+        < BOUND
+        < distance(logits(load(base)), logits(live))
+    )
+
+
+def test_two_adapters_on_the_head_which_peft_saves_with_each(base, tmp_path, out):
+    adapted(load(base), tmp_path / "b", lora(target_modules=["lm_head"]), seed=2)
+    live = adapted(load(base), tmp_path / "a", lora(target_modules=["lm_head"]))
+    live.load_adapter(tmp_path / "b", "b")
+    live.base_model.set_adapter(["default", "b"])
+    convert(base, out, lora=[tmp_path / "a", tmp_path / "b"], dtype="float32")
+    assert distance(logits(load(out)), logits(live.eval())) < BOUND
+
+
+def test_draft_layers_that_training_left_out_are_kept(tmp_path, out):
+    deeper = tensors_in(save_tiny(tmp_path / "deeper", "gemma2", num_hidden_layers=3))
+    draft = {name: tensor for name, tensor in deeper.items() if ".layers.2." in name}
+    adapted(load(base := save_tiny(tmp_path / "base", "gemma2")), tmp_path / "adapter")
+    edit_tensors(base / "model.safetensors", lambda tensors: tensors | draft)
+    convert(tmp_path / "adapter", out)
+    assert all(torch.equal(tensors_in(out)[name], tensor) for name, tensor in draft.items())

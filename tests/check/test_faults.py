@@ -1,6 +1,7 @@
 """Each fault: `check` names it, vLLM agrees, and the command that `check` gives repairs it."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -73,39 +74,45 @@ def as_pth(folder):
     (folder / WEIGHTS).unlink()
 
 
+def prefixed(prefix):
+    return renamed(lambda name: prefix + name)
+
+
+def respelled(old, new):
+    return renamed(lambda name: name.replace(old, new))
+
+
+WRAPPED, MOVED, REJECTS = "wrappers-stripped", "prefixes-restored", "rejects"
 # The model, the damage, the code that `check` gives (None: it is no fault), and vLLM's verdict.
 FAULTS = {
-    "wrappers": ("llama", renamed(lambda n: f"module._orig_mod.{n}"), "wrappers-stripped", "rejects"),
-    "mid-key wrapper": (
-        "qwen3",
-        renamed(lambda name: name.replace(".mlp", "._checkpoint_wrapped_module.mlp")),
-        "wrappers-stripped",
-        "rejects",
-    ),
-    "TRL's prefix": ("llama", renamed(lambda n: f"pretrained_model.{n}"), "wrappers-stripped", "rejects"),
-    "FSDP class": ("qwen3", configured(architectures=["FSDPQwen3ForCausalLM"]), "architecture-renamed", "rejects"),
-    "value head": ("llama", added(v_head__summary__weight=(1, 128)), "value-head-dropped", "rejects"),
-    "an unknown tensor": ("qwen3", added(probe__weight=(1,)), "unmapped-tensors", "rejects"),
+    "wrappers": ("llama", prefixed("module._orig_mod."), WRAPPED, REJECTS),
+    "mid-key": ("qwen3", respelled(".mlp", "._checkpoint_wrapped_module.mlp"), WRAPPED, REJECTS),
+    "TRL's prefix": ("llama", prefixed("pretrained_model."), WRAPPED, REJECTS),
+    "value head": ("llama", added(v_head__summary__weight=(1, 128)), "value-head-dropped", REJECTS),
+    "an unknown tensor": ("qwen3", added(probe__weight=(1,)), "unmapped-tensors", REJECTS),
     "rotary buffer": ("llama", added(model__rotary_emb__inv_freq=(8,)), None, "serves"),
-    "text part of a VLM": (
-        "gemma2",
-        renamed(lambda name: name.replace("model.", "model.language_model.")),
-        "prefixes-restored",
-        "rejects",
-    ),
-    "no prefix": ("qwen3-tied", renamed(lambda n: n.removeprefix("model.")), "prefixes-restored", "rejects"),
+    "text part of a VLM": ("gemma2", respelled("model.", "model.language_model."), MOVED, REJECTS),
+    "no prefix": ("qwen3-tied", respelled("model.", ""), MOVED, REJECTS),
     "surplus head": ("llama-tied", surplus_head, None, "serves"),
-    "head alone": ("qwen3-tied", renamed(lambda n: n.replace(EMBEDDING, HEAD)), "embedding-restored", "rejects"),
+    "head alone": ("qwen3-tied", respelled(EMBEDDING, HEAD), "embedding-restored", "is wrong"),
     "tied by mistake": ("qwen3", configured(tie_word_embeddings=True), None, "serves"),
-    "vocab_size": ("qwen3", configured(vocab_size=290), "vocab-size-set", "rejects"),
-    "vocab_size, no table": ("gemma2", configured(vocab_size=290), "vocab-size-set", "rejects"),
-    "idle bias flag": ("mistral", configured(attention_bias=True), "config-completed", "rejects"),
-    "BOM": ("llama", encoded("utf-8-sig"), "reencoded", "rejects"),
-    "UTF-16": ("llama", encoded("utf-16"), "reencoded", "rejects"),
-    "stale index": ("llama", stale_index, "index-stale", "rejects"),
-    "optimizer": ("llama", stray, "stray-weights", "rejects"),
-    ".pth": ("llama", as_pth, "format-converted", "rejects"),
-}  # fmt: skip
+    "vocab_size": ("qwen3", configured(vocab_size=290), "vocab-size-set", REJECTS),
+    "vocab_size, no table": ("gemma2", configured(vocab_size=290), "vocab-size-set", REJECTS),
+    "BOM": ("llama", encoded("utf-8-sig"), "reencoded", REJECTS),
+    "UTF-16": ("llama", encoded("utf-16"), "reencoded", REJECTS),
+    "stale index": ("llama", stale_index, "index-stale", REJECTS),
+    "optimizer": ("llama", stray, "stray-weights", REJECTS),
+    ".pth": ("llama", as_pth, "format-converted", REJECTS),
+    # vLLM leaves these biases as it finds the memory, which the oracle has zeroed.
+    "idle bias flag": ("mistral", configured(attention_bias=True), "config-completed", "serves"),
+    # Only since 0.7.2, and only where transformers' own class can stand in.
+    "FSDP class": (
+        "qwen3",
+        configured(architectures=["FSDPQwen3ForCausalLM"]),
+        "architecture-renamed",
+        "serves",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -247,14 +254,14 @@ def without(*names):
 
 BEYOND_REPAIR = {
     "LFS pointer": ("llama", lambda f: (f / WEIGHTS).write_bytes(POINTER), "lfs-pointer"),
-    "truncated": ("llama", lambda f: (f / WEIGHTS).write_bytes((f / WEIGHTS).read_bytes()[:9999]), "file-truncated"),
+    "truncated": ("llama", lambda f: os.truncate(f / WEIGHTS, 9999), "file-truncated"),
     "no head": ("qwen3", without(HEAD), "head-missing"),
     "no head, no table": ("mixtral", without(HEAD), "head-missing"),
     "no layer, no table": ("gemma2", without("model.layers.1."), "tensor-missing"),
     "placeholders": ("qwen3", added(model__norm__weight=(0,)), "placeholders"),
     "a tuned prefix": ("llama", added(model__prefix_encoder__weight=(4,)), "prefix-tuned"),
     "both spellings": ("llama", added(module__model__norm__weight=(128,)), "names-collide"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", BEYOND_REPAIR)
@@ -264,7 +271,7 @@ def test_a_fault_beyond_repair(tmp_path, refused, verdict, name):
     damage(source)
     [finding] = check(source).findings
     assert (finding.code, finding.repairable) == (code, False)
-    assert verdict(source, expected) == "rejects"
+    assert verdict(source, expected) == ("is wrong" if code == "head-missing" else "rejects")
     refused(source, finding.message)
 
 

@@ -8,6 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from normalize_ckpt import InputError, convert
@@ -317,3 +318,12 @@ def test_a_damaged_header_is_refused_or_harmless(base, out, name):
         except InputError:
             refusals += 1
     assert refusals > 300
+
+
+def test_t5_1_1_says_tied_and_has_its_own_head(tmp_path, out):
+    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, vocab_size=50)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(source := tmp_path / "in")
+    edit_tensors(source / WEIGHTS, lambda ts: ts | {HEAD: ts["shared.weight"] + 1})
+    convert(source, out)
+    assert_same_tensors(tensors_in(out), tensors_in(source))
+    assert read_json(out / "config.json")["tie_word_embeddings"]

@@ -1,4 +1,4 @@
-"""Stand-ins for the GPU kernels of experts, latent attention, sliding windows, caps and sinks."""
+"""Stand-ins for the GPU kernels of attention and of experts."""
 
 import os
 from unittest.mock import patch
@@ -69,9 +69,9 @@ def pretend_more_layers():
 
     os.environ.update(VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_USE_FUSED_MOE_GROUPED_TOPK="0")
     type(current_platform).get_attn_backend_cls = staticmethod(backend)
-    patch("tests.oracle.one_rank.attend", attend).start()
     patch(f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend").start()
     for name, stand_in in {
+        "attention.Attention.forward": attend,
         "attention.MLAAttention.forward": attend,
         "fused_moe.UnquantizedFusedMoEMethod.is_monolithic": False,
         "fused_moe.routed_experts.RoutedExperts.forward_modular": mix_experts,

@@ -59,20 +59,10 @@ def compare(ours: nn.Module, reference: nn.Module) -> None:
         raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
 
 
-def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
-    """Stands in for the CUDA kernel: causal attention over one prompt, with no KV cache."""
-    q, k, v = (x.reshape(len(x), -1, layer.head_size).transpose(0, 1).float() for x in (q, k, v))
-    mixed = nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=True, scale=layer.impl.scale, enable_gqa=True
-    )
-    return mixed.transpose(0, 1).flatten(1).to(layer.dtype)
-
-
 def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import set_forward_context
 
-    patch("vllm.model_executor.layers.attention.Attention.forward", attend).start()
     for module in model.modules():
         module.use_fused_embedding = False
     with set_current_vllm_config(config), set_forward_context(None, config):

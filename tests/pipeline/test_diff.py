@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from normalize_ckpt import convert, diff
+from normalize_ckpt import InputError, convert, diff
 from tests.support import quantized
 from tests.support.adapters import adapted, lora
 from tests.support.models import edit_tensors, load, logits, save_tiny, tensors_in
@@ -89,3 +89,13 @@ def test_logits_of_a_gguf_file(gguf_fixtures):
     folder = gguf_fixtures / "llama3"
     assert diff(folder / "model-bf16.gguf", folder / "hf", logits=True).largest == 0
     assert diff(folder / "model-q4_k_m.gguf", folder / "hf", logits=True).largest > 0.01
+
+
+def test_logits_of_an_adapter_that_peft_would_skip(adapter, base):
+    moved = "model.language_model.layers"
+    edit_tensors(
+        adapter / "adapter_model.safetensors",
+        lambda ts: {name.replace("model.layers", moved): t for name, t in ts.items()},
+    )
+    with pytest.raises(InputError, match="would run without it"):
+        diff(adapter, base, logits=True)

@@ -44,6 +44,8 @@ KINDS = {
         "gemma3_text",
         {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "mamba": ("mamba", {"tie_word_embeddings": True}),
+    "neox": ("gpt_neox", {}),
     "phi": ("phi", {}),
     "qwen2-moe": (
         "qwen2_moe",

@@ -9,7 +9,7 @@ TOWER = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 14}
 CLIP = TOWER | {"num_attention_heads": 2, "num_hidden_layers": 2, "image_size": 28}
 QWEN = TOWER | {"num_heads": 2, "depth": 2, "out_hidden_size": 128}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "head_dim": 16}
 VLMS = {
     "llava": ({"model_type": "llama"}, CLIP | {"model_type": "clip_vision_model"}),
     "gemma3": ({"head_dim": 16}, CLIP),

@@ -69,7 +69,7 @@ def add_task_head(model: Model, adapter: Adapter) -> list[str]:
     family = model.architecture.rpartition("For")[0] or model.architecture
     stem = CLASS_STEMS.get(model.model_type, family.removesuffix("Model").removesuffix("LMHead"))
     if (architecture := stem + suffix) != model.architecture:
-        _require_pooler(model, adapter, suffix)
+        _require_loadable(model, adapter, suffix)
         head = head_of(model)
         kept = (name for name in model.weights if name != head and not LANGUAGE_HEADS.match(name))
         model.weights, model.tie = {name: model.weights[name] for name in kept}, None
@@ -83,7 +83,10 @@ def add_task_head(model: Model, adapter: Adapter) -> list[str]:
     return new
 
 
-def _require_pooler(model: Model, adapter: Adapter, suffix: str) -> None:
+def _require_loadable(model: Model, adapter: Adapter, suffix: str) -> None:
+    if suffix == TASKS["QUESTION_ANS"] and str(model.architecture).endswith("ForCausalLM"):
+        message = f"{adapter.path} answers questions, and those classes rename a decoder's weights"
+        raise InputError(message, "give --base the model as that class saved it")
     present = any("pooler." in name or "pre_classifier." in name for name in model.weights)
     if suffix == TASKS["SEQ_CLS"] and model.model_type in POOLED and not present:
         raise InputError(
