@@ -31,6 +31,8 @@ class DType(Enum):
         self.size = size
 
 
-# The types that hold plain numbers, which a cast may touch. Kernels know each by its index.
+# The types that hold plain numbers, which a cast may touch.
 FLOATS = (DType.BF16, DType.F16, DType.F32, DType.F64)
+# Those, and the types of quantized codes and scales. Kernels know each by its index, its kind.
+NUMBERS = (*FLOATS, DType.F8_E4M3, DType.F8_E5M2, DType.F8_E8M0, DType.I8)
 MODEL_DTYPES = {dtype.label: dtype for dtype in FLOATS[:3]}

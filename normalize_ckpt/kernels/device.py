@@ -77,7 +77,7 @@ class Device(ABC, Generic[Buffer]):
     def compute(self, band: Band) -> Buffer:
         values = [self.upload(f"part {i}", part) for i, part in enumerate(band.parts)]
         if table := FORMULAS[band.codec.name].table:
-            values.append(self.upload("table", np.array(table, np.int8).view(np.uint8)))
+            values.append(self.upload("table", np.frombuffer(table(), np.uint8)))
         steps, codec = self._steps(band), band.codec
         for i, (step, operands, sizes) in enumerate(steps):
             dtype = band.dtype if i == len(steps) - 1 else DType.F32

@@ -15,7 +15,6 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.stored import Reader
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, Bytes, Device, Floats, Update, as_bytes, plain
-from normalize_ckpt.kernels.library import with_formula
 from normalize_ckpt.layout import Shape, View
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import (
@@ -193,7 +192,7 @@ class Evaluator:
             parts = [self._part(i, part, start, stop) for i, part in enumerate(source.components)]
         rows = start // columns, stop // columns
         updates = [self._update(i, delta, *rows) for i, delta in enumerate(deltas)]
-        return with_formula(Band(codec, parts, stop - start, columns, tensor.dtype, updates))
+        return Band(codec, parts, stop - start, columns, tensor.dtype, updates)
 
     def _part(self, index: int, component: Component, start: int, stop: int) -> Bytes:
         tensor, values, items, by_column = component

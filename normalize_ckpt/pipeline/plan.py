@@ -21,7 +21,6 @@ from normalize_ckpt.pipeline.evaluate import blaming
 from normalize_ckpt.pipeline.measure import measure_merge
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs
-from normalize_ckpt.pipeline.resources import note_slow_codecs
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
 
@@ -53,7 +52,6 @@ def make_plan(source: str, options: Options) -> Plan:
         _cast_all(model, dtype)
     tied = _settle_tie(model)
     merge = measure_merge(model)
-    note_slow_codecs(model)
     files = dict(model.files)
     if layout == "ranks":
         jobs = _rank_jobs(model, options, tied)

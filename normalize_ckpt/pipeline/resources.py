@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.extras import require_extra
-from normalize_ckpt.findings import some
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Device
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
@@ -54,13 +53,6 @@ def choose_resources(model: Model, options: Options, jobs: int) -> Resources:
     if options.max_memory:
         threads = min(threads, _affordable(work, make_device().band_bytes, options.max_memory))
     return Resources(device, make_device, threads)
-
-
-def note_slow_codecs(model: Model) -> None:
-    sources = (recipe.source for weight in model.weights.values() for recipe in recipes(weight))
-    if slow := {s.codec.name for s in sources if isinstance(s, Packed)} - FORMULAS.keys():
-        message = f"decoded {some(sorted(slow))} on the CPU with the gguf package: no kernel has it"
-        model.note("decoded-on-cpu", message, sorted(slow))
 
 
 def _affordable(work: list[Computed], band_bytes: int, budget: int) -> int:

@@ -1,14 +1,17 @@
-"""The CPU's kernels against gguf-py, torch and float64 arithmetic."""
+"""The CPU's kernels against gguf-py, libggml, torch and float64 arithmetic."""
 
 import gguf
 import numpy as np
 import pytest
 import torch
 
-from normalize_ckpt.dtypes import FLOATS, MODEL_DTYPES, DType
+from normalize_ckpt.dtypes import FLOATS, MODEL_DTYPES, NUMBERS, DType
+from normalize_ckpt.formats.gguf import TYPES
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, plain
-from tests.support import bands
+from normalize_ckpt.kernels.formulas import FORMULAS
+from normalize_ckpt.tensors import Codec
+from tests.support import bands, libggml
 from tests.support.bands import assert_same_bits, tensor
 
 
@@ -21,12 +24,54 @@ def cast(cpu, values, source, dtype):
     return tensor(cpu.run(Band(plain(source), [bands.raw(values)], len(values), 1, dtype)), dtype)
 
 
+def by_gguf_py(name, blocks):
+    """It has no decoder for Q1_0, so it gets each such block as four of Q8_0."""
+    if name == "Q1_0":
+        scales, bits = np.hsplit(blocks.reshape(-1, 18), [2])
+        codes = np.unpackbits(bits, bitorder="little").reshape(-1, 32) * 2 - 1
+        name, blocks = "Q8_0", np.hstack([scales.repeat(4, 0), codes])
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])).flatten()
+
+
+def test_every_block_type_has_a_kernel():
+    ours = {kind.name: kind[1:] for kind in TYPES.values() if kind.values > 1}
+    theirs = {kind.name: size for kind, size in gguf.GGML_QUANT_SIZES.items() if size[0] > 1}
+    del theirs["Q8_1"], theirs["Q8_K"]  # for activations, while llama.cpp multiplies
+    assert ours == theirs
+    assert ours.keys() == set(bands.GGML)
+    assert all(gguf.GGMLQuantizationType(n).name == kind.name for n, kind in TYPES.items())
+
+
+def test_every_formula_has_a_random_band():
+    assert {bands.band(name, 32, 256).codec.name for name in bands.SOURCES} == FORMULAS.keys()
+
+
+@pytest.mark.skipif(not libggml.library(), reason="`make bench` installs libggml")
+@pytest.mark.parametrize("name", bands.GGML)
+def test_block_decoders_equal_libggml(name):
+    band = bands.band(name, 513, 1024, DType.F32)
+    expected = libggml.decode(name, band.parts[0], np.empty(band.total, np.float32))
+    assert_same_bits(tensor(Cpu().run(band), DType.F32), torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize("name", [name for name in bands.SOURCES if name not in bands.GGML])
+def test_other_decoders_need_no_special_instructions(name):
+    band = bands.band(name, 64, 256)
+    assert np.array_equal(Cpu(generic=True).run(band), Cpu().run(band))
+
+
+@pytest.mark.parametrize("dtype", [DType.F8_E4M3, DType.F8_E5M2, DType.F8_E8M0, DType.I8])
+def test_every_8_bit_value_widens_exactly(cpu, dtype):
+    values = np.arange(256, dtype=np.uint8)
+    band = Band(Codec("plain", (NUMBERS.index(dtype),)), [values], 256, 1, DType.F32)
+    assert_same_bits(tensor(cpu.run(band), DType.F32), tensor(values, dtype).float())
+
+
 @pytest.mark.parametrize("name", bands.GGML)
 def test_block_decoders_equal_gguf_py(cpu, name):
     band = bands.band(name, 513, 1024, DType.F32)
-    with np.errstate(all="ignore"):
-        expected = gguf.dequantize(band.parts[0], gguf.GGMLQuantizationType[name])
-    expected = torch.from_numpy(expected).flatten()
+    expected = by_gguf_py(name, band.parts[0])
     assert_same_bits(tensor(cpu.run(band), DType.F32), expected)
     result = cpu.run(band._replace(dtype=DType.BF16))
     assert_same_bits(tensor(result, DType.BF16), expected.bfloat16())

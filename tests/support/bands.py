@@ -4,13 +4,14 @@ import gguf
 import numpy as np
 import torch
 
-from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.converters.quantized.tiles import ROW
+from normalize_ckpt.dtypes import FLOATS, NUMBERS, DType
 from normalize_ckpt.kernels.device import Band, Update, plain
 from normalize_ckpt.kernels.formulas import FORMULAS
 from normalize_ckpt.tensors import Codec
 
 GGML = [name for name in FORMULAS if name in gguf.GGMLQuantizationType.__members__]
-F16, F32 = FLOATS.index(DType.F16), FLOATS.index(DType.F32)
+F16 = FLOATS.index(DType.F16)
 
 
 def raw(array):
@@ -56,7 +57,7 @@ def gptq(bits):
 
 
 def gptq_indexed(rng, rows, cols):
-    order = raw(rng.permutation(np.arange(cols, dtype=np.int32) // 128))
+    order = group_order(rng, rows, cols)
     return Codec("gptq_indexed", (4, F16, 0)), [*grouped(rng, rows, cols, 4), order]
 
 
@@ -75,9 +76,38 @@ def bnb4_nested(rng, rows, cols):
     return Codec("bnb4_nested", (64, 256)), [*bnb4(rng, rows, cols)[1][:2], *nested, scales(rng, 1)]
 
 
-def fp8(rng, rows, cols):
-    tiles = -(-rows // 128) * -(-cols // 128)
-    return Codec("fp8", (F32, 128, 128)), [noise(rng, rows * cols), scales(rng, tiles)]
+def tiled(formula, code_bits, scale_type, block, *constants, rest=()):
+    """`rest` are functions of (rng, rows, cols) that give the parts after the scales."""
+
+    def make(rng, rows, cols):
+        count = -(-rows // block[0]) * -(-cols // block[1])
+        steps = noise(rng, count) if scale_type.size == 1 else scales(rng, count, scale_type.label)
+        codec = Codec(formula, (NUMBERS.index(scale_type), *block, *constants))
+        codes = noise(rng, rows * cols * code_bits // 8)
+        return codec, [codes, steps, *(part(rng, rows, cols) for part in rest)]
+
+    return make
+
+
+def zero_points(rng, rows, cols):
+    """Enough for groups of 128 at any width."""
+    return noise(rng, (rows + 32) * -(-cols // 128))
+
+
+def group_order(rng, rows, cols):
+    return raw(rng.permutation(np.arange(cols, dtype=np.int32) // 128))
+
+
+def second_scale(rng, rows, cols):
+    return scales(rng, 1)
+
+
+def packed_integers(bits, zeros, formula="integers"):
+    return tiled(formula, bits, DType.F16, (1, 128), bits, zeros, rest=[zero_points, group_order])
+
+
+def gpt_oss(rng, rows, cols):
+    return Codec("fp4_transposed"), [noise(rng, rows * cols // 2), noise(rng, rows * cols // 32)]
 
 
 SOURCES = {
@@ -88,7 +118,17 @@ SOURCES = {
     "AWQ": awq,
     "NF4": bnb4,
     "NF4 nested": bnb4_nested,
-    "FP8": fp8,
+    "bitsandbytes int8": tiled("bnb8", 8, DType.F32, ROW, NUMBERS.index(DType.I8)),
+    "FP8": tiled("scaled", 8, DType.F32, (128, 128), NUMBERS.index(DType.F8_E4M3)),
+    "MXFP8 e5m2": tiled("scaled", 8, DType.F8_E8M0, (1, 32), NUMBERS.index(DType.F8_E5M2)),
+    "int8 asymmetric": tiled("integers", 8, DType.F32, ROW, 0, 1, rest=[zero_points]),
+    "int4": packed_integers(4, 0),
+    "int4 act-order": packed_integers(4, 2, "integers_indexed"),
+    "int5 asymmetric": packed_integers(5, 2),
+    "MXFP4 by row": tiled("fp4", 4, DType.F8_E8M0, (1, 32)),
+    "MXFP4 of gpt-oss": gpt_oss,
+    "NVFP4 divided": tiled("fp4_divided", 4, DType.F8_E4M3, (1, 16), rest=[second_scale]),
+    "NVFP4 multiplied": tiled("fp4_multiplied", 4, DType.F8_E4M3, (1, 16), rest=[second_scale]),
 }
 
 

@@ -4,6 +4,7 @@ Running a formula on these unrolls it into SIMD instructions for whatever proces
 Integers are 32 bits wide, as they are in Triton.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from llvmlite import ir
 
 INT, FLOAT = ir.IntType(32), ir.FloatType()
 Operand = Any  # a Lanes or a Python number
+FOLDED = {"mul": operator.mul, "udiv": operator.floordiv, "urem": operator.mod}
 
 
 def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> Any:
@@ -30,8 +32,8 @@ def _pattern(instruction: str, left: Operand, right: Operand) -> "Pattern | None
     base, offsets = left.pattern
     if instruction == "add":
         return base + right, offsets
-    if instruction == "udiv" and isinstance(base, int) and isinstance(right, int):
-        return 0, [(base + offset) // right for offset in offsets]
+    if instruction in FOLDED and isinstance(base, int) and isinstance(right, int):
+        return 0, [FOLDED[instruction](base + offset, right) for offset in offsets]
     return None
 
 
@@ -124,9 +126,9 @@ class Lanes:
     __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
     __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
     __truediv__ = _binary("", "fdiv")
-    __and__, __or__ = _binary("and_"), _binary("or_")
+    __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
     __lshift__, __rlshift__ = _binary("shl"), _binary("shl", swap=True)
-    __rshift__ = _binary("ashr")
+    __rshift__, __rrshift__ = _binary("ashr"), _binary("ashr", swap=True)
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
     __hash__ = None  # type: ignore[assignment]

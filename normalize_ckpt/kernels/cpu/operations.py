@@ -1,5 +1,6 @@
 """The formulas' primitives on the CPU."""
 
+import operator
 import struct
 from typing import Any
 
@@ -63,5 +64,6 @@ def primitives(f16_instructions: bool) -> dict[str, Any]:
         "as_bits": as_bits,
         "from_f16": _from_f16_by_instruction if f16_instructions else _from_f16_by_integers,
         "to_f16": _to_f16_by_instruction if f16_instructions else _to_f16_by_integers,
+        "divide": operator.truediv,
         "where": where,
     }

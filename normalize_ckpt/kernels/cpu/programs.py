@@ -5,7 +5,7 @@ buffer has.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -56,27 +56,40 @@ class Program:
         if spill:
             self.out.store(index, bits)
             return
-        with self.builder.if_else((room >= x.width).value, likely=True) as (full, partial):
+        with self.builder.if_else((room >= x.width).value, likely=True) as (full, short):
             with full:
                 self.out.store(index, bits)
-            with partial:
+            with short:
                 before = self.out.load(index.ramp(x.width), bits.element)
                 self.out.store(index, where(inside, bits, before))
 
     def decode(self) -> None:
         formula = FORMULAS[self.kernel.codec.name]
-        sizes, run = (self.rows, self.columns, *self.kernel.codec.constants), formula.run
-        value = self.bound(formula.value)
-        if run != TRANSPOSED:
-            runs = max(1, formula.block // run)
-            with each((self.total + run - 1) // run, runs) as first:
-                for item in (first + i for i in range(runs)):
-                    x = value(self.parts, sizes, item, iota(self.builder, run))
-                    self.put(item * run, x, self.total - item * run, spill=True)
-            return
+        sizes = (self.rows, self.columns, *self.kernel.codec.constants)
+        value = partial(self.bound(formula.value), self.parts, sizes)
+        if formula.run == TRANSPOSED:
+            self.decode_transposed(value)
+        elif formula.by_row:
+            self.decode_by_row(value, formula.run)
+        else:
+            self.decode_flat(value, formula.run, max(1, formula.block // formula.run))
+
+    def decode_flat(self, value: Callable[..., Lanes], run: int, runs: int) -> None:
+        with each((self.total + run - 1) // run, runs) as first:
+            for item in (first + i for i in range(runs)):
+                x = value(item, iota(self.builder, run))
+                self.put(item * run, x, self.total - item * run, spill=True)
+
+    def decode_by_row(self, value: Callable[..., Lanes], run: int) -> None:
+        """What a row's last run spills, the next row overwrites."""
+        with each(self.rows) as row, each((self.columns + run - 1) // run) as item:
+            x = value((row, item), iota(self.builder, run))
+            self.put(row * self.columns + item * run, x, self.columns - item * run, spill=True)
+
+    def decode_transposed(self, value: Callable[..., Lanes]) -> None:
         with each(self.rows, SQUARE) as top, each(self.columns, SQUARE) as left:
             columns = [(left + i).call("smin", self.columns - 1) for i in range(SQUARE)]
-            tile = [value(self.parts, sizes, column, top.ramp(SQUARE)) for column in columns]
+            tile = [value(column, top.ramp(SQUARE)) for column in columns]
             for i, row in enumerate(_transpose(tile)):
                 with self.builder.if_then((top + i < self.rows).value, likely=True):
                     self.put((top + i) * self.columns + left, row, self.columns - left)

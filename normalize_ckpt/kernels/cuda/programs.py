@@ -85,6 +85,11 @@ def to_f16(x: Value) -> Value:
 
 
 @triton.jit
+def divide(a: Value, b: Value) -> Value:
+    return tl.div_rn(a, b)
+
+
+@triton.jit
 def where(condition: Value, a: Value, b: Value) -> Value:
     return tl.where(condition, a, b)
 
@@ -117,6 +122,18 @@ def decode(
     x = value(parts, sizes, tl.minimum(item, (total - 1) // run), lane)
     index = item * run + lane
     put(out, overflow, index, x, index < total, kind)
+
+
+@triton.jit
+def decode_by_row(
+    parts: Value, out: Value, overflow: Value, sizes: Value,
+    value: tl.constexpr, kind: tl.constexpr, items: tl.constexpr, run: tl.constexpr,
+) -> None:  # fmt: skip
+    item = tl.program_id(0) * items + tl.arange(0, items)[:, None]
+    lane, runs = tl.arange(0, run)[None, :], tl.cdiv(sizes[1], run)
+    row, column = item // runs, item % runs * run + lane
+    x = value(parts, sizes, (tl.minimum(row, sizes[0] - 1), item % runs), lane)
+    put(out, overflow, row * sizes[1] + column, x, (row < sizes[0]) & (column < sizes[1]), kind)
 
 
 @triton.jit
@@ -204,4 +221,7 @@ def plan_launch(kernel: Kernel, sizes: Sizes) -> Launch:
         return Launch(decode_transposed, grid, (*shared, height, width), warps)
     values, warps = TUNING["flat"]
     tile = (values // formula.run, formula.run)
+    if formula.by_row:
+        grid = (triton.cdiv(rows * triton.cdiv(columns, formula.run), tile[0]), 1)
+        return Launch(decode_by_row, grid, (*shared, *tile), warps)
     return Launch(decode, (triton.cdiv(total, values),), (total, *shared, *tile), warps)

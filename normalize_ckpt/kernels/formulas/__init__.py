@@ -1,9 +1,11 @@
 """Each storage format's bytes, described once. Both back ends compile these descriptions."""
 
+from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from normalize_ckpt.kernels.formulas import floats, ggml, quantized
+from normalize_ckpt.kernels.formulas import floats, ggml, ggml_grids, quantized, tiled
 from normalize_ckpt.kernels.formulas.primitives import Value
 
 TRANSPOSED = 0
@@ -13,6 +15,7 @@ class Formula(NamedTuple):
     """`value(parts, sizes, item, lane)` is value number `item * run + lane` of a band.
 
     Where `run` is TRANSPOSED it is the value in column `item` of row `lane`.
+    With `by_row`, `item` is a row and a run in it, and rows may have any length.
     The runs of a `block` of values share a header, which the CPU then unpacks only once.
     A `table` of int8 is passed as the last of the parts.
     """
@@ -20,7 +23,16 @@ class Formula(NamedTuple):
     value: Callable[[Value, Value, Value, Value], Value]
     run: int
     block: int = 0
-    table: tuple[int, ...] = ()
+    table: Callable[[], bytes] | None = None
+    by_row: bool = False
+
+
+def _levels(levels: tuple[int, ...]) -> Callable[[], bytes]:
+    return array("b", levels).tobytes
+
+
+def _on_grid(value: Callable[..., Value], name: str) -> Formula:
+    return Formula(value, 8, 32, partial(ggml_grids.grid, name))
 
 
 FORMULAS = {
@@ -35,13 +47,31 @@ FORMULAS = {
     "Q4_K": Formula(ggml.q4_k, 32, 256),
     "Q5_K": Formula(ggml.q5_k, 32, 256),
     "Q6_K": Formula(ggml.q6_k, 16, 256),
-    "IQ4_NL": Formula(ggml.iq4_nl, 16, 32, ggml.IQ4_LEVELS),
-    "IQ4_XS": Formula(ggml.iq4_xs, 16, 256, ggml.IQ4_LEVELS),
-    "MXFP4": Formula(ggml.mxfp4, 16, 32, ggml.E2M1_DOUBLED),
+    "IQ4_NL": Formula(ggml.iq4_nl, 16, 32, _levels(ggml.IQ4_LEVELS)),
+    "IQ4_XS": Formula(ggml.iq4_xs, 16, 256, _levels(ggml.IQ4_LEVELS)),
+    "MXFP4": Formula(ggml.mxfp4, 16, 32, _levels(ggml.E2M1_DOUBLED)),
+    "NVFP4": Formula(ggml.nvfp4, 16, 64, _levels(ggml.E2M1_DOUBLED)),
+    "Q1_0": Formula(ggml.q1_0, 16, 128),
+    "TQ1_0": Formula(ggml.tq1_0, 16, 256, _levels(ggml.POWERS_OF_3)),
+    "TQ2_0": Formula(ggml.tq2_0, 16, 256),
+    "IQ1_S": _on_grid(ggml_grids.iq1_s, "IQ1_S"),
+    "IQ1_M": _on_grid(ggml_grids.iq1_m, "IQ1_M"),
+    "IQ2_XXS": _on_grid(ggml_grids.iq2_xxs, "IQ2_XXS"),
+    "IQ2_XS": _on_grid(ggml_grids.iq2_xs, "IQ2_XS"),
+    "IQ2_S": _on_grid(ggml_grids.iq2_s, "IQ2_S"),
+    "IQ3_XXS": _on_grid(ggml_grids.iq3_xxs, "IQ3_XXS"),
+    "IQ3_S": _on_grid(ggml_grids.iq3_s, "IQ3_S"),
     "gptq": Formula(quantized.gptq, TRANSPOSED),
     "gptq_indexed": Formula(quantized.gptq_indexed, TRANSPOSED),
     "awq": Formula(quantized.awq, TRANSPOSED),
     "bnb4": Formula(quantized.bnb4, 32),
     "bnb4_nested": Formula(quantized.bnb4_nested, 32),
-    "fp8": Formula(quantized.fp8, 16),
+    "fp4_transposed": Formula(quantized.fp4_transposed, TRANSPOSED),
+    "scaled": Formula(tiled.scaled, 16, by_row=True),
+    "bnb8": Formula(tiled.bnb8, 16, by_row=True),
+    "fp4": Formula(tiled.fp4, 16, by_row=True),
+    "fp4_multiplied": Formula(tiled.fp4_multiplied, 16, by_row=True),
+    "fp4_divided": Formula(tiled.fp4_divided, 16, by_row=True),
+    "integers": Formula(tiled.integers, 16, by_row=True),
+    "integers_indexed": Formula(tiled.integers_indexed, 16, by_row=True),
 }

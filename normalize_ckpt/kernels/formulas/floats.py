@@ -1,4 +1,4 @@
-"""Plain floating-point numbers. `kind` is a type's index in `dtypes.FLOATS`."""
+"""Single numbers. `kind` is a type's index in `dtypes.NUMBERS`."""
 
 from normalize_ckpt.kernels.formulas.primitives import (
     Value,
@@ -7,10 +7,29 @@ from normalize_ckpt.kernels.formulas.primitives import (
     f32,
     f64,
     from_f16,
+    i8,
+    real,
     to_f16,
+    u8,
     u16,
     where,
 )
+
+
+def e4m3(byte: Value) -> Value:
+    """Its bits, moved into a float16, are 256 times too small. It has no infinity."""
+    bits = (byte & 128) << 8 | (byte & 127) << 7
+    return from_f16(where((byte & 127) == 127, 0x7E00, bits)) * real(256)
+
+
+def e8m0(byte: Value) -> Value:
+    """2 ** (byte - 127), but 255 is NaN. At both ends that takes the mantissa's first bit."""
+    return as_float(byte << 23 | where((byte + 1 & 254) == 0, 1 << 22, 0))
+
+
+def e2m1(code: Value) -> Value:
+    """The low four bits of `code`: a sign, and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
+    return from_f16((code & 8) << 12 | (code & 7) << 9) * real(16384)
 
 
 def number(array: Value, index: Value, kind: Value) -> Value:
@@ -20,8 +39,16 @@ def number(array: Value, index: Value, kind: Value) -> Value:
         value = from_f16(u16(array, index))
     elif kind == 2:
         value = f32(array, index)
-    else:
+    elif kind == 3:
         value = f64(array, index)
+    elif kind == 4:
+        value = e4m3(u8(array, index))
+    elif kind == 5:
+        value = from_f16(u8(array, index) << 8)
+    elif kind == 6:
+        value = e8m0(u8(array, index))
+    else:
+        value = real(i8(array, index))
     return value
 
 

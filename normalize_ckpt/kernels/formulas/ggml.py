@@ -139,3 +139,35 @@ def mxfp4(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     exponent = u8(block, 0)
     scale = as_float(where(exponent < 2, 0x200000 << (exponent & 1), exponent - 1 << 23))
     return scale * real(i8(parts[1], nibble(block, 1 + lane, item % 2)))
+
+
+# 4 x scale[1] 4 x nibbles[8], which index E2M1_DOUBLED; a scale is unsigned e4m3, and its NaN is 0
+def nvfp4(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    block, run = at(parts[0], item // 4 * 36), item % 4
+    byte = u8(block, run)
+    scale = from_f16(where(byte == 127, 0, (byte & 127) << 7)) * real(128)
+    return scale * real(i8(parts[1], nibble(block, 4 + run * 8 + lane % 8, lane // 8)))
+
+
+# d[2] bits[16], lowest first; 1 is d and 0 is -d
+def q1_0(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    block = at(parts[0], item // 8 * 18)
+    return half(block, 0) * real((u16(block, 1 + item % 8) >> lane & 1) * 2 - 1)
+
+
+POWERS_OF_3 = (1, 3, 9, 27, 81)
+
+
+# 160 values[32] 80 values[16] 16 values[4] d[2]; a byte is a fraction, its base 3 digits the codes
+def tq1_0(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    block, run = at(parts[0], item // 16 * 54), item % 16
+    first, digit = where(run < 10, run % 2 * 16, 32), where(run < 10, run // 2, run % 5)
+    most = u8(block, first + lane) * i8(parts[1], digit)
+    last = u8(block, 48 + lane % 4) * i8(parts[1], lane // 4)
+    return half(block, 52) * real(((where(run < 15, most, last) & 255) * 3 >> 8) - 1)
+
+
+# two-bit codes[64] d[2]
+def tq2_0(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    block = at(parts[0], item // 16 * 66)
+    return half(block, 64) * real(two_bits(block, item % 16, lane) - 1)

@@ -33,6 +33,7 @@ as_float: Any = Primitive("(integer): the float32 with these low 32 bits")
 as_bits: Any = Primitive("(float32): its bits as an int32")
 from_f16: Any = Primitive("(integer): the value of the float16 with these bits")
 to_f16: Any = Primitive("(float32): the bits of the nearest float16")
+divide: Any = Primitive("(a, b): a / b in float32, correctly rounded")
 where: Any = Primitive("(condition, a, b): a where the condition holds, else b")
 
 

@@ -1,22 +1,21 @@
 """Quantized safetensors. `sizes` is the band's rows and columns, then the codec's constants.
 
-GPTQ and AWQ store the weight transposed: `item` is a column of the band and `lane` a row.
+GPTQ, AWQ and gpt-oss store the weight transposed: `item` is a column of the band and `lane` a row.
 """
 
-from normalize_ckpt.kernels.formulas.floats import number
-from normalize_ckpt.kernels.formulas.primitives import Value, f32, from_f16, i32, real, u8, where
+from normalize_ckpt.kernels.formulas.floats import e2m1, e8m0, number
+from normalize_ckpt.kernels.formulas.primitives import Value, f32, i32, real, u8, where
 
 
 def field(words: Value, first: Value, step: Value, index: Value, bits: Value) -> Value:
     """Field `index` of a little-endian bit stream in words[first], words[first + step], ..."""
-    per_word = 32 // bits
-    if bits == 3:  # the one width whose fields straddle words
-        shift = index * 3 % 32
-        here = where(shift > 29, 32 - shift, 3)
-        low = i32(words, first + index * 3 // 32 * step) >> shift & (1 << here) - 1
-        code = low | i32(words, first + (index * 3 + 2) // 32 * step) << here
+    if (bits & bits - 1) != 0:  # no power of two, so fields straddle words
+        shift = index * bits % 32
+        here = where(shift > 32 - bits, 32 - shift, bits)
+        low = i32(words, first + index * bits // 32 * step) >> shift & (1 << here) - 1
+        code = low | i32(words, first + (index * bits + bits - 1) // 32 * step) << here
     else:
-        code = i32(words, first + index // per_word * step) >> index % per_word * bits
+        code = i32(words, first + index // (32 // bits) * step) >> index % (32 // bits) * bits
     return code & 2**bits - 1
 
 
@@ -70,16 +69,8 @@ def bnb4_nested(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     return mapped_nibble(parts, item, lane) * (absmax + f32(parts[5], 0))
 
 
-def e4m3(byte: Value) -> Value:
-    """Its bits, moved into a float16, are 256 times too small. It has no infinity."""
-    bits = (byte & 128) << 8 | (byte & 127) << 7
-    return from_f16(where((byte & 127) == 127, 0x7E00, bits)) * real(256)
-
-
-# weight e4m3[out, in]  scale[ceil(out / block rows), ceil(in / block columns)]
-def fp8(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
-    """Constants: the scales' kind, a block's rows and columns."""
-    runs = sizes[1] // 16
-    across = (sizes[1] + sizes[4] - 1) // sizes[4]
-    tile = item // runs // sizes[3] * across + item % runs // (sizes[4] // 16)
-    return e4m3(u8(parts[0], item * 16 + lane)) * number(parts[1], tile, sizes[2])
+# blocks e2m1[out, in], low nibble first  scales e8m0[out, in / 32]
+def fp4_transposed(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    """gpt-oss, whose plain experts are [in, out]."""
+    code = u8(parts[0], item * (sizes[0] // 2) + lane // 2) >> lane % 2 * 4
+    return e2m1(code) * e8m0(u8(parts[1], item * (sizes[0] // 32) + lane // 32))

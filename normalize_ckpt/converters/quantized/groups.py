@@ -1,0 +1,27 @@
+"""Activation order: a list of the group that each input belongs to."""
+
+from array import array
+from functools import cache
+
+from normalize_ckpt.converters.quantized.layers import Layer
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.formats.stored import read_bytes
+from normalize_ckpt.tensors import Stored
+
+
+def shuffled_groups(
+    layer: Layer, part: str, inputs: int, size: int, unset: int | None = None
+) -> Stored | None:
+    """The list, unless it says what no list would: in order, or all `unset`."""
+    order = layer.require(layer.take(part, [DType.I32]), part, (inputs,))
+    indices, groups = array("i", read_bytes(order)), -(-inputs // size)
+    if indices == _in_order(inputs, size) or (used := set(indices)) == {unset}:
+        return None
+    if min(used) < 0 or max(used) >= groups:
+        raise layer.refusal(f"its {part} names a group beyond its {groups}")
+    return order
+
+
+@cache
+def _in_order(inputs: int, size: int) -> "array[int]":
+    return array("i", (i // size for i in range(inputs)))

@@ -1,0 +1,112 @@
+"""Finds the quantized weights, each with the tensors that make it up."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.model import Config, Model
+from normalize_ckpt.tensors import Codec, Component, Computed, Extent, Packed, Stored, Tensor
+
+MODULE_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)")
+FUSED_PART = re.compile(r"(.*\.\w+?_proj)(_\w+)?")  # fused experts are parameters, not modules
+MARKER = re.compile(r"qweight|SCB|weight_(packed|blocks|scale.*)|weight\.quant_state\..*")
+PLAIN = (*FLOATS, DType.I64, DType.BOOL)
+# Other refusals send users to the flag, so this must not send them back. `diff` takes the flag's
+# name here as leave to compare the stored tensors.
+UNDECODABLE = (
+    "--dequantize cannot read this: convert the unquantized original, "
+    "or decode it with the tool that made it"
+)
+
+Names = dict[str, str]  # a layer's parts, and the full name of each one's tensor
+
+
+class UnsupportedError(Exception):
+    """Settings that no reader follows. Whoever catches it names the checkpoint."""
+
+
+def find_layers(model: Model, declared: bool) -> dict[str, Names]:
+    """By the name of the decoded weight. A bias is no part of it.
+
+    The parts of a fused parameter get a module's names: `down_proj_scale` is its `weight_scale`.
+    """
+    layers: defaultdict[str, Names] = defaultdict(dict)
+    quantized = {}
+    for name, tensor in model.weights.items():
+        if match := FUSED_PART.fullmatch(name):
+            weight, part = match[1], f"weight{match[2] or ''}"
+        elif match := MODULE_PART.fullmatch(name):
+            weight, part = f"{match[1]}.weight", match[2]
+        else:
+            continue
+        if part not in ("bias", "weight_bias"):
+            layers[weight][part] = name
+            if MARKER.fullmatch(part) or (declared and tensor.dtype not in PLAIN):
+                quantized[weight] = layers[weight]
+    return quantized
+
+
+@dataclass
+class Layer:
+    """One quantized weight. A reader takes the `parts` that it understands."""
+
+    path: Path
+    name: str
+    parts: dict[str, Stored]
+    settings: Config
+    dtype: DType  # to decode to
+
+    @staticmethod
+    def of(model: Model, weight: str, names: Names, settings: Config) -> "Layer":
+        found = {part: model.weights[name] for part, name in names.items()}
+        parts = {part: tensor for part, tensor in found.items() if isinstance(tensor, Stored)}
+        path = next((tensor.path for tensor in parts.values() if tensor.extents), model.path)
+        dtype = model.declared_dtype or DType.BF16
+        return Layer(path, weight.removesuffix(".weight"), parts, settings, dtype)
+
+    def take(self, part: str, dtypes: Collection[DType], *axes: int) -> Stored:
+        """`axes` are the numbers of axes that it may have, if that matters."""
+        if not (tensor := self.parts.pop(part, None)):
+            raise self.refusal(f"it has no {part}")
+        if (
+            tensor.dtype not in dtypes
+            or (axes and len(tensor.shape) not in axes)
+            or not tensor.size
+        ):
+            raise self.refusal(f"its {part} is {tensor.dtype.label}{list(tensor.shape)}")
+        return tensor
+
+    def require(self, tensor: Stored, part: str, *shapes: Shape) -> Stored:
+        if tensor.shape not in shapes:
+            raise self.refusal(f"its {part} is {list(tensor.shape)}, not {list(shapes[0])}")
+        return tensor
+
+    def first_of(self, *parts: str) -> str:
+        """The name that it has for a part that goes by several."""
+        return next((part for part in parts if part in self.parts), parts[0])
+
+    def decoded(self, shape: Shape, codec: Codec, *components: Component) -> Computed:
+        return Computed(self.dtype, shape, Packed(codec, components))
+
+    def refusal(self, why: str) -> InputError:
+        return InputError(f"{self.path}: {self.name} cannot be decoded: {why}", UNDECODABLE)
+
+
+Reader = Callable[[Layer], Tensor]
+
+
+def expert(stack: Stored, index: int, shape: Shape) -> Stored:
+    """One slice of the first axis, as `shape`. It is read straight from the file, line by line."""
+    nbytes, extents = prod(shape) * stack.dtype.size, []
+    start = index * nbytes
+    for path, offset, length in stack.extents:
+        if (low := max(start, 0)) < (high := min(start + nbytes, length)):
+            extents.append(Extent(path, offset + low, high - low))
+        start -= length
+    return Stored(stack.dtype, shape, tuple(extents))

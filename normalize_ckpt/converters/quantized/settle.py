@@ -1,0 +1,125 @@
+"""Decides what becomes of a model's quantization: decoded, kept, or found to be gone."""
+
+import re
+
+from normalize_ckpt.converters.quantized.act_order import clear_idle_act_order
+from normalize_ckpt.converters.quantized.gptq import has_disputed_zeros
+from normalize_ckpt.converters.quantized.layers import (
+    UNDECODABLE,
+    Layer,
+    Names,
+    UnsupportedError,
+    find_layers,
+)
+from normalize_ckpt.converters.quantized.methods import METHODS, evident_method
+from normalize_ckpt.converters.quantized.settings import (
+    KEY,
+    forget_settings,
+    read_settings,
+    unknown_fields,
+)
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.mappings.names import is_conv1d
+from normalize_ckpt.model import Config, Model
+from normalize_ckpt.sizes import show_size
+from normalize_ckpt.tensors import Tensor, transposed
+
+ACTIVATION_SCALES = re.compile(
+    r".*(\.|_proj_)(input|output|activation|k|v|q|kv|prob)_((global_)?scale|zero_point|scale_ub)"
+)
+RESTORE = "restore the original config.json"
+
+
+def settle_quantization(model: Model, dequantize: bool) -> None:
+    settings = read_settings(model)
+    layers = find_layers(model, bool(settings))
+    if layers and not settings:
+        settings = _evident_settings(model, layers, dequantize)
+    if not settings:
+        return
+    if dequantize or (not layers and _is_stale(model, settings)):
+        _dequantize(model, layers, settings)
+    elif layers:
+        model.packed = {name for names in layers.values() for name in names.values()}
+        model.packed.update(_activation_scales(model, settings))
+        clear_idle_act_order(model, layers, settings)
+
+
+def _evident_settings(model: Model, layers: dict[str, Names], dequantize: bool) -> Config:
+    """The flag is advised only where it would work."""
+    settings = {"quant_method": evident_method(next(iter(layers.values())))}
+    message = f"{model.path}: {some(layers)} are quantized, but the config has no {KEY}"
+    try:
+        _decoded(model, layers, settings)
+    except InputError as error:
+        raise InputError(message, RESTORE) from error
+    if not dequantize:
+        raise InputError(message, f"{RESTORE}, or pass --dequantize")
+    return settings
+
+
+def _activation_scales(model: Model, settings: Config) -> list[str]:
+    method = METHODS.get(settings["quant_method"])
+    expected = not method or method.activations
+    return list(filter(ACTIVATION_SCALES.fullmatch, model.weights)) if expected else []
+
+
+def _is_stale(model: Model, settings: Config) -> bool:
+    """Given that no weight is quantized: whether the settings have nothing else to say."""
+    method = METHODS.get(settings["quant_method"])
+    other = unknown_fields(settings) or settings.get("kv_cache_scheme")
+    covered = method and method.covers_weights(settings)
+    return bool(covered and not other and not _activation_scales(model, settings))
+
+
+def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> None:
+    decoded, before = _decoded(model, layers, settings), _size(model)
+    unused = _activation_scales(model, settings)
+    gone = {*unused, *(name for names in layers.values() for name in names.values())}
+    model.weights = {n: w for n, w in model.weights.items() if n not in gone} | decoded
+    forget_settings(model)
+    if unused:
+        model.note("scales-dropped", f"dropped {count(len(unused), 'activation scale')}", unused)
+    if not layers:
+        return model.note("quantization-stale", f"removed {KEY}: no tensor is quantized", [KEY])
+    model.declare_dtype(model.declared_dtype or DType.BF16)
+    message = f"decoded {count(len(layers), 'weight')} of {settings['quant_method']}"
+    model.note("dequantized", f"{message}; the model grows from {before} to {_size(model)}", layers)
+    if has_disputed_zeros(settings):
+        message = "GPTQ tools disagree on a zero point of 0 in asymmetric version 1 files"
+        model.warn("gptq-zero-points", f"{message}; it was read as auto-round reads it")
+    return None
+
+
+def _decoded(model: Model, layers: dict[str, Names], settings: Config) -> dict[str, Tensor]:
+    """A recipe for each layer. The model is left as it is."""
+    if unknown := unknown_fields(settings) if settings["quant_method"] in METHODS else []:
+        raise InputError(
+            f"{model.path}: its {KEY} has {some(unknown)}, which may change what the weights mean",
+            f"if that only records how they were made, remove it. Otherwise {UNDECODABLE}",
+        )
+    try:
+        if not (method := METHODS.get(settings["quant_method"])):
+            raise UnsupportedError(f"its quant_method is {settings['quant_method']}")
+        if rescalers := [name for name in model.weights if name.endswith("act.scales")]:
+            raise UnsupportedError(f"{some(rescalers)} rescale activations")
+        if not layers:
+            return {}
+        read = method.reader(settings)
+    except UnsupportedError as error:
+        raise InputError(f"{model.path} cannot be decoded: {error}", UNDECODABLE) from None
+    decoded, unused = {}, set(_activation_scales(model, settings))
+    for name, names in layers.items():
+        needed = {part: full for part, full in names.items() if full not in unused}
+        weight = read(layer := Layer.of(model, name, needed, settings))
+        if layer.parts:
+            raise layer.refusal(f"the meaning of its {some(layer.parts)} is unknown")
+        # Quantizers turn a Conv1D into a Linear.
+        decoded[name] = transposed(weight) if is_conv1d(model, layer.name) else weight
+    return decoded
+
+
+def _size(model: Model) -> str:
+    return show_size(sum(weight.nbytes for weight in model.weights.values()))

@@ -1,0 +1,93 @@
+"""Weights whose codes are row-major, with a scale for each tile: FP8, int8 and FP4."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from normalize_ckpt.converters.quantized.layers import Layer
+from normalize_ckpt.dtypes import FLOATS, NUMBERS, DType
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.tensors import Codec, Component, Computed, Stored
+
+FP8 = (DType.F8_E4M3, DType.F8_E5M2)
+ENDLESS = 1 << 30  # a side that no matrix outgrows
+WHOLE, ROW = (ENDLESS, ENDLESS), (1, ENDLESS)
+MX, NV = (1, 32), (1, 16)
+RUN = 16  # the kernels take one scale for this many values
+Block = tuple[int, int]
+
+
+class Tiles(NamedTuple):
+    """A matrix of `shape`, cut into blocks. Those at the far edges may be partial."""
+
+    shape: Shape
+    block: Block
+    scales: Stored
+
+    def codec(self, name: str, *constants: int) -> Codec:
+        return Codec(name, (NUMBERS.index(self.scales.dtype), *self.block, *constants))
+
+    def component(self, tensor: Stored) -> Component:
+        """For a tensor that has an element for each tile."""
+        (height, width), columns = self.block, self.shape[1]
+        return Component(tensor, 0 if height == ENDLESS else height * columns, -(-columns // width))
+
+    def parts(self, codes: Stored) -> tuple[Component, Component]:
+        return Component(codes, self.shape[1], codes.shape[1]), self.component(self.scales)
+
+
+def block_of(value: Any) -> list[Block]:
+    """The block that a config's field gives, if it gives one."""
+    match value:
+        case [int(height), int(width)] if height > 0 and width > 0:
+            return [(height, width)]
+    return []
+
+
+def take_scales(layer: Layer, part: str, *others: DType) -> Stored:
+    """Scales of type uint8 are exponents."""
+    scales = layer.take(part, (*FLOATS, DType.F8_E8M0, DType.U8, *others))
+    return replace(scales, dtype=DType.F8_E8M0) if scales.dtype is DType.U8 else scales
+
+
+def tiles_of(layer: Layer, shape: Shape, scales: Stored, blocks: Iterable[Block]) -> Tiles:
+    """The one of `blocks` that fits. With partial blocks, shapes alone could not give it."""
+    fitting = set()
+    for height, width in blocks:
+        down, across = -(-shape[0] // height), -(-shape[1] // width)
+        flat = across == 1 and len(scales.shape) < 2 and scales.size == down
+        if flat or scales.shape in ((down, across), (down, 1, across, 1)):
+            fitting.add((height if down > 1 else ENDLESS, width if across > 1 else ENDLESS))
+    if len(fitting) != 1:
+        raise layer.refusal(
+            f"its scales are {list(scales.shape)} and its weight is {list(shape)}, which fits "
+            f"{'several of the blocks' if fitting else 'no block'} in the config"
+        )
+    if (block := fitting.pop())[1] % RUN:
+        raise layer.refusal(f"its blocks are {block[1]} wide, which is no multiple of {RUN}")
+    return Tiles(shape, block, scales)
+
+
+def scaled_bytes(layer: Layer, codes: Stored, scales: Stored, blocks: Iterable[Block]) -> Computed:
+    tiles = tiles_of(layer, codes.shape, scales, blocks)
+    codec = tiles.codec("scaled", NUMBERS.index(codes.dtype))
+    return layer.decoded(codes.shape, codec, *tiles.parts(codes))
+
+
+def mxfp4(layer: Layer, part: str) -> Computed:
+    return _fp4(layer, part, take_scales(layer, "weight_scale"), MX, "fp4")
+
+
+def nvfp4(layer: Layer, part: str, second_scale: str, formula: str) -> Computed:
+    """Tools disagree on whether the second scale multiplies or divides."""
+    second = layer.require(layer.take(second_scale, [DType.F32]), second_scale, (1,), ())
+    scales = layer.take("weight_scale", (DType.F8_E4M3, *FLOATS))
+    return _fp4(layer, part, scales, NV, formula, Component(second))
+
+
+def _fp4(
+    layer: Layer, part: str, scales: Stored, block: Block, formula: str, *rest: Component
+) -> Computed:
+    codes = layer.take(part, [DType.U8], 2)
+    tiles = tiles_of(layer, (codes.shape[0], codes.shape[1] * 2), scales, [block])
+    return layer.decoded(tiles.shape, tiles.codec(formula), *tiles.parts(codes), *rest)
