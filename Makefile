@@ -39,6 +39,7 @@ lint: .venv-dev/ready
 	$(DEV)/mypy
 
 bench: .venv-dev/ready $(if $(shell command -v micromamba),$(LLAMA))
+	$(DEV)/python -m benchmarks.decoders
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory
 
 bench-disk: .venv-dev/ready
