@@ -31,9 +31,13 @@ def _pattern(instruction: str, left: Operand, right: Operand) -> "Pattern | None
         return None
     base, offsets = left.pattern
     if instruction == "add":
-        return base + right, offsets
+        return right if isinstance(base, int) and not base else base + right, offsets
     if instruction in FOLDED and isinstance(base, int) and isinstance(right, int):
         return 0, [FOLDED[instruction](base + offset, right) for offset in offsets]
+    if instruction == "udiv" and isinstance(right, int):  # unless the base's remainder carries
+        step = base.multiple_of
+        if step % right == 0 or (right % step == 0 and max(offsets) < step):
+            return base // right, [offset // right for offset in offsets]
     return None
 
 
@@ -51,6 +55,8 @@ class Lanes:
     An index vector may have a `pattern`: it equals one scalar plus known offsets, so that
     loading from it is one vector load and not a gather.
     """
+
+    multiple_of = 1
 
     def __init__(self, builder: Any, value: Any, pattern: "Pattern | None" = None) -> None:
         self.builder, self.value, self.pattern = builder, value, pattern
@@ -111,11 +117,16 @@ class Lanes:
             run = ir.VectorType(element, max(offsets) + 1)
             loaded = self.builder.load(self.address(base, element), typ=run, align=1)
             return self.new(loaded).shuffle(offsets)
-        gathered = index.typed(element)(ir.Undefined)
-        for i in map(INT, range(index.width)):
-            one = self.load(self.new(self.builder.extract_element(index.value, i)), element)
-            gathered = self.builder.insert_element(gathered, one.value, i)
-        return self.new(gathered)
+        return index.map(lambda one: self.load(one, element))
+
+    def map(self, function: Callable[["Lanes"], "Lanes"]) -> "Lanes":
+        """Lane by lane."""
+        lanes = (self.builder.extract_element(self.value, INT(i)) for i in range(self.width))
+        results = [function(self.new(lane)) for lane in lanes]
+        vector = self.typed(results[0].element)(ir.Undefined)
+        for i, result in enumerate(results):
+            vector = self.builder.insert_element(vector, result.value, INT(i))
+        return self.new(vector)
 
     def store(self, index: Operand, values: "Lanes") -> None:
         """Write `values` to consecutive elements."""
@@ -175,7 +186,9 @@ def each(stop: Lanes, step: int = 1) -> Iterator[Lanes]:
     builder.branch(body)
     builder.position_at_end(body)
     count = counter.get()
-    yield count * step  # a product, so that LLVM sees which low bits are zero
+    index = count * step  # a product, so that LLVM sees which low bits are zero
+    index.multiple_of = step
+    yield index
     counter.set(count + 1)
     builder.cbranch(((count + 1) * step < stop).value, body, after)
     builder.position_at_end(after)

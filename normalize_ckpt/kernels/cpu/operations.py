@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Operand, where
+from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Operand, iota, where
 
 BYTE, SHORT = ir.IntType(8), ir.IntType(16)
 
@@ -50,6 +50,13 @@ def _to_f16_by_integers(value: Lanes) -> Any:
     return where(magnitude >= 143 << 23, 0x7C00, finite) | bits >> 16 & 0x8000
 
 
+def _level(pointer: Lanes, index: Lanes, element: Any) -> Lanes:
+    """Written as picks from a register, which LLVM turns into a shuffle where there is one."""
+    table = pointer.load(iota(pointer.builder, 16), element).value
+    narrow = index.cast("trunc", BYTE) if element is BYTE else index
+    return narrow.map(lambda i: i.new(i.builder.extract_element(table, i.cast("zext", INT).value)))
+
+
 def primitives(f16_instructions: bool) -> dict[str, Any]:
     return {
         "at": lambda pointer, n: pointer.new(pointer.address(n, BYTE)),
@@ -59,6 +66,8 @@ def primitives(f16_instructions: bool) -> dict[str, Any]:
         "i32": lambda pointer, i: pointer.load(i, INT),
         "f32": lambda pointer, i: pointer.load(i, FLOAT),
         "f64": lambda pointer, i: pointer.load(i, ir.DoubleType()).cast("fptrunc", FLOAT),
+        "level_i8": lambda pointer, i: _level(pointer, i, BYTE).cast("sext", INT),
+        "level_f32": lambda pointer, i: _level(pointer, i, FLOAT),
         "real": real,
         "as_float": as_float,
         "as_bits": as_bits,

@@ -87,12 +87,27 @@ class Program:
             self.put(row * self.columns + item * run, x, self.columns - item * run, spill=True)
 
     def decode_transposed(self, value: Callable[..., Lanes]) -> None:
+        """Whole tiles have a branch of their own, where their columns share words and scales."""
         with each(self.rows, SQUARE) as top, each(self.columns, SQUARE) as left:
-            columns = [(left + i).call("smin", self.columns - 1) for i in range(SQUARE)]
-            tile = [value(column, top.ramp(SQUARE)) for column in columns]
-            for i, row in enumerate(_transpose(tile)):
-                with self.builder.if_then((top + i < self.rows).value, likely=True):
-                    self.put((top + i) * self.columns + left, row, self.columns - left)
+            inside = (top + SQUARE - 1 < self.rows) & (left + SQUARE - 1 < self.columns)
+            with self.builder.if_else(inside.value, likely=True) as (whole, edge):
+                with whole:
+                    tile = [value(left + i, top.ramp(SQUARE)) for i in range(SQUARE)]
+                    for i, row in enumerate(_transpose(tile)):
+                        self.put((top + i) * self.columns + left, row, self.columns, spill=True)
+                with edge:
+                    self.decode_edge(value, top, left)
+
+    def decode_edge(self, value: Callable[..., Lanes], top: Lanes, left: Lanes) -> None:
+        """Value by value, which is quick to compile."""
+        most = top.new(INT(SQUARE))
+        height, width = (
+            (self.rows - top).call("smin", most),
+            (self.columns - left).call("smin", most),
+        )
+        with each(height) as i, each(width) as j:
+            x = value(left + j, (top + i).ramp(1))
+            self.put((top + i) * self.columns + left + j, x, self.columns, spill=True)
 
     def merge(self) -> None:
         """Each sum runs in rank order wherever the band's edges lie, which no BLAS promises."""

@@ -59,6 +59,9 @@ def f64(pointer: Value, i: Value) -> Value:
     return tl.load(_typed(pointer, tl.float64) + i).to(tl.float32)
 
 
+level_i8, level_f32 = i8, f32
+
+
 @triton.jit
 def real(x: Value) -> Value:
     return tl.cast(x, tl.float32)

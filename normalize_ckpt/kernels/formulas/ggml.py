@@ -10,6 +10,7 @@ from normalize_ckpt.kernels.formulas.primitives import (
     at,
     from_f16,
     i8,
+    level_i8,
     real,
     u8,
     u16,
@@ -119,7 +120,7 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 # d[2] nibbles[16], which index IQ4_LEVELS
 def iq4_nl(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     block = at(parts[0], item // 2 * 18)
-    return half(block, 0) * real(i8(parts[1], nibble(block, 2 + lane, item % 2)))
+    return half(block, 0) * real(level_i8(parts[1], nibble(block, 2 + lane, item % 2)))
 
 
 # d[2] scales' top two bits[2] scales' nibbles[4] 8 x nibbles[16], which index IQ4_LEVELS
@@ -127,7 +128,7 @@ def iq4_xs(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     block, group = at(parts[0], item // 16 * 136), item // 2 % 8
     top = u16(block, 1) >> group * 2 & 3
     scale = half(block, 0) * real((nibble(block, 4 + group // 2, group % 2) | top << 4) - 32)
-    return scale * real(i8(parts[1], nibble(block, 8 + group * 16 + lane, item % 2)))
+    return scale * real(level_i8(parts[1], nibble(block, 8 + group * 16 + lane, item % 2)))
 
 
 E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -138,7 +139,7 @@ def mxfp4(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     block = at(parts[0], item // 2 * 17)
     exponent = u8(block, 0)
     scale = as_float(where(exponent < 2, 0x200000 << (exponent & 1), exponent - 1 << 23))
-    return scale * real(i8(parts[1], nibble(block, 1 + lane, item % 2)))
+    return scale * real(level_i8(parts[1], nibble(block, 1 + lane, item % 2)))
 
 
 # 4 x scale[1] 4 x nibbles[8], which index E2M1_DOUBLED; a scale is unsigned e4m3, and its NaN is 0
@@ -146,7 +147,7 @@ def nvfp4(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     block, run = at(parts[0], item // 4 * 36), item % 4
     byte = u8(block, run)
     scale = from_f16(where(byte == 127, 0, (byte & 127) << 7)) * real(128)
-    return scale * real(i8(parts[1], nibble(block, 4 + run * 8 + lane % 8, lane // 8)))
+    return scale * real(level_i8(parts[1], nibble(block, 4 + run * 8 + lane % 8, lane // 8)))
 
 
 # d[2] bits[16], lowest first; 1 is d and 0 is -d

@@ -4,7 +4,7 @@ GPTQ, AWQ and gpt-oss store the weight transposed: `item` is a column of the ban
 """
 
 from normalize_ckpt.kernels.formulas.floats import e2m1, e8m0, number
-from normalize_ckpt.kernels.formulas.primitives import Value, f32, i32, real, u8, where
+from normalize_ckpt.kernels.formulas.primitives import Value, f32, i32, level_f32, real, u8, where
 
 
 def field(words: Value, first: Value, step: Value, index: Value, bits: Value) -> Value:
@@ -52,19 +52,19 @@ def awq(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
 
 
 def mapped_nibble(parts: Value, item: Value, lane: Value) -> Value:
-    return f32(parts[1], u8(parts[0], item * 16 + lane // 2) >> 4 - lane % 2 * 4 & 15)
+    return level_f32(parts[1], u8(parts[0], item * 8 + lane // 2) >> 4 - lane % 2 * 4 & 15)
 
 
 # weight uint8[n / 2], high nibble first  quant_map float32[16]  absmax float32[n / block]
 def bnb4(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """NF4 and FP4. Constant: the block size."""
-    return mapped_nibble(parts, item, lane) * f32(parts[2], item // (sizes[2] // 32))
+    return mapped_nibble(parts, item, lane) * f32(parts[2], item // (sizes[2] // 16))
 
 
 # as bnb4 with a uint8 absmax, then nested_quant_map[256]  nested_absmax[blocks / nested]  offset
 def bnb4_nested(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """Constants: the block size, the nested block size."""
-    block = item // (sizes[2] // 32)
+    block = item // (sizes[2] // 16)
     absmax = f32(parts[3], u8(parts[2], block)) * f32(parts[4], block // sizes[3])
     return mapped_nibble(parts, item, lane) * (absmax + f32(parts[5], 0))
 
