@@ -23,7 +23,7 @@ NOISE = {
     DType.F32: POOL.tobytes(),
     DType.F16: (POOL / 8).astype(np.float16).tobytes(),
     DType.BF16: (POOL.view(np.uint32) >> 16).astype(np.uint16).tobytes(),
-    DType.I32: np.random.default_rng(1).bytes(1 << 24),
+    **dict.fromkeys((DType.I32, DType.U8), np.random.default_rng(1).bytes(1 << 24)),
 }
 
 
@@ -71,7 +71,7 @@ def save(folder, names, settings, slots, sparse=False):
             file.truncate(file.tell() + sum(slot.nbytes for slot in slots.values()))
             return
         for slot in slots.values():
-            noise = memoryview(NOISE[slot.dtype])
+            noise = memoryview(slot.constant or NOISE[slot.dtype])
             file.writelines(noise[:left] for left in range(slot.nbytes, 0, -len(noise)))
 
 
@@ -80,14 +80,51 @@ def base(folder, size, sparse=False):
     save(folder, ("config.json", "model.safetensors"), config_of(size), slots, sparse)
 
 
-def gptq(folder, size):
+def quantized(folder, size, settings, parts):
+    """`parts` gives the slots of a projection with so many outputs and inputs."""
     slots = {r.name: Slot(DType.BF16, r.shape) for r in rows_of(size) if "_proj" not in r.name}
-    for name, (outputs, inputs) in projections(size).items():
-        slots[f"{name}.qweight"] = Slot(DType.I32, (inputs // 8, outputs))
-        slots[f"{name}.qzeros"] = Slot(DType.I32, (inputs // 128, outputs // 8))
-        slots[f"{name}.scales"] = Slot(DType.F16, (inputs // 128, outputs))
-    settings = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}
-    save(folder, ("config.json", "model.safetensors"), config_of(size) | settings, slots)
+    for name, shape in projections(size).items():
+        slots |= {f"{name}.{part}": slot for part, slot in parts(*shape).items()}
+    config = config_of(size) | {"quantization_config": settings}
+    save(folder, ("config.json", "model.safetensors"), config, slots)
+
+
+def gptq_parts(outputs, inputs):
+    return {
+        "qweight": Slot(DType.I32, (inputs // 8, outputs)),
+        "qzeros": Slot(DType.I32, (inputs // 128, outputs // 8)),
+        "scales": Slot(DType.F16, (inputs // 128, outputs)),
+        "g_idx": holding(DType.I32, np.arange(inputs, dtype=np.int32) // 128),
+    }
+
+
+def act_order_parts(outputs, inputs):
+    order = np.random.default_rng(0).permutation(np.arange(inputs, dtype=np.int32) // 128)
+    return gptq_parts(outputs, inputs) | {"g_idx": holding(DType.I32, order)}
+
+
+def awq_parts(outputs, inputs):
+    parts = gptq_parts(outputs, inputs) | {"qweight": Slot(DType.I32, (inputs, outputs // 8))}
+    del parts["g_idx"]
+    return parts
+
+
+def nf4_parts(outputs, inputs):
+    """With double quantization, as QLoRA has it."""
+    blocks, sizes = outputs * inputs // 64, {"blocksize": 64, "nested_blocksize": 256}
+    state = json.dumps({"shape": [outputs, inputs], "nested_offset": 0.05} | sizes).encode()
+    return {
+        "weight": Slot(DType.U8, (blocks * 32, 1)),
+        "weight.quant_map": Slot(DType.F32, (16,)),
+        "weight.absmax": Slot(DType.U8, (blocks,)),
+        "weight.nested_quant_map": Slot(DType.F32, (256,)),
+        "weight.nested_absmax": Slot(DType.F32, (blocks // 256,)),
+        "weight.quant_state.bitsandbytes__nf4": holding(DType.U8, np.frombuffer(state, np.uint8)),
+    }
+
+
+def holding(dtype, values):
+    return Slot(dtype, values.shape, constant=values.tobytes())
 
 
 def adapter(folder, size, rank, dora=False):
@@ -143,10 +180,14 @@ def q4_k_m(path, size):
     writer.close()
 
 
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 MAKERS = {
     "base": base,
     "sparse": partial(base, sparse=True),
-    "gptq": gptq,
+    "gptq": partial(quantized, settings=GPTQ, parts=gptq_parts),
+    "act-order": partial(quantized, settings=GPTQ | {"desc_act": True}, parts=act_order_parts),
+    "awq": partial(quantized, settings=GPTQ | {"quant_method": "awq"}, parts=awq_parts),
+    "nf4": partial(quantized, settings={"quant_method": "bitsandbytes"}, parts=nf4_parts),
     "lora16": partial(adapter, rank=16),
     "lora256": partial(adapter, rank=256),
     "dora16": partial(adapter, rank=16, dora=True),

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.harness import WORK, make_inputs, measure, once, ours, scratch, script, table
 
 ADAPTERS = {"LoRA rank 16": "lora16", "DoRA rank 16": "dora16", "LoRA rank 256": "lora256"}
+QUANTIZED = {"GPTQ 4-bit": "gptq", "GPTQ act-order": "act-order", "AWQ": "awq", "NF4": "nf4"}
 GGUF = "GGUF Q4_K_M"
 
 
@@ -18,7 +19,10 @@ def our_jobs(inputs, out):
         "floor": script("floor.py", base / "model.safetensors", out),
         **{f"split, TP {tp}": ours(base, out, "--tp", str(tp)) for tp in (1, 2, 8)},
         GGUF: ours(inputs / "q4_k_m.gguf", out, "--tp", "2"),
-        "GPTQ 4-bit": ours(inputs / "gptq", out, "--tp", "2", "--dequantize"),
+        **{
+            name: ours(inputs / folder, out, "--tp", "2", "--dequantize", "--device", "cpu")
+            for name, folder in QUANTIZED.items()
+        },
         **{
             name: ours(base, out, "--tp", "2", "--lora", inputs / folder, "--device", "cpu")
             for name, folder in ADAPTERS.items()
@@ -90,6 +94,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with scratch(WORK) as inputs:
         if options.suites != ["scale"]:
-            make_inputs(inputs, "1.1B", "base", "gptq", "q4_k_m.gguf", *ADAPTERS.values())
+            names = ("base", "q4_k_m.gguf", *QUANTIZED.values(), *ADAPTERS.values())
+            make_inputs(inputs, "1.1B", *names)
         for suite in options.suites:
             (WORK / f"{suite}.json").write_text(json.dumps(SUITES[suite](inputs, options)))

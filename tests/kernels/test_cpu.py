@@ -51,7 +51,8 @@ def test_every_formula_has_a_random_band():
 @pytest.mark.parametrize("name", bands.GGML)
 def test_block_decoders_equal_libggml(name):
     band = bands.band(name, 513, 1024, DType.F32)
-    expected = libggml.decode(name, band.parts[0], np.empty(band.total, np.float32))
+    expected = np.empty(band.total, np.float32)
+    libggml.decoder(name, band.parts[0], expected)()
     assert_same_bits(tensor(Cpu().run(band), DType.F32), torch.from_numpy(expected))
 
 

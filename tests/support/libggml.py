@@ -1,7 +1,7 @@
 """llama.cpp's own decoders, from the library that `make bench` installs."""
 
 import ctypes
-from functools import cache
+from functools import cache, partial
 
 from tests.support import ROOT
 
@@ -15,9 +15,18 @@ def library():
     return ctypes.CDLL(str(file)) if file else None
 
 
-def decode(name, blocks, out):
-    """Fills the float32 array `out`."""
-    function = getattr(library(), f"dequantize_row_{name.lower().replace('_k', '_K')}")
-    function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64], None
-    function(blocks.ctypes.data, out.ctypes.data, out.size)
-    return out
+def _bound(name, source, out):
+    function = getattr(library(), name)
+    function.restype = None
+    pointers = (array.ctypes.data_as(ctypes.c_void_p) for array in (source, out))
+    return partial(function, *pointers, ctypes.c_int64(out.size))
+
+
+def decoder(name, blocks, out):
+    """A call that fills the float32 array `out`."""
+    return _bound(f"dequantize_row_{name.lower().replace('_k', '_K')}", blocks, out)
+
+
+def rounder(floats, out):
+    """A call that fills `out` with bfloat16."""
+    return _bound("ggml_fp32_to_bf16_row", floats, out)
