@@ -62,6 +62,15 @@ def test_other_decoders_need_no_special_instructions(name):
     assert np.array_equal(Cpu(generic=True).run(band), Cpu().run(band))
 
 
+def test_a_transposed_format_may_end_within_a_tile(cpu):
+    whole = bands.band("GPTQ-8", 16, 128)
+    expected = cpu.run(whole).view(np.uint16).reshape(16, 128)[:12, :100].copy()
+    lines = (part.reshape(height, -1) for part, height in zip(whole.parts, (32, 1, 1), strict=True))
+    parts = [bands.raw(line[:25, : line.shape[1] * 12 // 16]) for line in lines]
+    corner = whole._replace(parts=parts, total=12 * 100, columns=100)
+    assert np.array_equal(cpu.run(corner), bands.raw(expected))
+
+
 @pytest.mark.parametrize("dtype", [DType.F8_E4M3, DType.F8_E5M2, DType.F8_E8M0, DType.I8])
 def test_every_8_bit_value_widens_exactly(cpu, dtype):
     values = np.arange(256, dtype=np.uint8)

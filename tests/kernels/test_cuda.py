@@ -27,6 +27,12 @@ def test_decoders_equal_the_cpus(source, dtype):
     assert np.array_equal(cuda.Cuda().run(band), Cpu().run(band))
 
 
+@pytest.mark.parametrize("source", ["FP8", "bitsandbytes int8", "MXFP4 by row"])
+def test_rows_may_end_within_a_run(source):
+    band = bands.band(source, 37, 170)
+    assert np.array_equal(cuda.Cuda().run(band), Cpu().run(band))
+
+
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16])
 def test_rounding_equals_the_cpus(dtype):
     values = bands.rounding_cases(dtype)[:: 1 if ON_GPU else 13]
