@@ -26,6 +26,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.oracle.host_cuda import pretend_cuda
+from tests.oracle.more_layers import pretend_more_layers
 from tests.oracle.one_rank import build, compare, logits_of
 
 TIMEOUT_SECONDS = 300
@@ -104,6 +105,7 @@ if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must not pass for an answer
     pretend_cuda(90)
+    pretend_more_layers()
     for line in sys.stdin:
         try:
             problem = run_job(json.loads(line))

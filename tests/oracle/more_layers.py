@@ -1,0 +1,82 @@
+"""Stand-ins for the GPU kernels of experts, latent attention, sliding windows, caps and sinks."""
+
+import os
+from unittest.mock import patch
+
+import torch
+from torch.nn import functional
+
+LAYERS = "vllm.model_executor.layers"
+
+
+def attend(layer, q, k, v, **_):
+    """Causal attention over one prompt, with no KV cache."""
+    length, heads, kernel = len(q), layer.num_heads, layer.impl
+    if hasattr(layer, "kv_b_proj"):  # k is the latent, and v the rotary part of every key
+        expanded = layer.kv_b_proj(k)[0].view(length, heads, -1)
+        keys, values = expanded.split([layer.qk_nope_head_dim, layer.v_head_dim], -1)
+        k, v = torch.cat([keys, v.expand(-1, heads, -1)], -1), values
+    else:
+        shared = layer.num_kv_heads
+        k, v = (x.reshape(length, shared, -1).repeat_interleave(heads // shared, 1) for x in (k, v))
+    queries, k, v = (x.reshape(length, heads, -1).transpose(0, 1).float() for x in (q, k, v))
+    scores = queries @ k.mT * kernel.scale
+    if cap := getattr(kernel, "logits_soft_cap", None):
+        scores = (scores / cap).tanh() * cap
+    seen = torch.ones(length, length).tril().triu(1 - (layer.sliding_window or length)).bool()
+    scores = scores.where(seen, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if (sinks := getattr(kernel, "sinks", None)) is not None:
+        total = total.logaddexp(sinks.float()[:, None, None])
+    return ((scores - total).exp() @ v).transpose(0, 1).flatten(1).to(q.dtype)
+
+
+def mix_experts(layer, x, topk_weights, topk_ids, **_):
+    both = torch.einsum("th,eih->eti", x, layer.w13_weight)
+    biased = layer.moe_config.has_bias
+    both = both + layer.w13_bias[:, None] if biased else both
+    if layer.activation.value == "swigluoai":
+        gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+        inner = gate * (1.702 * gate).sigmoid() * (up + 1)
+    else:
+        gate, up = both.chunk(2, -1)
+        inner = getattr(functional, layer.activation.value)(gate) * up
+    each = inner @ layer.w2_weight.mT + (layer.w2_bias[:, None] if biased else 0)
+    shares = torch.zeros(len(x), len(each)).scatter(1, topk_ids.long(), topk_weights.float())
+    return torch.einsum("te,eth->th", shares.to(x.dtype), each)
+
+
+def score_experts(gate, x):
+    scores = functional.linear(x.float(), gate.weight.float())
+    scores = scores if gate.bias is None else scores + gate.bias
+    return (scores, None) if gate.return_bias else scores
+
+
+def pick_experts(router, _, scores, *__, **___):
+    assert router.scoring_func == "softmax"
+    weights, ids = scores.float().softmax(-1).topk(router.top_k)
+    return functional.normalize(weights, 1) if router.renormalize else weights, ids
+
+
+def pretend_more_layers():
+    """After `pretend_cuda`."""
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
+
+    def backend(selected_backend, attn_selector_config, **_):
+        latent = attn_selector_config.use_mla
+        return (Backend.TRITON_MLA if latent else Backend.TRITON_ATTN).get_path()
+
+    os.environ.update(VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_USE_FUSED_MOE_GROUPED_TOPK="0")
+    type(current_platform).get_attn_backend_cls = staticmethod(backend)
+    patch("tests.oracle.one_rank.attend", attend).start()
+    patch(f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend").start()
+    for name, stand_in in {
+        "attention.MLAAttention.forward": attend,
+        "fused_moe.UnquantizedFusedMoEMethod.is_monolithic": False,
+        "fused_moe.routed_experts.RoutedExperts.forward_modular": mix_experts,
+        "fused_moe.router.fused_topk_router.FusedTopKRouter._compute_routing": pick_experts,
+        "fused_moe.router.gate_linear.GateLinear.forward": score_experts,
+        "fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup": lambda _: None,
+    }.items():
+        patch(f"{LAYERS}.{name}", stand_in).start()
