@@ -55,7 +55,7 @@ def _group_size(layer: Layer, inputs: int, groups: int) -> int:
     """Layers may differ from the config, which is needed only if the last group is short."""
     declared = layer.settings.get("group_size", layer.settings.get("q_group_size"))
     if isinstance(declared, int) and declared > 0 and -(-inputs // declared) == groups:
-        return declared
+        return min(declared, inputs)
     if inputs % groups:
         raise layer.refusal(f"{groups} groups do not divide its {inputs} inputs")
     return inputs // groups

@@ -95,7 +95,8 @@ class Layer:
         return Computed(self.dtype, shape, Packed(codec, components))
 
     def refusal(self, why: str) -> InputError:
-        return InputError(f"{self.path}: {self.name} cannot be decoded: {why}", UNDECODABLE)
+        message = f"{self.path}: {self.name} cannot be decoded: {why}"
+        return InputError(message, UNDECODABLE, "undecodable", [self.name])
 
 
 Reader = Callable[[Layer], Tensor]

@@ -22,7 +22,8 @@ COPY = "quantization_config.json"  # auto-round repeats the config's settings he
 # should be run. Any other might change what the weights mean, as a rotation does.
 FIELDS = {
     "all": r"""quant_method bits group_size format version backend dequantize ignore ignored_layers
-        modules_to_(not_)?convert packed_modules_mapping kv_cache_\w+ activation_\w+""",
+        name_or_path modules_to_(not_)?convert packed_modules_mapping
+        kv_cache_\w+ activation_\w+""",
     "GPTQ": r"""checkpoint_format desc_act sym static_groups true_sequential damp_\w+ dynamic meta
         lm_head method pack_dtype pack_impl act_group_aware hyb_act mse v2(_alpha)? batch_size
         dataset tokenizer pad_token_id model_(name_or_path|file_base_name|seqlen) max_input_length
@@ -31,10 +32,10 @@ FIELDS = {
     "AWQ": r"zero_point w_bit q_group_size do_fuse fuse_max_seq_len modules_to_fuse",
     "auto-round": r"""packing_format provider autoround_version data_type extra_config amp iters
         (minmax_)?lr nsamples seqlen enable_\w+_tuning enable_quanted_input low_gpu_mem_usage
-        (train_bs|gradient_accumulate_steps) scale_dtype quant_block_list to_quant_block_names
+        train_bs gradient_accumulate_steps scale_dtype quant_block_list to_quant_block_names
         regex_config supported_types act_(bits|data_type|group_size|sym|dynamic)""",
     "bitsandbytes": r"_?load_in_[48]bit bnb_[48]bit_\w+ llm_int8_\w+",
-    "FP8": r"fmt scale_fmt weight_block_size expert_dtype",
+    "FP8": r"fmt scale_fmt weight_block_size expert_dtype (weight|act)_per_tensor",
     "compressed-tensors": r"""config_groups quantization_status global_compression_ratio
         run_compressed use_optimized_inference""",
     "ModelOpt": r"producer quant_algo quantized_layers exclude_modules quant_library",

@@ -8,6 +8,7 @@ from normalize_ckpt.converters.quantized.layers import (
     UNDECODABLE,
     Layer,
     Names,
+    Reader,
     UnsupportedError,
     find_layers,
 )
@@ -39,7 +40,9 @@ def settle_quantization(model: Model, dequantize: bool) -> None:
         settings = _evident_settings(model, layers, dequantize)
     if not settings:
         return
-    if dequantize or (not layers and _is_stale(model, settings)):
+    if not layers and _is_stale(model, settings):
+        _remove_settings(model)
+    elif dequantize:
         _dequantize(model, layers, settings)
     elif layers:
         model.packed = {name for names in layers.values() for name in names.values()}
@@ -54,9 +57,11 @@ def _evident_settings(model: Model, layers: dict[str, Names], dequantize: bool) 
     try:
         _decoded(model, layers, settings)
     except InputError as error:
-        raise InputError(message, RESTORE) from error
+        raise InputError(message, RESTORE, "quantization-undeclared", layers) from error
     if not dequantize:
-        raise InputError(message, f"{RESTORE}, or pass --dequantize")
+        raise InputError(
+            message, f"{RESTORE}, or pass --dequantize", "quantization-undeclared", layers
+        )
     return settings
 
 
@@ -74,42 +79,53 @@ def _is_stale(model: Model, settings: Config) -> bool:
     return bool(covered and not other and not _activation_scales(model, settings))
 
 
+def _remove_settings(model: Model) -> None:
+    forget_settings(model)
+    model.note("quantization-stale", f"removed {KEY}: no tensor is quantized", [KEY])
+
+
 def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> None:
     decoded, before = _decoded(model, layers, settings), _size(model)
     unused = _activation_scales(model, settings)
     gone = {*unused, *(name for names in layers.values() for name in names.values())}
     model.weights = {n: w for n, w in model.weights.items() if n not in gone} | decoded
-    forget_settings(model)
     if unused:
         model.note("scales-dropped", f"dropped {count(len(unused), 'activation scale')}", unused)
     if not layers:
-        return model.note("quantization-stale", f"removed {KEY}: no tensor is quantized", [KEY])
+        return _remove_settings(model)
+    forget_settings(model)
     model.declare_dtype(model.declared_dtype or DType.BF16)
     message = f"decoded {count(len(layers), 'weight')} of {settings['quant_method']}"
-    model.note("dequantized", f"{message}; the model grows from {before} to {_size(model)}", layers)
+    model.note("dequantized", f"{message}; the weights go from {before} to {_size(model)}", layers)
     if has_disputed_zeros(settings):
         message = "GPTQ tools disagree on a zero point of 0 in asymmetric version 1 files"
         model.warn("gptq-zero-points", f"{message}; it was read as auto-round reads it")
     return None
 
 
-def _decoded(model: Model, layers: dict[str, Names], settings: Config) -> dict[str, Tensor]:
-    """A recipe for each layer. The model is left as it is."""
-    if unknown := unknown_fields(settings) if settings["quant_method"] in METHODS else []:
-        raise InputError(
-            f"{model.path}: its {KEY} has {some(unknown)}, which may change what the weights mean",
-            f"if that only records how they were made, remove it. Otherwise {UNDECODABLE}",
-        )
+def _reader(model: Model, settings: Config) -> Reader:
     try:
         if not (method := METHODS.get(settings["quant_method"])):
             raise UnsupportedError(f"its quant_method is {settings['quant_method']}")
         if rescalers := [name for name in model.weights if name.endswith("act.scales")]:
             raise UnsupportedError(f"{some(rescalers)} rescale activations")
-        if not layers:
-            return {}
         read = method.reader(settings)
     except UnsupportedError as error:
-        raise InputError(f"{model.path} cannot be decoded: {error}", UNDECODABLE) from None
+        message = f"{model.path} cannot be decoded: {error}"
+        raise InputError(message, UNDECODABLE, "undecodable", [KEY]) from None
+    if unknown := unknown_fields(settings):
+        raise InputError(
+            f"{model.path}: its {KEY} has {some(unknown)}, which may change what the weights mean",
+            f"if that only records how they were made, remove it. Otherwise {UNDECODABLE}",
+            "undecodable",
+            unknown,
+        )
+    return read
+
+
+def _decoded(model: Model, layers: dict[str, Names], settings: Config) -> dict[str, Tensor]:
+    """A recipe for each layer. The model is left as it is."""
+    read = _reader(model, settings)
     decoded, unused = {}, set(_activation_scales(model, settings))
     for name, names in layers.items():
         needed = {part: full for part, full in names.items() if full not in unused}
