@@ -26,6 +26,7 @@ CASES = {
     "pack W4A16": (256, "W4A16"),
     "pack W4A16 asymmetric": (256, "W4A16_ASYM"),
     "pack 8 bits by channel": (171, weights(8, "channel", symmetric=False)),
+    "pack 1 bit by group": (192, weights(1, **GROUPS)),
     "pack 2 bits by tensor": (171, weights(2, "tensor", symmetric=False)),
     "pack 3 bits by channel": (171, weights(3, "channel", symmetric=False)),
     "pack 7 bits by group": (192, weights(7, **GROUPS, symmetric=False)),

@@ -26,16 +26,16 @@ def times_scales(codes, scales, block):
 
 
 @pytest.mark.parametrize(
-    ("block", "name", "shape", "codes"),
+    ("method", "block", "name", "shape", "codes"),
     [
-        ([48, 80], "weight_scale_inv", None, torch.float8_e4m3fn),
-        ([48, 80], "scale", None, torch.float8_e5m2),
-        ([1, 999], "weight_scale", None, torch.float8_e4m3fn),
-        ([1, 999], "weight_scale", [-1], torch.float8_e4m3fn),
-        ([999, 999], "weight_scale", [], torch.float8_e5m2),
+        ("fp8", [48, 80], "weight_scale_inv", None, torch.float8_e4m3fn),
+        ("fp8", [48, 80], "scale", None, torch.float8_e5m2),
+        ("fbgemm_fp8", [1, 999], "weight_scale", None, torch.float8_e4m3fn),
+        ("fp8", [1, 999], "weight_scale", [-1], torch.float8_e4m3fn),
+        ("fp8", [999, 999], "weight_scale", [], torch.float8_e5m2),
     ],
 )
-def test_fp8(tmp_path, out, block, name, shape, codes):
+def test_fp8(tmp_path, out, method, block, name, shape, codes):
     def pack(weight):
         parts = quantized.fp8(weight, block, name)
         parts["weight"] = parts["weight"].to(codes)
@@ -43,7 +43,7 @@ def test_fp8(tmp_path, out, block, name, shape, codes):
         return parts | ({} if shape is None else {name: parts[name].reshape(shape)})
 
     expected = []
-    settings = {"quant_method": "fp8", "weight_block_size": block if 999 not in block else None}
+    settings = {"quant_method": method, "weight_block_size": block if 999 not in block else None}
     layers = quantized.save_quantized(tmp_path / "in", pack, settings, intermediate_size=171)
     names = [f"{module}.weight" for module in layers]
     report = assert_decodes(tmp_path / "in", out, dict(zip(names, expected, strict=True)))
@@ -67,7 +67,7 @@ def save_fused(folder, kind, pack, settings, **changes):
     return expected
 
 
-def save_fp8_experts(folder, scale_fmt="float", block=(16, 16)):
+def save_fp8_experts(folder, method="fp8", scale_fmt="float", block=(16, 16)):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -78,7 +78,7 @@ def save_fp8_experts(folder, scale_fmt="float", block=(16, 16)):
         stored = Fp8Quantize(quantizer).convert({name: weight})
         return stored, Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
 
-    return save_fused(folder, "qwen3-moe", pack, config.to_dict())
+    return save_fused(folder, "qwen3-moe", pack, config.to_dict() | {"quant_method": method})
 
 
 def save_gpt_oss(folder):
@@ -99,7 +99,9 @@ def save_gpt_oss(folder):
 
 FUSED = {
     "FP8": save_fp8_experts,
-    "FP8 with e8m0 scales": partial(save_fp8_experts, scale_fmt="ue8m0", block=(1, 16)),
+    "FP8 with e8m0 scales": partial(
+        save_fp8_experts, method="mxfp8", scale_fmt="ue8m0", block=(1, 16)
+    ),
     "gpt-oss": save_gpt_oss,
 }
 

@@ -58,14 +58,21 @@ def test_gptq(tmp_path, out, form, library, bits, shuffled):
     assert_decodes(tmp_path / "in", out, {f"{m}.weight": reference(p) for m, p in layers.items()})
 
 
-def test_awq(tmp_path, out):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "awq"},
+        {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"},
+    ],
+)
+def test_awq(tmp_path, out, settings):
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
     def reference(parts):
         return dequantize_gemm(parts["qweight"], parts["qzeros"], parts["scales"].float(), 4, 32).T
 
     source = tmp_path / "in"
-    layers = quantized.save_quantized(source, quantized.awq, {"quant_method": "awq"})
+    layers = quantized.save_quantized(source, quantized.awq, settings)
     assert_decodes(source, out, {f"{m}.weight": reference(p) for m, p in layers.items()})
 
 

@@ -20,7 +20,8 @@ ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
-@pytest.mark.parametrize("dtype", [DType.BF16, DType.F32])
+# The interpreter is slow, and float32 hides no bit. Rounding has a test of its own.
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F32] if ON_GPU else [DType.F32])
 @pytest.mark.parametrize("source", bands.SOURCES)
 def test_decoders_equal_the_cpus(source, dtype):
     band = bands.band(source, 1184 if ON_GPU else 160, 256, dtype)
