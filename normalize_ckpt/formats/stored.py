@@ -18,7 +18,9 @@ class Reader:
     def read_into(self, tensor: Stored, offset: int, out: memoryview) -> None:
         """Fill `out` with the tensor's bytes from `offset` on."""
         for path, start, length in tensor.extents:
-            if offset < length and out:
+            if not out:  # a sharded tensor has an extent for each rank
+                return
+            if offset < length:
                 wanted, out = out[: length - offset], out[length - offset :]
                 file = self._files.get(path) or self._open(path)
                 file.seek(start + offset)

@@ -1,0 +1,109 @@
+"""Finds the model's state dict among everything that a training script saved with it."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats.pickles import LONGEST_NAME, Record
+from normalize_ckpt.formats.refusals import RESAVE, expecting, past_limit, unsupported
+
+DEEPEST = 32
+MOST_VISITS = 1_000_000  # a pickle can refer to one container any number of times
+TRAINING_STATE = re.compile(
+    r"(\w+_)?(optim|optimizers?|opt|schedulers?|scaler|rng|random|dataloader|train|trainer)"
+    r"(_states?)?(_dict)?"
+    r"|(\w+_)?(args|config|loss|losses|epoch|step|metrics)"
+    r"|amp|callbacks|cfg|hparams|hyper_parameters|loops|extra_state|frozen_param_fragments"
+)
+EXTRA_STATE = "_extra_state"  # a module's own notes, such as Transformer Engine's scaling history
+
+
+def find_state_dict(path: Path, root: Any, is_weight: Callable[[Any], bool]) -> dict[str, Record]:
+    """Goes down as long as exactly one entry holds weights. Numbers and text are left out."""
+    search, trail = _Search(path, is_weight), ""
+    for _ in range(DEEPEST):
+        if (entries := search.entries(root)) is None:
+            what = root.name if type(root) is Record else type(root).__name__
+            raise unsupported(
+                path, f"{trail[:-1] or 'what it holds'} is a {what}, not a state dict"
+            )
+        if "param_groups" in entries:
+            raise unsupported(
+                path, "it holds an optimizer's state", "give the model's file instead"
+            )
+        kept = {key: value for key, value in entries.items() if not _is_training(key, value)}
+        weights = [key for key, value in kept.items() if is_weight(value)]
+        nested = [key for key, v in kept.items() if not is_weight(v) and search.holds_weights(v)]
+        if not nested:
+            records = {key: value for key, value in kept.items() if type(value) is Record}
+            if any(type(key) is not str for key in records):
+                raise unsupported(path, "its tensors are not under names")
+            return records
+        if len(rivals := [trail + _shown(key) for key in (*nested, *weights)]) > 1:
+            raise InputError(
+                f"{path} holds weights in more than one place: {some(rivals, 6)}",
+                f"choose one: {RESAVE}",
+                "weights-ambiguous",
+                rivals,
+            )
+        root, trail = kept[nested[0]], f"{rivals[0]}/"
+    raise past_limit(path, DEEPEST, "levels of nesting")
+
+
+def _shown(key: Any) -> str:
+    return key.name if type(key) is Record else str(key)
+
+
+def _is_training(key: Any, value: Any) -> bool:
+    if type(value) is dict and "param_groups" in value:
+        return True
+    return type(key) is str and bool(key.endswith(EXTRA_STATE) or TRAINING_STATE.fullmatch(key))
+
+
+class _Search:
+    def __init__(self, path: Path, is_weight: Callable[[Any], bool]) -> None:
+        self._path, self._is_weight, self._visits = path, is_weight, 0
+
+    def _visit(self, depth: int, count: int = 1) -> None:
+        self._visits += count
+        if depth > DEEPEST:
+            raise past_limit(self._path, DEEPEST, "levels of nesting")
+        if self._visits > MOST_VISITS:
+            raise past_limit(self._path, MOST_VISITS, "values once its references are followed")
+
+    def entries(self, value: Any) -> dict[Any, Any] | None:
+        """Those of a mapping, or the state dict of a module that was pickled whole."""
+        match value:
+            case dict(entries) | Record(entries=dict(entries)):
+                self._visit(0, len(entries))
+                return entries
+            case Record(state={"_parameters": _, "_modules": _}):
+                with expecting(self._path, "a pickled module"):
+                    return dict(self._module(value, "", 0))
+        return None
+
+    def holds_weights(self, value: Any, depth: int = 0) -> bool:
+        self._visit(depth)
+        if self._is_weight(value):
+            return True
+        if type(value) in (list, tuple):
+            inner = iter(value)
+        else:
+            entries = self.entries(value) or {}
+            inner = (item for key, item in entries.items() if not _is_training(key, item))
+        return any(self.holds_weights(item, depth + 1) for item in inner)
+
+    def _module(self, module: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+        state = module.state
+        fleeting = state.get("_non_persistent_buffers_set", ())
+        own, children = state["_parameters"] | state["_buffers"], state["_modules"]
+        self._visit(depth, (1 + len(own)) * (1 + len(fleeting)) + len(children))
+        if len(prefix) > LONGEST_NAME:
+            raise past_limit(self._path, LONGEST_NAME, "characters in a name")
+        yield from ((prefix + name, value) for name, value in own.items() if name not in fleeting)
+        for name, child in children.items():
+            if child is not None:
+                yield from self._module(child, prefix + name + ".", depth + 1)
