@@ -3,21 +3,17 @@
 from pathlib import Path
 
 from normalize_ckpt.converters.trainers.checkpoint import Checkpoint
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.converters.trainers.consolidated import read_consolidated
+from normalize_ckpt.converters.trainers.dcp import read_dcp
+from normalize_ckpt.converters.trainers.deepspeed import read_deepspeed
+from normalize_ckpt.converters.trainers.ranks import read_accelerate_ranks, read_verl
 from normalize_ckpt.model import Config
 
-UNREADABLE = {
-    "*.distcp": ("a torch DCP checkpoint", "consolidate it with `accelerate merge-weights`"),
-    "*fsdp*/*.distcp": ("a torch DCP checkpoint", "consolidate it with `accelerate merge-weights`"),
-    "global_step*/*_states.pt": ("DeepSpeed shards", "consolidate them with zero_to_fp32.py"),
-    "model_world_size_*": ("verl shards", "consolidate them with verl.model_merger"),
-    "consolidated*": ("weights in a vendor's own format", "use the model's Hugging Face format"),
-}
+# Each gives None, from the names of files alone, for a folder that is not of its format.
+TRAINERS = (read_dcp, read_verl, read_accelerate_ranks, read_deepspeed)
 
 
 def read_checkpoint(folder: Path, config: Config | None) -> Checkpoint | None:
     """None if `folder` holds no such format. `config` is the Hugging Face one, if there is one."""
-    for pattern, (what, fix) in UNREADABLE.items():
-        if any(folder.glob(pattern)):
-            raise InputError(f"{folder} holds {what}, which cannot be read", fix)
-    return None
+    found = (read(folder) for read in TRAINERS)
+    return next(filter(None, found), None) or read_consolidated(folder, config)

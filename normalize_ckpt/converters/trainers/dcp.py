@@ -1,0 +1,173 @@
+"""Torch distributed checkpoints: `.metadata` lists the chunks, each a small zip in a `.distcp`."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from normalize_ckpt.converters.trainers.checkpoint import Checkpoint, mostly_float32
+from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of, misfit
+from normalize_ckpt.converters.trainers.folders import home_of, matching, require_all, several
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.checksums import inside
+from normalize_ckpt.formats.pickles import Record, unpickle
+from normalize_ckpt.formats.refusals import cut_short, expecting, past_limit, unsupported
+from normalize_ckpt.formats.sniff import sniff
+from normalize_ckpt.formats.state_dicts import DEEPEST, find_state_dict
+from normalize_ckpt.formats.torch_file import read_archive
+from normalize_ckpt.formats.torch_tensors import dtype_named, kind_of, name_of, sizes_of
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.tensors import Extent
+
+METADATA = ".metadata"
+PARTS = re.compile(r"\.metadata(\.tmp)?|.+\.distcp")
+SUBFOLDERS = re.compile(r"pytorch_model_fsdp_\d+")
+MOST_ALLOWANCE = 16  # the limits on .metadata grow by their usual size with each GB of shards
+LONGEST_PREAMBLE = 4096
+CONSOLIDATE = "consolidate it with `python -m torch.distributed.checkpoint.format_utils`"
+
+
+class Entry(NamedTuple):
+    """A tensor of the model, under the `key` that the checkpoint gives it."""
+
+    key: str
+    dtype: DType
+    shape: Shape
+
+
+class Place(NamedTuple):
+    """Where the zip of one chunk lies in its file."""
+
+    offset: int
+    length: int
+    entry: Entry
+    start: Shape
+    shape: Shape
+
+
+def read_dcp(folder: Path) -> Checkpoint | None:
+    if len(inner := [match[0] for match in matching(folder, SUBFOLDERS)]) > 1:
+        raise several(folder, "models", inner, "give one of them as the source")
+    shards = folder / inner[0] if inner else folder
+    if not (present := [shards / match[0] for match in matching(shards, PARTS)]):
+        return None
+    if (index := shards / METADATA) not in present:
+        raise InputError(
+            f"{shards} has no {METADATA}, which is written last",
+            "wait until the save has finished; if this is a copy, copy the hidden file too",
+            "still-being-written",
+            [index],
+        )
+    if present == [index] and not (inner or _is_pickle(index)):  # other programs use the name too
+        return None
+    gigabytes = sum(file.stat().st_size for file in present if file.exists()) // 10**9
+    with expecting(index, "its list of chunks"):
+        entries, places = _read_index(index, min(MOST_ALLOWANCE, 1 + gigabytes))
+    files = require_all(shards, [shards / inside(index, name) for name in places])
+    chunks: dict[str, list[Chunk]] = defaultdict(list)
+    known: Preambles = {}
+    for path, name in zip(files, list(places), strict=True):
+        for key, chunk in _chunks_in(path, sorted(places.pop(name), key=lambda p: p.offset), known):
+            chunks[key].append(chunk)
+    tensors = {
+        name: assemble(shards, name, dtype, shape, chunks.pop(key, ()))
+        for name, (key, dtype, shape) in entries.items()
+    }
+    home = home_of(shards) if SUBFOLDERS.fullmatch(shards.name) and not inner else folder
+    what = "a torch distributed checkpoint"
+    return Checkpoint(what, [index, *files], tensors, home, mostly_float32(tensors))
+
+
+def _is_pickle(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(1) == b"\x80"
+
+
+def _read_index(index: Path, allowance: int) -> tuple[dict[str, Entry], dict[str, list[Place]]]:
+    """The model's tensors by name, and their chunks by file."""
+    sniff(index)
+    with index.open("rb") as file:
+        metadata = unpickle(file, index, allowance=allowance).state
+    described = metadata["state_dict_metadata"]
+    records = find_state_dict(index, _nested(index, metadata), _is_weight)
+    keys = {record: key for key, record in described.items()}
+    entries, boxes = {}, {}
+    for name, record in records.items():
+        properties = record.state["properties"].state
+        dtype = properties["dtype"] if type(properties) is dict else properties[0]
+        shape = sizes_of(record.state["size"])
+        entries[name] = entry = Entry(keys[record], dtype_named(index, name, dtype), shape)
+        listed = record.state.pop("chunks")
+        sizes = ((sizes_of(c.state["offsets"]), sizes_of(c.state["sizes"])) for c in listed)
+        boxes[entry.key] = entry, {start: box for start, box in sizes if 0 not in box}
+        listed.clear()
+    places: dict[str, list[Place]] = defaultdict(list)
+    for item, stored in metadata["storage_data"].items():
+        key, where = item.state["fqn"], stored.state
+        if type(key) is str and key in boxes:
+            if where.get("transform_descriptors"):
+                raise unsupported(index, f"{key} is compressed", CONSOLIDATE)
+            (entry, wanted), start = boxes[key], sizes_of(item.state["offset"])
+            if start in wanted:
+                offset, length = sizes_of((where["offset"], where["length"]))
+                place = Place(offset, length, entry, start, wanted.pop(start))
+                places[name_of(where["relative_path"])].append(place)
+    return entries, dict(sorted(places.items()))
+
+
+def _nested(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+    """The state as it was given to `dcp.save`, which joined the nested keys with dots."""
+    root: dict[str, Any] = {}
+    routes = metadata.get("planner_data") or {}
+    for key, record in metadata["state_dict_metadata"].items():
+        if kind_of(record) == "TensorStorageMetadata":
+            if len(route := routes.get(key, (key,))) > DEEPEST:
+                raise past_limit(index, DEEPEST, "levels of nesting")
+            *branches, leaf = (str(s) if type(s) is int else name_of(s) for s in route)
+            level = root
+            for branch in branches:
+                level = level.setdefault(branch, {})
+            if level.setdefault(leaf, record) is not record:
+                raise ValueError
+    return root
+
+
+def _is_weight(value: Any) -> bool:
+    return type(value) is Record and value.state["size"] != ()
+
+
+# For chunks of one type and shape in zips of one length: the bytes that come before their values.
+Preambles = dict[tuple[DType, Shape, int], bytes]
+
+
+def _chunks_in(path: Path, places: list[Place], known: Preambles) -> Iterator[tuple[str, Chunk]]:
+    sniff(path)
+    if (end := max(place.offset + place.length for place in places)) > path.stat().st_size:
+        raise cut_short(path, f"{METADATA} says that it reaches to {end:,}")
+    with path.open("rb") as file:
+        for place in places:
+            yield place.entry.key, _chunk_at(file, path, place, known)
+
+
+def _chunk_at(file: BinaryIO, path: Path, place: Place, known: Preambles) -> Chunk:
+    """Most zips begin exactly like one that was parsed before, which saves nearly all the time."""
+    offset, length, (key, dtype, _), start, shape = place
+    preamble = known.get(kind := (dtype, shape, length))
+    if preamble and os.pread(file.fileno(), len(preamble), offset) == preamble:
+        return Chunk(start, shape, Extent(path, offset + len(preamble), prod(shape) * dtype.size))
+    if os.pread(file.fileno(), 2, offset) != b"PK":
+        raise unsupported(path, f"a chunk of {key} is not in torch.save's format", CONSOLIDATE)
+    archive = read_archive(file, Extent(path, offset, length))
+    tensor = archive.tensor(key, archive.root)
+    if (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise misfit(path, key, f"are not of the type and shape that {METADATA} gives")
+    chunk = chunk_of(start, shape, tensor)
+    if isinstance(chunk.data, Extent) and chunk.data.offset - offset <= LONGEST_PREAMBLE:
+        known[kind] = os.pread(file.fileno(), chunk.data.offset - offset, offset)
+    return chunk

@@ -1,0 +1,53 @@
+"""The names that Mistral and Meta give Llama's weights, and how they store each."""
+
+import re
+from typing import NamedTuple
+
+
+class Weight(NamedTuple):
+    """`axis` is the one that Meta's model-parallel parts cut; with None, each part has it all.
+
+    `heads` is the config key that counts its heads. `paired` rows are in the order that pairs
+    neighbours for the rotary embedding, where transformers pairs the two halves of a head.
+    """
+
+    name: str
+    axis: int | None = None
+    heads: str = ""
+    paired: bool = False
+
+
+EMBEDDING = "tok_embeddings.weight"
+QUERIES, KEYS = "num_attention_heads", "num_key_value_heads"
+TOP = {
+    "tok_embeddings": Weight("model.embed_tokens", 0),
+    "norm": Weight("model.norm"),
+    "output": Weight("lm_head", 0),
+}
+LAYER = {
+    "attention_norm": Weight("input_layernorm"),
+    "attention.wq": Weight("self_attn.q_proj", 0, QUERIES, paired=True),
+    "attention.wk": Weight("self_attn.k_proj", 0, KEYS, paired=True),
+    "attention.wv": Weight("self_attn.v_proj", 0, KEYS),
+    "attention.wo": Weight("self_attn.o_proj", 1),
+    "ffn_norm": Weight("post_attention_layernorm"),
+    "feed_forward.w1": Weight("mlp.gate_proj", 0),
+    "feed_forward.w2": Weight("mlp.down_proj", 1),
+    "feed_forward.w3": Weight("mlp.up_proj", 0),
+    "feed_forward.gate": Weight("block_sparse_moe.gate"),
+}
+NAME = re.compile(r"(?:layers\.(\d+)\.)?(.+)\.weight")
+EXPERT = re.compile(r"feed_forward\.(experts\.\d+\.w[123])")
+ROTARY_CACHE = re.compile(r"(.+\.)?rope\.freqs")
+
+
+def weight_named(name: str) -> Weight | None:
+    """With its whole Hugging Face name."""
+    if not (match := NAME.fullmatch(name)):
+        return None
+    layer, module = match.groups()
+    weight = (TOP if layer is None else LAYER).get(module)
+    if layer is not None and (expert := EXPERT.fullmatch(module)):
+        weight = Weight(f"block_sparse_moe.{expert[1]}", int(module.endswith("w2")))
+    prefix = "" if layer is None else f"model.layers.{layer}."
+    return weight and weight._replace(name=f"{prefix}{weight.name}.weight")
