@@ -93,10 +93,14 @@ class _Machine:
         raise _Stop
 
     def remember(self, index: int) -> None:
-        if index > len(self.memo) + 1:  # Python 2 counts from 1
-            raise past_limit(self.path, 1, "unused entry in its pickle's memo")
-        self.memo += [None] * (index + 1 - len(self.memo))
-        self.memo[index] = self.stack[-1]
+        if index == len(self.memo):
+            self.memo.append(self.stack[-1])
+        elif index < len(self.memo):
+            self.memo[index] = self.stack[-1]
+        elif index == 1:  # Python 2 counts from there
+            self.memo += None, self.stack[-1]
+        else:
+            raise past_limit(self.path, len(self.memo), "as the next index of its pickle's memo")
 
     def refer(self, module: str, name: str) -> None:
         if len(module) + len(name) > LONGEST_NAME:

@@ -26,7 +26,7 @@ from normalize_ckpt.tensors import Extent
 METADATA = ".metadata"
 PARTS = re.compile(r"\.metadata(\.tmp)?|.+\.distcp")
 SUBFOLDERS = re.compile(r"pytorch_model_fsdp_\d+")
-MOST_ALLOWANCE = 16  # the limits on .metadata grow by their usual size with each GB of shards
+MOST_ALLOWANCE = 16  # the limits on .metadata grow with the number and the size of the shards
 LONGEST_PREAMBLE = 4096
 CONSOLIDATE = "consolidate it with `python -m torch.distributed.checkpoint.format_utils`"
 
@@ -66,7 +66,7 @@ def read_dcp(folder: Path) -> Checkpoint | None:
         return None
     gigabytes = sum(file.stat().st_size for file in present if file.exists()) // 10**9
     with expecting(index, "its list of chunks"):
-        entries, places = _read_index(index, min(MOST_ALLOWANCE, 1 + gigabytes))
+        entries, places = _read_index(index, min(MOST_ALLOWANCE, 1 + gigabytes + len(present) // 8))
     files = require_all(shards, [shards / inside(index, name) for name in places])
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     known: Preambles = {}
