@@ -9,6 +9,8 @@ from normalize_ckpt.converters.trainers.deepspeed import read_deepspeed
 from normalize_ckpt.converters.trainers.ranks import read_accelerate_ranks, read_verl
 from normalize_ckpt.model import Config
 
+__all__ = ["Checkpoint", "read_checkpoint"]
+
 # Each gives None, from the names of files alone, for a folder that is not of its format.
 TRAINERS = (read_dcp, read_verl, read_accelerate_ranks, read_deepspeed)
 
