@@ -10,22 +10,22 @@ RESAVE = "load it with torch where you trust it, and save its state dict as safe
 
 
 def damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged: {how}", FETCH_AGAIN, "file-damaged", [path])
+    return InputError(f"{path} is damaged: {how}", FETCH_AGAIN, "file-damaged", [path.name])
 
 
 def cut_short(path: Path, how: str) -> InputError:
     message = f"{path} is truncated: it has {path.stat().st_size:,} bytes, and {how}"
     fix = f"wait if it is still being written; otherwise {FETCH_AGAIN}"
-    return InputError(message, fix, "file-truncated", [path])
+    return InputError(message, fix, "file-truncated", [path.name])
 
 
 def unsupported(path: Path, why: str, fix: str = RESAVE) -> InputError:
-    return InputError(f"{path} cannot be read: {why}", fix, "format-unsupported", [path])
+    return InputError(f"{path} cannot be read: {why}", fix, "format-unsupported", [path.name])
 
 
 def past_limit(path: Path, limit: int, what: str) -> InputError:
     message = f"{path} is past a limit: more than {limit:,} {what}"
-    return InputError(message, RESAVE, "limit-exceeded", [path])
+    return InputError(message, RESAVE, "limit-exceeded", [path.name])
 
 
 @contextmanager

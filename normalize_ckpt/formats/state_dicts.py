@@ -13,9 +13,9 @@ from normalize_ckpt.formats.refusals import RESAVE, expecting, past_limit, unsup
 DEEPEST = 32
 MOST_VISITS = 1_000_000  # a pickle can refer to one container any number of times
 TRAINING_STATE = re.compile(
-    r"(\w+_)?(optim|optimizers?|opt|schedulers?|scaler|rng|random|dataloader|train|trainer)"
+    r"(\w+_)?(optim|optimizers?|opt|schedulers?|rng|random|dataloader)"
     r"(_states?)?(_dict)?"
-    r"|(\w+_)?(args|config|loss|losses|epoch|step|metrics)"
+    r"|(\w+_)?(args|config|loss|losses|metrics)|(grad_|amp_)?scaler|(global_)?step|epoch"
     r"|amp|callbacks|cfg|hparams|hyper_parameters|loops|extra_state|frozen_param_fragments"
 )
 EXTRA_STATE = "_extra_state"  # a module's own notes, such as Transformer Engine's scaling history
@@ -46,7 +46,7 @@ def find_state_dict(path: Path, root: Any, is_weight: Callable[[Any], bool]) -> 
             raise InputError(
                 f"{path} holds weights in more than one place: {some(rivals, 6)}",
                 f"choose one: {RESAVE}",
-                "weights-ambiguous",
+                "several-weight-sets",
                 rivals,
             )
         root, trail = kept[nested[0]], f"{rivals[0]}/"

@@ -81,6 +81,7 @@ def test_every_kind_of_view(file, form):
         "empty": torch.empty(0, 4),
         "parameter": torch.nn.Parameter(grid * 2),
         "noted": noted,
+        "log_step": grid[0],
         "mask": grid > 0,
         **{f"as {kind}": grid.to(kind) for kind in (torch.bfloat16, torch.float16, torch.int8)},
         **{f"as {kind}": grid.to(kind)[1:] for kind in (torch.float8_e4m3fn, torch.float8_e5m2)},
@@ -134,9 +135,9 @@ W = {"layer.weight": torch.ones(2, 2)}
 @pytest.mark.parametrize(
     ("state", "code", "words"),
     [
-        ({"model": W, "ema": W}, "weights-ambiguous", "model, ema"),
-        ({"state": {"model": W, "module": W}}, "weights-ambiguous", "state/model, state/module"),
-        ({"model": W, "head.weight": torch.ones(2)}, "weights-ambiguous", "head.weight"),
+        ({"model": W, "ema": W}, "several-weight-sets", "model, ema"),
+        ({"state": {"model": W, "module": W}}, "several-weight-sets", "state/model, state/module"),
+        ({"model": W, "head.weight": torch.ones(2)}, "several-weight-sets", "head.weight"),
         ({"state": {0: W}, "param_groups": []}, "format-unsupported", "optimizer"),
         ([W], "format-unsupported", "list"),
         ({1: torch.ones(2)}, "format-unsupported", "names"),
@@ -236,7 +237,7 @@ def test_a_cut_file_is_named(file, network, form):
     for length in range(40, len(data), 37):
         file.write_bytes(data[:length])
         error = refusal(read_state_dict, file)
-        assert (error.code, error.subjects) == ("file-truncated", (str(file),)), length
+        assert (error.code, error.subjects) == ("file-truncated", (file.name,)), length
 
 
 def test_a_flipped_bit_in_a_description_fails_its_checksum(file, network):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from normalize_ckpt import InputError
+from normalize_ckpt import InputError, check, convert
 from normalize_ckpt.converters.trainers import read_checkpoint
 from normalize_ckpt.converters.trainers.chunks import Chunk, assemble
 from normalize_ckpt.dtypes import DType
@@ -19,13 +19,14 @@ from normalize_ckpt.formats.torch_zip import read_state_dict
 from normalize_ckpt.tensors import Extent, Stored
 from tests.formats.test_pickles import refusal, values_of
 from tests.support import ROOT
-from tests.support.models import assert_same_tensors
+from tests.support.models import assert_same_tensors, load, logits, read_json, tensors_in
 
 SAVED = ROOT / "tests" / "fixtures" / "trainers"
 NAMES = sorted(folder.name for folder in SAVED.glob("[a-z]*") if folder.is_dir())
 ZERO_OPTIMIZER = "global_step2/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 ZERO_MODEL = "global_step2/zero_pp_rank_{}_mp_rank_00_model_states.pt"
 WHOLE_MODEL = "global_step2/mp_rank_00_model_states.pt"
+TOKENS = [1, 17, 5, 49, 3, 42]
 VERL = "actor/model_world_size_3_rank_{}.pt"
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -59,6 +60,43 @@ def test_the_weights_are_those_of_the_live_model(name):
     assert (checkpoint.home / "config.json").exists() != name.startswith("dcp")
     stored = [tensor for tensor in checkpoint.tensors.values() if isinstance(tensor, Stored)]
     assert {extent.path for t in stored for extent in t.extents} <= set(checkpoint.paths)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_convert_gives_the_model_that_was_trained(tmp_path, out, name):
+    home = (
+        SAVED / "zero3-fp16" if name.startswith("dcp") else read_checkpoint(SAVED / name, None).home
+    )
+    config, healthy = read_json(home / "config.json"), tmp_path / "healthy"
+    healthy.mkdir()
+    shutil.copy(home / "config.json", healthy)
+    dtype = getattr(torch, config.get("dtype") or "float32")
+    left_out = ("extra.", "lm_head." if config["tie_word_embeddings"] else "extra.")
+    weights = {k: t.to(dtype) for k, t in live(name).items() if not k.startswith(left_out)}
+    save_file(weights, healthy / "model.safetensors", {"format": "pt"})
+    base = healthy if name.startswith("dcp") else None
+    assert "format-converted" in [p.code for p in check(SAVED / name, base=base).findings]
+    convert(SAVED / name, out, base=base, drop=["extra.*"])
+    assert_same_tensors(tensors_in(out), weights)
+    assert torch.equal(logits(load(out), TOKENS), logits(load(healthy), TOKENS))
+    assert not [file for file in out.iterdir() if file.is_dir() or file.name == "latest"]
+
+
+@pytest.mark.parametrize("name", ["zero2", "verl-tp", "dcp-tp"])
+def test_rank_files_are_those_of_the_whole_model(tmp_path, out, name):
+    base = SAVED / "zero3-fp16" if name.startswith("dcp") else None
+    convert(SAVED / name, whole := tmp_path / "whole", base=base, drop=["extra.*"])
+    convert(whole, expected := tmp_path / "expected", tp=2)
+    convert(SAVED / name, out, base=base, drop=["extra.*"], tp=2)
+    for file in (f"model-rank-{rank}-part-0.safetensors" for rank in range(2)):
+        assert_same_tensors(load_file(out / file), load_file(expected / file))
+
+
+def test_zero_3_placeholders_give_way_to_the_shards(copy, out):
+    folder, weights = copy("zero3-fp16"), live("zero3-fp16")
+    save_file({name: torch.empty(0) for name in weights}, folder / "model.safetensors")
+    convert(folder, out)
+    assert_same_tensors(tensors_in(out), {name: t.half() for name, t in weights.items()})
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero2-fp16", "zero3", "zero3-fp16"])
@@ -104,9 +142,9 @@ RANK_FILES = [
 def test_a_cut_or_missing_rank_is_named(copy, name, template, rank):
     file = (folder := copy(name)) / template.format(rank)
     file.write_bytes(file.read_bytes()[:9000])
-    assert ((e := refused_for(folder)).code, e.subjects) == ("file-truncated", (str(file),))
+    assert ((e := refused_for(folder)).code, e.subjects) == ("file-truncated", (file.name,))
     file.unlink()
-    assert ((e := refused_for(folder)).code, e.subjects) == ("shard-missing", (str(file),))
+    assert ((e := refused_for(folder)).code, e.subjects) == ("shard-missing", (file.name,))
 
 
 def test_a_missing_last_rank_shows_as_a_gap(copy):
@@ -134,7 +172,7 @@ def test_metadata_comes_last(copy):
     index.write_bytes(index.read_bytes()[:-100])
     assert refused_for(folder).code == "file-truncated"
     index.rename(folder / ".metadata.tmp")
-    assert ((e := refused_for(folder)).code, e.subjects) == ("still-being-written", (str(index),))
+    assert ((e := refused_for(folder)).code, e.subjects) == ("still-being-written", (index.name,))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +180,11 @@ def test_metadata_comes_last(copy):
     [
         (lambda chunks, stored: chunks.pop(), "shard-missing", "544 of its 800 values"),
         (lambda chunks, stored: vars(chunks[2]).update(sizes=(17, 16)), "file-damaged", "shape"),
-        (lambda chunks, stored: vars(stored).update(relative_path="../x"), "refused", "outside"),
+        (
+            lambda chunks, stored: vars(stored).update(relative_path="../x"),
+            "file-damaged",
+            "outside",
+        ),
         (
             lambda chunks, stored: vars(stored).update(transform_descriptors=["stream.zstd/1"]),
             "format-unsupported",
@@ -264,9 +306,9 @@ def test_the_step_is_never_a_guess(copy):
     [
         ("zero2", "global_step2/mp_rank_01_model_states.pt", "format-unsupported"),
         ("zero2", "global_step2/layer_01-model_00-model_states.pt", "format-unsupported"),
-        ("zero2", ZERO_OPTIMIZER.format(3), "weights-ambiguous"),
-        ("verl-fsdp2", "actor/model_world_size_8_rank_0.pt", "weights-ambiguous"),
-        ("accelerate", "pytorch_model_fsdp_1", "weights-ambiguous"),
+        ("zero2", ZERO_OPTIMIZER.format(3), "several-weight-sets"),
+        ("verl-fsdp2", "actor/model_world_size_8_rank_0.pt", "several-weight-sets"),
+        ("accelerate", "pytorch_model_fsdp_1", "several-weight-sets"),
     ],
 )
 def test_files_that_show_another_layout_or_save(copy, name, stray, code):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import save_file
 
@@ -119,7 +120,7 @@ def test_a_missing_part_is_named(vendor, rank):
     save_parts(folder, tensors, 4)
     (file := folder / f"consolidated.{rank:02}.pth").unlink()
     error = refusal(read, folder)
-    assert (error.code, error.subjects) == ("shard-missing", (str(file),))
+    assert (error.code, error.subjects) == ("shard-missing", (file.name,))
 
 
 def test_files_that_each_hold_some_weights(vendor):
@@ -129,9 +130,19 @@ def test_files_that_each_hold_some_weights(vendor):
         save_file(dict(list(tensors.items())[n::2]), file)
     assert_same_tensors(read(folder), tensors_in(original))
     files[1].unlink()
-    assert refusal(read, folder).subjects == (str(files[1]),)
+    assert refusal(read, folder).subjects == (files[1].name,)
     torch.save(tensors, folder / "consolidated.00.pth")
-    assert refusal(read, folder).code == "weights-ambiguous"
+    assert refusal(read, folder).code == "several-weight-sets"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchtitans_llama_has_metas_names(vendor, tmp_path, out):
+    _, tensors, original = vendor("llama", single=False)
+    masters = {name: tensor.float() for name, tensor in tensors.items()}
+    state = masters | {"freqs_cis": torch.ones(4, 8), "train_state": {"step": torch.tensor(5)}}
+    dcp.save(state, checkpoint_id=tmp_path / "step-5")
+    convert(tmp_path / "step-5", out, base=original)
+    assert_same_tensors(tensors_in(out), tensors_in(original))
 
 
 def assumed(checkpoint):

@@ -12,7 +12,7 @@ from normalize_ckpt.converters.trainers.checkpoint import Checkpoint, mostly_flo
 from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of, misfit
 from normalize_ckpt.converters.trainers.folders import home_of, matching, require_all, several
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.pickles import Record, unpickle
 from normalize_ckpt.formats.refusals import cut_short, expecting, past_limit, unsupported
@@ -60,14 +60,15 @@ def read_dcp(folder: Path) -> Checkpoint | None:
             f"{shards} has no {METADATA}, which is written last",
             "wait until the save has finished; if this is a copy, copy the hidden file too",
             "still-being-written",
-            [index],
+            [METADATA],
         )
     if present == [index] and not (inner or _is_pickle(index)):  # other programs use the name too
         return None
     gigabytes = sum(file.stat().st_size for file in present if file.exists()) // 10**9
     with expecting(index, "its list of chunks"):
         entries, places = _read_index(index, min(MOST_ALLOWANCE, 1 + gigabytes + len(present) // 8))
-    files = require_all(shards, [shards / inside(index, name) for name in places])
+    with coded("file-damaged"):
+        files = require_all(shards, [shards / inside(index, name) for name in places])
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     known: Preambles = {}
     for path, name in zip(files, list(places), strict=True):

@@ -28,7 +28,7 @@ def rank_files(folder: Path, template: str, world: int, first: int = 0) -> list[
     """`template` is a file's name, with a field for its rank."""
     if not 0 < world <= MOST_RANKS:
         message = f"{folder} claims a number of ranks that is not between 1 and {MOST_RANKS:,}"
-        raise InputError(message, "copy the checkpoint again", "limit-exceeded", [folder])
+        raise InputError(message, "copy the checkpoint again", "limit-exceeded", [folder.name])
     return require_all(
         folder, [folder / template.format(rank) for rank in range(first, first + world)]
     )
@@ -42,11 +42,11 @@ def require_all(folder: Path, files: list[Path]) -> list[Path]:
             "copy the files of every rank here (each node may have saved to a disk of its own), "
             "or wait if they are still being written",
             "shard-missing",
-            missing,
+            [file.name for file in missing],
         )
     return files
 
 
 def several(folder: Path, what: str, names: Sequence[str], fix: str) -> InputError:
     message = f"{folder} holds several {what}: {some(names, 12)}"
-    return InputError(message, fix, "weights-ambiguous", names)
+    return InputError(message, fix, "several-weight-sets", names)

@@ -38,7 +38,7 @@ LAYER = {
 }
 NAME = re.compile(r"(?:layers\.(\d+)\.)?(.+)\.weight")
 EXPERT = re.compile(r"feed_forward\.(experts\.\d+\.w[123])")
-ROTARY_CACHE = re.compile(r"(.+\.)?rope\.freqs")
+ROTARY_CACHE = re.compile(r"(.+\.)?rope\.freqs|freqs_cis")
 
 
 def weight_named(name: str) -> Weight | None:
