@@ -55,12 +55,8 @@ def make_plan(source: str, options: Options) -> Plan:
     if dtype := options.dtype or (layout == "ranks" and _rank_dtype(model)):
         _cast_all(model, dtype)
     merge = measure_merge(model)
-<<<<<<< HEAD
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
-    note_slow_codecs(model)
-=======
->>>>>>> quant
     files = dict(model.files)
     if layout == "ranks":
         jobs = _rank_jobs(model, options)

@@ -27,10 +27,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.oracle.host_cuda import pretend_cuda
-<<<<<<< HEAD
 from tests.oracle.lora import apply_adapter
-=======
->>>>>>> quant
 from tests.oracle.more_layers import pretend_more_layers
 from tests.oracle.one_rank import build, compare, logits_of
 

@@ -59,9 +59,8 @@ def _evident_settings(model: Model, layers: dict[str, Names], dequantize: bool) 
     except InputError as error:
         raise InputError(message, RESTORE, "quantization-undeclared", layers) from error
     if not dequantize:
-        raise InputError(
-            message, f"{RESTORE}, or pass --dequantize", "quantization-undeclared", layers
-        )
+        fix = f"{RESTORE}, or pass --dequantize"
+        raise InputError(message, fix, "quantization-undeclared", layers, ["--dequantize"])
     return settings
 
 
@@ -81,7 +80,8 @@ def _is_stale(model: Model, settings: Config) -> bool:
 
 def _remove_settings(model: Model) -> None:
     forget_settings(model)
-    model.note("quantization-stale", f"removed {KEY}: no tensor is quantized", [KEY])
+    wrong = f"the config has a {KEY}, but no tensor is quantized"
+    model.repair("quantization-stale", wrong, f"removed {KEY}: no tensor is quantized", [KEY])
 
 
 def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> None:
