@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from normalize_ckpt.kernels.cpu.tile import PANEL
+from normalize_ckpt.kernels.cpu.tile import PANEL, WIDEST
 from normalize_ckpt.kernels.device import SLACK, Bytes, Device, Floats, Kernel, Sizes
 
 
@@ -31,7 +31,7 @@ class Cpu(Device[Bytes]):
         return self.stage(name, data)
 
     def arrange(self, down: Floats) -> Floats:
-        if spare := -down.shape[1] % PANEL:
+        if spare := -down.shape[1] % (PANEL * WIDEST):
             down = np.pad(down, ((0, 0), (0, spare)))
         return down.reshape(len(down), -1, PANEL).swapaxes(0, 1)
 

@@ -39,7 +39,7 @@ def _compile(kernel: Kernel, generic: bool) -> tuple[Callable[..., int], Any]:
             features = llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(triple).create_target_machine(name, features, jit=True)
     f16_instructions = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
-    program = Program(kernel, f16_instructions).module
+    program = Program(kernel, f16_instructions, wide="+avx512f" in features).module
     program.triple, program.data_layout = triple, str(machine.target_data)
     module = llvm.parse_assembly(str(program))
     module.verify()

@@ -13,7 +13,7 @@ from llvmlite import ir
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Variable, each, iota, where
 from normalize_ckpt.kernels.cpu.operations import SHORT, primitives
-from normalize_ckpt.kernels.cpu.tile import PANEL, STRIP
+from normalize_ckpt.kernels.cpu.tile import PANEL, STRIP, WIDEST
 from normalize_ckpt.kernels.device import Kernel
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
 from normalize_ckpt.kernels.formulas.primitives import bind
@@ -26,7 +26,8 @@ SQUARE = 8  # the side of a tile that is transposed in registers
 class Program:
     """Writes `int kernel(parts, out, total, columns, rank, scale)`; 1 is a float16 overflow."""
 
-    def __init__(self, kernel: Kernel, f16_instructions: bool) -> None:
+    def __init__(self, kernel: Kernel, f16_instructions: bool, wide: bool) -> None:
+        self.panels = WIDEST if wide else 1
         self.kernel, self.primitives = kernel, primitives(f16_instructions)
         self.module, pointer = ir.Module(), ir.PointerType()
         signature = ir.FunctionType(INT, [pointer, pointer, INT, INT, INT, FLOAT])
@@ -51,7 +52,7 @@ class Program:
         bits = bits.cast("trunc", SHORT) if dtype.size == 2 else bits
         if dtype is DType.F16:
             flags = (self.bound(floats.overflows_f16)(x) & inside).value
-            mask = x.new(self.builder.bitcast(flags, ir.IntType(x.width))).cast("zext", INT)
+            mask = (x.new(self.builder.bitcast(flags, ir.IntType(x.width))) != 0).cast("zext", INT)
             self.overflow.update(lambda seen: seen | mask)
         if spill:
             self.out.store(index, bits)
@@ -110,22 +111,45 @@ class Program:
             self.put((top + i) * self.columns + left + j, x, self.columns, spill=True)
 
     def merge(self) -> None:
+        """At a high rank `down` outgrows the cache, so each part of it serves several strips."""
+        width = PANEL * self.panels
+        height = (self.rank.call("smin", self.rank.new(INT(256))) + 15) // 16 * STRIP
+        with self.builder.goto_entry_block():
+            tile = self.rows.new(self.builder.alloca(FLOAT, STRIP * width))
+            tile.value.type, tile.value.align = ir.PointerType(), 64  # opaque, as all the others
+        with each((self.rows + height - 1) // height) as block, each(self.columns, width) as left:
+            rows = (self.rows - block * height).call("smin", height)
+            with each(rows, STRIP) as strip:
+                top = block * height + strip
+                self.multiply(tile, top, left)
+                self.add(tile, top, left)
+
+    def multiply(self, tile: Lanes, top: Lanes, left: Lanes) -> None:
         """Each sum runs in rank order wherever the band's edges lie, which no BLAS promises."""
-        base, down, up = self.parts[:3]
-        zero = base.new(FLOAT(0)).spread(PANEL)
-        with each(self.rows, STRIP) as top, each(self.columns, PANEL) as left:
-            rows = [(top + i).call("smin", self.rows - 1) for i in range(STRIP)]
-            panel = base.new(down.address(left * self.rank, FLOAT))
-            lines = [base.new(up.address(row * self.rank, FLOAT)) for row in rows]
-            sums = [Variable(zero) for _ in rows]
-            with each(self.rank) as k:
-                right = panel.load((k * PANEL).ramp(PANEL), FLOAT)
-                for line, total in zip(lines, sums, strict=True):
-                    total.set(right.call("fmuladd", line.load(k, FLOAT), total.get()))
-            for row, total in zip(rows, sums, strict=True):
-                index, kind = row * self.columns + left, self.kernel.codec.constants[0]
-                weight = self.bound(floats.number)(base, index.ramp(PANEL), kind)
-                self.put(index, weight + total.get() * self.scale, self.columns - left)
+        down, up = self.parts[1:3]
+        starts = ((left + i * PANEL) * self.rank for i in range(self.panels))
+        panels = [down.new(down.address(start, FLOAT)) for start in starts]
+        rows = [(top + i).call("smin", self.rows - 1) for i in range(STRIP)]
+        lines = [up.new(up.address(row * self.rank, FLOAT)) for row in rows]
+        zero = up.new(FLOAT(0)).spread(PANEL)
+        sums = [Variable(zero) for _ in range(STRIP * self.panels)]
+        with each(self.rank) as k:
+            rights = [panel.load((k * PANEL).ramp(PANEL), FLOAT) for panel in panels]
+            pairs = ((line.load(k, FLOAT), right) for line in lines for right in rights)
+            for (factor, right), total in zip(pairs, sums, strict=True):
+                total.set(right.call("fmuladd", factor, total.get()))
+        for i, total in enumerate(sums):
+            tile.store(tile.new(INT(i * PANEL)), total.get())
+
+    def add(self, tile: Lanes, top: Lanes, left: Lanes) -> None:
+        """A loop over rows, which is much quicker to compile than the whole tile would be."""
+        number, kind = self.bound(floats.number), self.kernel.codec.constants[0]
+        width = PANEL * self.panels
+        with each((self.rows - top).call("smin", top.new(INT(STRIP)))) as row:
+            index = (top + row) * self.columns + left
+            weight = number(self.parts[0], index.ramp(width), kind)
+            product = tile.load((row * width).ramp(width), FLOAT)
+            self.put(index, weight + product * self.scale, self.columns - left)
 
     def rescale(self) -> None:
         """The squares are summed in float64, where their order no longer shows in the result."""

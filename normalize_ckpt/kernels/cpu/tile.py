@@ -1,3 +1,6 @@
-"""The merge keeps STRIP rows of PANEL sums in registers: twelve of AVX2's sixteen."""
+"""The merge keeps STRIP rows of PANEL sums in registers: twelve of AVX2's sixteen.
 
-STRIP, PANEL = 6, 16
+AVX-512 has room for WIDEST panels side by side. The tile's shape changes no result.
+"""
+
+STRIP, PANEL, WIDEST = 6, 16, 4
