@@ -99,7 +99,7 @@ def _read(layer: Layer, schemes: set[Scheme]) -> Tensor:
     blocks = [s.block for s in schemes if s[:2] == ("float", 4 if dtype is DType.U8 else 8)]
     if dtype in tiles.FP8:
         codes = layer.take("weight", tiles.FP8, 2)
-        return tiles.scaled_bytes(layer, codes, tiles.take_scales(layer, "weight_scale"), blocks)
+        return tiles.fp8(layer, codes, tiles.take_scales(layer, "weight_scale"), blocks)
     if "weight_global_scale" in layer.parts or tiles.MX not in blocks:
         return tiles.nvfp4(layer, "weight_packed", "weight_global_scale", "fp4_divided")
     return tiles.mxfp4(layer, "weight_packed")

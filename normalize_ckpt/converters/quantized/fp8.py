@@ -11,9 +11,9 @@ def read(layer: Layer) -> Tensor:
     codes = layer.take("weight", tiles.FP8, 2, 3)
     if len(codes.shape) == 2:
         part = layer.first_of("weight_scale", "weight_scale_inv", "scale")
-        return tiles.scaled_bytes(layer, codes, tiles.take_scales(layer, part), blocks)
+        return tiles.fp8(layer, codes, tiles.take_scales(layer, part), blocks)
     # Not `weight_scale`: FBGEMM lays the scales of fused experts along the other axis.
     scales = tiles.take_scales(layer, "weight_scale_inv")
     layer.require(scales, "weight_scale_inv", (codes.shape[0], *scales.shape[1:]))
     pairs = ([expert(t, e, t.shape[1:]) for t in (codes, scales)] for e in range(codes.shape[0]))
-    return joined([tiles.scaled_bytes(layer, c, s, blocks) for c, s in pairs], codes.shape)
+    return joined([tiles.fp8(layer, c, s, blocks) for c, s in pairs], codes.shape)

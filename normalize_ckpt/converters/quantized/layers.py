@@ -68,7 +68,10 @@ class Layer:
         parts = {part: tensor for part, tensor in found.items() if isinstance(tensor, Stored)}
         path = next((tensor.path for tensor in parts.values() if tensor.extents), model.path)
         dtype = model.declared_dtype or DType.BF16
-        return Layer(path, weight.removesuffix(".weight"), parts, settings, dtype)
+        layer = Layer(path, weight.removesuffix(".weight"), parts, settings, dtype)
+        if scattered := sorted(found.keys() - parts.keys()):
+            raise layer.refusal(f"its {scattered[0]} is not stored in one piece")
+        return layer
 
     def take(self, part: str, dtypes: Collection[DType], *axes: int) -> Stored:
         """`axes` are the numbers of axes that it may have, if that matters."""

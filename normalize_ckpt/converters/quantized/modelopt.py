@@ -37,4 +37,4 @@ def _read(layer: Layer, blocks: list[tiles.Block]) -> Tensor:
     if "weight_scale_2" in layer.parts:
         return tiles.nvfp4(layer, "weight", "weight_scale_2", "fp4_multiplied")
     codes = layer.take("weight", tiles.FP8, 2)
-    return tiles.scaled_bytes(layer, codes, tiles.take_scales(layer, "weight_scale"), blocks)
+    return tiles.fp8(layer, codes, tiles.take_scales(layer, "weight_scale"), blocks)

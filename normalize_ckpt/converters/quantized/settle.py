@@ -92,7 +92,8 @@ def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> Non
     if unused:
         model.note("scales-dropped", f"dropped {count(len(unused), 'activation scale')}", unused)
     if not layers:
-        return _remove_settings(model)
+        _remove_settings(model)
+        return
     forget_settings(model)
     model.declare_dtype(model.declared_dtype or DType.BF16)
     message = f"decoded {count(len(layers), 'weight')} of {settings['quant_method']}"
@@ -100,7 +101,6 @@ def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> Non
     if has_disputed_zeros(settings):
         message = "GPTQ tools disagree on a zero point of 0 in asymmetric version 1 files"
         model.warn("gptq-zero-points", f"{message}; it was read as auto-round reads it")
-    return None
 
 
 def _reader(model: Model, settings: Config) -> Reader:

@@ -68,9 +68,9 @@ def tiles_of(layer: Layer, shape: Shape, scales: Stored, blocks: Iterable[Block]
     return Tiles(shape, block, scales)
 
 
-def scaled_bytes(layer: Layer, codes: Stored, scales: Stored, blocks: Iterable[Block]) -> Computed:
+def fp8(layer: Layer, codes: Stored, scales: Stored, blocks: Iterable[Block]) -> Computed:
     tiles = tiles_of(layer, codes.shape, scales, blocks)
-    codec = tiles.codec("scaled", NUMBERS.index(codes.dtype))
+    codec = tiles.codec("fp8", NUMBERS.index(codes.dtype))
     return layer.decoded(codes.shape, codec, *tiles.parts(codes))
 
 

@@ -67,7 +67,7 @@ FORMULAS = {
     "bnb4": Formula(quantized.bnb4, 16, 32),
     "bnb4_nested": Formula(quantized.bnb4_nested, 16, 32),
     "fp4_transposed": Formula(quantized.fp4_transposed, TRANSPOSED),
-    "scaled": Formula(tiled.scaled, 16, by_row=True),
+    "fp8": Formula(tiled.scaled, 16, by_row=True),
     "bnb8": Formula(tiled.bnb8, 16, by_row=True),
     "fp4": Formula(tiled.fp4, 16, by_row=True),
     "fp4_multiplied": Formula(tiled.fp4_multiplied, 16, by_row=True),
