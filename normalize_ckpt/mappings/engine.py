@@ -17,6 +17,7 @@ OVERLOOKED = {
     "experts-split": "reads fused experts",
     "untied": "unties a differing head",
     "consolidated-differs": "!prefers consolidated",
+    "desc-act-cleared": "!refuses activation order",
 }
 # Those that do not stop transformers 5, which is what `--target hf` is judged by.
 OVERLOOKED_BY_TRANSFORMERS = {

@@ -2,6 +2,7 @@
 
 import re
 
+from normalize_ckpt.converters.quantized.settings import read_settings
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings.engine import KNOWN, Engine, releases_with
@@ -92,9 +93,7 @@ def _glm_vision(model: Model, options: Options, engine: Engine) -> None:
 
 
 def _quantization(model: Model, options: Options, engine: Engine) -> None:
-    found = (config.get("quantization_config") for config in (model.config, model.text_config))
-    settings = next((value for value in found if isinstance(value, dict)), {})
-    if model.packed and (why := _unserved(model, settings, options.tp, engine)):
+    if model.packed and (why := _unserved(model, read_settings(model), options.tp, engine)):
         fix = "pass --dequantize, which gives plain 16-bit weights"
         message, subjects = f"{model.path}: {engine} {why}", ["quantization_config"]
         raise InputError(message, fix, "quantization-unsupported", subjects, ["--dequantize"])

@@ -1,6 +1,7 @@
 """Do two checkpoints give the same answers in transformers? Needs the `peft` extra."""
 
 import gc
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -117,12 +118,17 @@ def _live(model: Model, scratch: Path, max_memory: int | None) -> Any:
     if model.format not in ("safetensors", "pytorch"):
         folder = scratch / "decoded"  # transformers' own GGUF loader drops settings
         run_job(str(model.path), str(folder), Options(target="hf", dtype=DType.F32))
+    # PEFT saves an offloaded base anew. It does so beside a folder that has "--" in its name, else
+    # over the files themselves, and it takes every path for a relative one.
+    (link := scratch / "base--link").symlink_to(
+        (folder if folder.is_dir() else folder.parent).absolute()
+    )
     placing: dict[str, Any] = {"device_map": "auto", "offload_folder": str(scratch / "offload")}
     if max_memory:
         placing["max_memory"] = {"cpu": max_memory}
     labels = model.config.get("id2label") if adapters else None
     live, info = getattr(transformers, str(model.architecture)).from_pretrained(
-        folder if folder.is_dir() else folder.parent,
+        os.path.relpath(link),
         dtype=torch.float32,
         output_loading_info=True,
         **({"num_labels": len(labels)} if labels else {}),

@@ -4,7 +4,7 @@ import torch
 from normalize_ckpt import InputError, convert, diff
 from tests.support import quantized
 from tests.support.adapters import adapted, lora
-from tests.support.models import edit_tensors, load, logits, save_tiny, tensors_in
+from tests.support.models import contents, edit_tensors, load, logits, save_tiny, tensors_in
 
 UP, NORM = "model.layers.1.mlp.up_proj.weight", "model.norm.weight"
 
@@ -65,9 +65,15 @@ def test_names_may_differ_in_their_containers(tmp_path):
 
 
 @pytest.mark.parametrize("max_memory", [None, "600kB"])
-def test_logits_of_a_live_adapter_and_its_merge(adapter, out, max_memory):
+@pytest.mark.parametrize("relative", [False, True])
+def test_logits_of_a_live_adapter_and_its_merge(
+    monkeypatch, base, adapter, out, max_memory, relative
+):
     convert(adapter, out, dtype="float32")
-    result = diff(adapter, out, logits=True, atol=1e-4, max_memory=max_memory)
+    monkeypatch.chdir(out.parent)
+    before, given = contents(out.parent), base.name if relative else base
+    result = diff(adapter, out, base=given, logits=True, atol=1e-4, max_memory=max_memory)
+    assert contents(out.parent) == before
     assert result.ok
     assert result.largest > 0  # so the adapter was live
     assert (result.logits.top1_agreement, result.logits.kl_divergence < 1e-9) == (1, True)

@@ -24,7 +24,8 @@ def clear_idle_act_order(model: Model, layers: dict[str, Names], settings: Confi
     for name in (*FILES, COPY):
         if isinstance(file := model.files.get(name), Path) and _clear(record := read_object(file)):
             model.files[name] = json_bytes(record)
-    model.note("desc-act-cleared", f"set {FLAG} to false: every g_idx is in order", [FLAG])
+    wrong = f"{FLAG} is set, though no layer is reordered"
+    model.repair("desc-act-cleared", wrong, f"set {FLAG} to false: every g_idx is in order", [FLAG])
 
 
 def _flagged(settings: Config) -> list[Config]:

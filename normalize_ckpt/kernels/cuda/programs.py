@@ -17,6 +17,8 @@ from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
 from normalize_ckpt.kernels.formulas.primitives import bind
 
 Value: TypeAlias = tl.tensor  # Triton evaluates annotations, and knows only its own names
+# A GPU rounds to bfloat16 in one instruction. Triton's interpreter would truncate instead.
+ROUNDS_NATIVELY = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -107,7 +109,9 @@ number, rounded, overflows_f16 = map(_bound, (floats.number, floats.rounded, flo
 
 @triton.jit
 def put(out: Value, overflow: Value, index: Value, x: Value, mask: Value, kind: Value) -> None:
-    if kind == 2:
+    if kind == 0 and ROUNDS_NATIVELY:
+        tl.store(_typed(out, tl.bfloat16) + index, x.to(tl.bfloat16), mask)
+    elif kind == 2:
         tl.store(_typed(out, tl.int32) + index, rounded(x, kind), mask)
     else:
         tl.store(_typed(out, tl.int16) + index, rounded(x, kind).to(tl.int16), mask)

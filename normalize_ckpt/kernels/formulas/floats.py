@@ -59,8 +59,8 @@ def plain(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
 def rounded(value: Value, kind: Value) -> Value:
     """The bits of `value`, rounded to nearest even. Devices make different NaNs; we write one."""
     bits = as_bits(value)
-    if kind == 0:  # in integers, because Triton's interpreter would truncate
-        bits = where(value != value, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    if kind == 0:  # the NaN is the one that a GPU's own instruction makes
+        bits = where(value != value, 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
     elif kind == 1:
         bits = where(value != value, 0x7E00, to_f16(value))
     else:
