@@ -316,6 +316,14 @@ def test_files_that_show_another_layout_or_save(copy, name, stray, code):
     assert refused_for(folder).code == code
 
 
+def test_one_tensor_parallel_rank_of_deepspeed_is_no_model(copy):
+    resave(
+        (folder := copy("zero2")) / WHOLE_MODEL,
+        lambda state: state["checkpoint_parallel_dimensions"].update(tp_degree=2),
+    )
+    assert "parallelism" in refused_for(folder).message
+
+
 @pytest.mark.parametrize("name", ["zero2", "zero3"])
 def test_partitions_of_another_model_do_not_add_up(copy, name):
     file = ZERO_OPTIMIZER.format(1)

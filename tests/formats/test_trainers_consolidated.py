@@ -174,6 +174,9 @@ def test_a_given_config_is_used_if_it_fits(vendor):
     config = read_json(original / "config.json")
     edit_json(folder / "params.json", yarn={"factor": 4})
     assert read_checkpoint(folder, config).config is None
+    assert not assumed(read_checkpoint(folder, config))
+    other = read_checkpoint(folder, config | {"rope_parameters": {"rope_theta": 1e6}})
+    assert [f.subjects for f in other.findings if f.warning] == [("rope_theta",)]
     regrouped = config | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 16}
     assert refusal(read, folder, regrouped).code == "config-mismatch"
     assert refusal(read, folder, config | {"model_type": "qwen2"}).code == "format-unsupported"

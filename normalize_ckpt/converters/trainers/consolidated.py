@@ -6,11 +6,15 @@ from pathlib import Path
 from normalize_ckpt.converters.trainers.checkpoint import Checkpoint
 from normalize_ckpt.converters.trainers.chunks import misfit
 from normalize_ckpt.converters.trainers.folders import matching, rank_files, several
-from normalize_ckpt.converters.trainers.params import USE_BASE, agreed, config_of, recorded
-from normalize_ckpt.converters.trainers.translate import Part, translated
-from normalize_ckpt.converters.trainers.vendor_names import (
-    QUERIES,
+from normalize_ckpt.converters.trainers.params import (
+    USE_BASE,
+    agreed,
+    config_of,
+    overruled,
+    recorded,
 )
+from normalize_ckpt.converters.trainers.translate import Part, translated
+from normalize_ckpt.converters.trainers.vendor_names import QUERIES
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.safetensors import read_header
@@ -38,6 +42,8 @@ def read_consolidated(folder: Path, config: Config | None) -> Checkpoint | None:
     if config is None:
         own, assumed = config_of(listing, params, _measured(tensors))
         findings += assumed
+    else:
+        findings += overruled(listing, params, config)
     used = [*paths, listing] if params else paths
     return Checkpoint("consolidated weights", used, tensors, folder, False, own, tuple(findings))
 

@@ -36,6 +36,7 @@ STEP = re.compile(r"global_step\d+")
 WHOLE_MODEL = "mp_rank_00_model_states.pt"  # stages 0 to 2
 RANK_MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"  # stage 3
 BY_GROUP, BY_PARAMETER = "single_partition_of_fp32_groups", "fp32_flat_groups"
+SPLIT = "it was saved with tensor, pipeline or expert parallelism"
 GATHER = "save the model from the training run, with its weights gathered"
 Shapes = dict[str, Shape]
 
@@ -45,7 +46,7 @@ def read_deepspeed(folder: Path) -> Checkpoint | None:
         return None
     states, optimizers = matching(step, STATES), matching(step, OPTIMIZER)
     if any(int(match[1]) for match in states) or matching(step, SPLIT_MODEL):
-        raise unsupported(step, "it was saved with tensor, pipeline or expert parallelism", GATHER)
+        raise unsupported(step, SPLIT, GATHER)
     first = step / (RANK_MODEL.format(0) if _has_stage_3_names(step) else WHOLE_MODEL)
     home = home_of(step) if step == folder else folder
     if not optimizers and first.name == WHOLE_MODEL:
@@ -77,7 +78,7 @@ def _step_in(folder: Path) -> Path | None:
     steps = [match[0] for match in matching(folder, STEP) if matching(folder / match[0], STATES)]
     if (latest := folder / "latest").is_file():
         with latest.open("rb") as file:
-            tag = file.read(200).decode(errors="replace").strip()
+            tag = file.read(80).decode(errors="replace").strip()
         if tag.isprintable() and matching(folder / inside(latest, tag), STATES):
             return folder / tag
         if steps or STEP.fullmatch(tag):
@@ -96,7 +97,7 @@ def _optimizer_files(step: Path, template: str, ranks: list[int]) -> list[Path]:
         counts = state["partition_count"]
         worlds = set(map(_number, counts if type(counts) is list else [counts]))
         if len(worlds) != 1 or state.get("ds_zero_partition_groups"):
-            raise unsupported(step, "it was saved with expert parallelism", GATHER)
+            raise unsupported(step, SPLIT, GATHER)
     if max(ranks) >= (world := worlds.pop()):
         saves = [template.format(min(ranks)), template.format(max(ranks))]
         fix = f"{saves[0]} is one of {world} files; move away those of any other save"
@@ -114,8 +115,10 @@ def _shapes(listed: dict[Any, Any] | None) -> Shapes:
 
 def _module(file: TorchFile) -> dict[str, Tensor]:
     with expecting(file.path, "the model's state"):
-        if (module := file.root["module"]) is None:
-            raise unsupported(file.path, "it was saved with pipeline parallelism", GATHER)
+        older = {"model": file.root.get("mp_world_size", 1)}
+        degrees = file.root.get("checkpoint_parallel_dimensions", older).values()
+        if (module := file.root["module"]) is None or any(degree != 1 for degree in degrees):
+            raise unsupported(file.path, SPLIT, GATHER)
     records = find_state_dict(file.path, module, is_weight)
     return {name: file.tensor(name, record) for name, record in records.items()}
 

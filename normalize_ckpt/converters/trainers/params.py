@@ -62,6 +62,18 @@ def agreed(path: Path, params: dict[str, Any], config: Config) -> Config:
     return sizes
 
 
+def overruled(path: Path, params: dict[str, Any], config: Config) -> list[Finding]:
+    """Releases of one model differ in these alone, so the config may be another release's."""
+    rope = config.get("rope_parameters")
+    given = config | rope if isinstance(rope, dict) else config
+    findings = []
+    for key, name in REALS.items():
+        if key in params and name in given and params[key] != given[name]:
+            message = f"the config's {name}, {given[name]}, is used; {path.name} has {params[key]}"
+            findings.append(Finding("config-mismatch", message, (name,), warning=True))
+    return findings
+
+
 def _numbers(path: Path, stated: dict[str, Any], names: dict[str, str]) -> Config:
     config = {}
     for key, name in names.items():
