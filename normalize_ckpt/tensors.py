@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import lcm, prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Piece, Shape, View, dense
@@ -60,9 +60,13 @@ class Supplied(Dense):
 
 @dataclass(frozen=True)
 class Gathered(Dense):
-    """Put together from pieces of others of its dtype. What no piece covers is zero."""
+    """Put together from pieces of others of its dtype. What no piece covers is zero.
+
+    Any range can be read, but most cheaply between multiples of `granule`.
+    """
 
     pieces: tuple[tuple["Tensor", Piece], ...] = ()
+    granule: int = 1
 
     @cached_property
     def _spans(self) -> list[tuple[int, int]]:
@@ -112,12 +116,25 @@ class Delta(NamedTuple):
     by_column: bool = False
 
 
+class Elementwise(NamedTuple):
+    """A function of each value alone."""
+
+    operation: Literal["add", "multiply", "log of negative"]
+    operand: float = 0.0
+
+
 @dataclass(frozen=True)
 class Computed(Dense):
-    """A recipe: decode `source` to float32, add `deltas` in order, round once to `dtype`."""
+    """A recipe: decode `source` to float32, apply `maps`, add `deltas`, round once to `dtype`."""
 
     source: "Tensor | Packed"
     deltas: tuple[Delta, ...] = ()
+    maps: tuple[Elementwise, ...] = ()
+
+    @cached_property
+    def decoded(self) -> "Computed":
+        """The first step alone."""
+        return Computed(DType.F32, self.shape, self.source)
 
     @property
     def columns(self) -> int:
@@ -153,11 +170,19 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     if isinstance(tensor, Gathered) and any(recipes(tensor)):
         sources = {id(source): cast(source, dtype) for source, _ in tensor.pieces}
         pieces = tuple((sources[id(source)], piece) for source, piece in tensor.pieces)
-        return Gathered(dtype, tensor.shape, pieces)
+        return replace(tensor, dtype=dtype, pieces=pieces)
     result = replace(recipe(tensor), dtype=dtype)
-    if result.deltas or isinstance(result.source, Packed) or result.source.dtype is not dtype:
+    if result.deltas or result.maps or isinstance(result.source, Packed):
         return result
-    return result.source
+    return result.source if result.source.dtype is dtype else result
+
+
+def mapped(tensor: Tensor, function: Elementwise | None) -> Tensor:
+    if not function:
+        return tensor
+    before = recipe(tensor)
+    assert not before.deltas
+    return replace(before, maps=(*before.maps, function))
 
 
 def with_delta(tensor: Tensor, delta: Delta) -> Computed:

@@ -28,8 +28,11 @@ THETA_10000_BY_DEFAULT = (
 )
 # By model type: the key of transformers 5, and that of 4.
 OLD_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
-# What transformers takes for granted and vLLM does not, by the type of the config that needs it.
-IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+# What transformers takes for granted and vLLM does not, by model type.
+IMPLIED: dict[str, Config] = {
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "qwen3_vl_moe": {"norm_topk_prob": True},
+}
 BIASED_UNSAID = ("glm4v", "glm4v_text")
 
 
@@ -49,7 +52,7 @@ def conform_config(model: Model) -> None:
                 idle = key in DTYPE_KEYS or (default and (key, value) == ("rope_theta", 10000))
                 (harmless if idle else needed).append(key)
     keys = list(dict.fromkeys(needed + harmless))
-    done = f"wrote {some(keys)} so that transformers 4 and 5 both read the config"
+    done = f"spelled the config's {some(keys)} for transformers 4 as well as 5"
     if needed:
         wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in the config"
         model.repair("config-respelled", wrong, done, keys)

@@ -121,12 +121,12 @@ def _split_experts(model: Model) -> None:
         raise InputError(message, "leave one form out with --drop", "names-collide", twice)
     model.weights |= split
     block = f".{vendor.block}."
-    rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
+    moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
     wrong = f"the experts are fused, as in {fused[0]}"
     done = (
         f"split {count(len(fused), 'stack')} of experts into {len(split):,} weights, as published"
     )
-    model.repair("experts-split", wrong, done, fused)
+    model.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
 def _turn_experts(model: Model) -> None:
@@ -144,6 +144,9 @@ def _turn_experts(model: Model) -> None:
     if swapped:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
         model.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
+    if square := [name for name in fused if len(set(model.weights[name].shape[1:])) == 1]:
+        message = f"vLLM reads the square {square[0]} rightly; transformers 5 would transpose it"
+        model.warn("experts-square", message, square)
 
 
 def _turned(stack: Tensor) -> Tensor:

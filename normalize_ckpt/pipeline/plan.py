@@ -24,7 +24,6 @@ from normalize_ckpt.pipeline.measure import measure_merge
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.padding import pad_vocabulary
 from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs
-from normalize_ckpt.pipeline.resources import note_slow_codecs
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
 
@@ -58,7 +57,6 @@ def make_plan(source: str, options: Options) -> Plan:
     merge = measure_merge(model)
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
-    note_slow_codecs(model)
     files = dict(model.files)
     if layout == "ranks":
         jobs = _rank_jobs(model, options)

@@ -1,11 +1,13 @@
 """Every kind of adapter: the merged model against the live, unmerged one."""
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
 from normalize_ckpt import convert
+from normalize_ckpt.mappings import vendors
 from tests.support.adapters import LINEAR, adapted, lora
 from tests.support.models import (
     TOKENS,
@@ -54,6 +56,8 @@ VARIANTS = {
     "tied, head": ("llama-tied", {"target_modules": ["lm_head"]}),
     "tied, both": ("qwen3-tied", {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied, head of GPT-2": ("gpt2", {"target_modules": ["lm_head"]}),
+    "tied, Mamba": ("mamba", {"target_modules": ["embeddings", "x_proj"]}),
+    "head of GPT-NeoX": ("neox", {"target_modules": r".*(lm_head|embed_out)"}),
     "tied, saved head": ("llama-tied", {"modules_to_save": ["lm_head"]}),
     "tied, saved embedding": ("llama-tied", {"modules_to_save": ["embed_tokens"]}),
     "stays tied, saved": (
@@ -124,11 +128,14 @@ def test_a_merge_is_rounded_once(tmp_path, out, variant):
 
 
 @pytest.mark.parametrize("variant", ["experts", "square experts"])
-def test_a_base_with_fused_experts(tmp_path, out, variant):
+@pytest.mark.parametrize("published_fused", [False, True])
+def test_a_base_with_fused_experts(monkeypatch, tmp_path, out, variant, published_fused):
+    if published_fused:  # as Qwen3.5's are
+        monkeypatch.delitem(vendors.EXPERTS, "qwen3_moe")
     adapter, expected = prepare(tmp_path, variant)
     load(tmp_path / "base").save_pretrained(tmp_path / "fused", save_original_format=False)
     convert(adapter, out, base=tmp_path / "fused")
-    assert "model.layers.0.mlp.experts.gate_up_proj" in tensors_in(out)
+    assert ("model.layers.0.mlp.experts.gate_up_proj" in tensors_in(out)) is published_fused
     assert distance(logits(load(out)), expected) < BOUND
 
 
@@ -201,6 +208,7 @@ def test_rows_in_new_embeddings_are_appended(base, adapter, out):
         ("llama", "SEQ_CLS", 1),
         ("qwen2-tied", "SEQ_CLS", 3),
         ("gpt2", "SEQ_CLS", 2),
+        ("gemma3", "SEQ_CLS", 2),
         ("llama", "TOKEN_CLS", 5),
     ],
 )
@@ -253,3 +261,44 @@ def test_a_convolution(tmp_path, out):
     image = torch.randn(2, 3, 32, 32)
     with torch.no_grad():
         assert distance(load(out, auto)(image).logits, live(image).logits) < BOUND
+
+
+def test_question_answering(tmp_path, out):
+    auto = transformers.AutoModelForQuestionAnswering
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 300}
+    transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).save_pretrained(tmp_path / "b")
+    settings = lora(task_type="QUESTION_ANS", target_modules=["value"])
+    live = adapted(auto.from_pretrained(tmp_path / "b"), tmp_path / "adapter", settings)
+    convert(tmp_path / "adapter", out, dtype="float32")
+    with torch.no_grad():
+        ours, theirs = (m(torch.tensor([TOKENS])).start_logits for m in (load(out, auto), live))
+    assert distance(ours, theirs) < BOUND
+
+
+def test_trainable_tokens_alone(base, tmp_path, out):
+    config = peft.TrainableTokensConfig(target_modules=["embed_tokens"], token_indices=[17, 5])
+    live = adapted(load(base), tmp_path / "tokens", config)
+    convert(tmp_path / "tokens", out, dtype="float32")
+    assert (
+        distance(logits(load(out)), logits(live))
+        < BOUND
+        < distance(logits(load(base)), logits(live))
+    )
+
+
+def test_two_adapters_on_the_head_which_peft_saves_with_each(base, tmp_path, out):
+    adapted(load(base), tmp_path / "b", lora(target_modules=["lm_head"]), seed=2)
+    live = adapted(load(base), tmp_path / "a", lora(target_modules=["lm_head"]))
+    live.load_adapter(tmp_path / "b", "b")
+    live.base_model.set_adapter(["default", "b"])
+    convert(base, out, lora=[tmp_path / "a", tmp_path / "b"], dtype="float32")
+    assert distance(logits(load(out)), logits(live.eval())) < BOUND
+
+
+def test_draft_layers_that_training_left_out_are_kept(tmp_path, out):
+    deeper = tensors_in(save_tiny(tmp_path / "deeper", "gemma2", num_hidden_layers=3))
+    draft = {name: tensor for name, tensor in deeper.items() if ".layers.2." in name}
+    adapted(load(base := save_tiny(tmp_path / "base", "gemma2")), tmp_path / "adapter")
+    edit_tensors(base / "model.safetensors", lambda tensors: tensors | draft)
+    convert(tmp_path / "adapter", out)
+    assert all(torch.equal(tensors_in(out)[name], tensor) for name, tensor in draft.items())

@@ -5,7 +5,7 @@ buffer has.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -56,30 +56,58 @@ class Program:
         if spill:
             self.out.store(index, bits)
             return
-        with self.builder.if_else((room >= x.width).value, likely=True) as (full, partial):
+        with self.builder.if_else((room >= x.width).value, likely=True) as (full, short):
             with full:
                 self.out.store(index, bits)
-            with partial:
+            with short:
                 before = self.out.load(index.ramp(x.width), bits.element)
                 self.out.store(index, where(inside, bits, before))
 
     def decode(self) -> None:
         formula = FORMULAS[self.kernel.codec.name]
-        sizes, run = (self.rows, self.columns, *self.kernel.codec.constants), formula.run
-        value = self.bound(formula.value)
-        if run != TRANSPOSED:
-            runs = max(1, formula.block // run)
-            with each((self.total + run - 1) // run, runs) as first:
-                for item in (first + i for i in range(runs)):
-                    x = value(self.parts, sizes, item, iota(self.builder, run))
-                    self.put(item * run, x, self.total - item * run, spill=True)
-            return
+        sizes = (self.rows, self.columns, *self.kernel.codec.constants)
+        value = partial(self.bound(formula.value), self.parts, sizes)
+        if formula.run == TRANSPOSED:
+            self.decode_transposed(value)
+        elif formula.by_row:
+            self.decode_by_row(value, formula.run)
+        else:
+            self.decode_flat(value, formula.run, max(1, formula.block // formula.run))
+
+    def decode_flat(self, value: Callable[..., Lanes], run: int, runs: int) -> None:
+        with each((self.total + run - 1) // run, runs) as first:
+            for item in (first + i for i in range(runs)):
+                x = value(item, iota(self.builder, run))
+                self.put(item * run, x, self.total - item * run, spill=True)
+
+    def decode_by_row(self, value: Callable[..., Lanes], run: int) -> None:
+        """What a row's last run spills, the next row overwrites."""
+        with each(self.rows) as row, each((self.columns + run - 1) // run) as item:
+            x = value((row, item), iota(self.builder, run))
+            self.put(row * self.columns + item * run, x, self.columns - item * run, spill=True)
+
+    def decode_transposed(self, value: Callable[..., Lanes]) -> None:
+        """Whole tiles have a branch of their own, where their columns share words and scales."""
         with each(self.rows, SQUARE) as top, each(self.columns, SQUARE) as left:
-            columns = [(left + i).call("smin", self.columns - 1) for i in range(SQUARE)]
-            tile = [value(self.parts, sizes, column, top.ramp(SQUARE)) for column in columns]
-            for i, row in enumerate(_transpose(tile)):
-                with self.builder.if_then((top + i < self.rows).value, likely=True):
-                    self.put((top + i) * self.columns + left, row, self.columns - left)
+            inside = (top + SQUARE - 1 < self.rows) & (left + SQUARE - 1 < self.columns)
+            with self.builder.if_else(inside.value, likely=True) as (whole, edge):
+                with whole:
+                    tile = [value(left + i, top.ramp(SQUARE)) for i in range(SQUARE)]
+                    for i, row in enumerate(_transpose(tile)):
+                        self.put((top + i) * self.columns + left, row, self.columns, spill=True)
+                with edge:
+                    self.decode_edge(value, top, left)
+
+    def decode_edge(self, value: Callable[..., Lanes], top: Lanes, left: Lanes) -> None:
+        """Value by value, which is quick to compile."""
+        most = top.new(INT(SQUARE))
+        height, width = (
+            (self.rows - top).call("smin", most),
+            (self.columns - left).call("smin", most),
+        )
+        with each(height) as i, each(width) as j:
+            x = value(left + j, (top + i).ramp(1))
+            self.put((top + i) * self.columns + left + j, x, self.columns, spill=True)
 
     def merge(self) -> None:
         """Each sum runs in rank order wherever the band's edges lie, which no BLAS promises."""
