@@ -33,17 +33,18 @@ def our_jobs(inputs, out):
 def in_memory(inputs, options):
     with scratch(Path("/dev/shm")) as folder:
         out = folder / "out"
-        results = measure(our_jobs(inputs, out), out, options.rounds)
-        peers = {name: f"PEFT, {name}" for name in ADAPTERS} | {GGUF: "llama-quantize"}
-        commands = {
-            peers[name]: script("peft_merge.py", inputs / "base", inputs / adapter, out, "cpu")
-            for name, adapter in ADAPTERS.items()
-        }
+        commands = our_jobs(inputs, out)
         if quantize := shutil.which("llama-quantize"):
             source = inputs / "q4_k_m.gguf"
             commands["llama-quantize"] = [quantize, "--allow-requantize", source, out, "BF16"]
         else:
             print("llama-quantize is not on PATH, so that peer is left out", file=sys.stderr)
+        results = measure(commands, out, options.rounds)
+        peers = {name: f"PEFT, {name}" for name in ADAPTERS} | {GGUF: "llama-quantize"}
+        commands = {
+            peers[name]: script("peft_merge.py", inputs / "base", inputs / adapter, out, "cpu")
+            for name, adapter in ADAPTERS.items()
+        }
         results |= measure(commands, out, options.peer_rounds) if options.peer_rounds else {}
         table("1.1B parameters, to tmpfs", results, peers=peers)
         once(ours(inputs / "base", folder / "done", "--tp", "2"))

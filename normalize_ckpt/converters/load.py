@@ -19,6 +19,8 @@ from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.model import Model
 
+PARTS = (CONFIG, "params.json", "consolidated")  # a file that stands for its whole folder
+
 
 class Request(NamedTuple):
     """The options that bear on reading. With `strict`, unmapped tensors are refused."""
@@ -43,7 +45,7 @@ class Loaded(NamedTuple):
 def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
     """Only a path that does not exist is raised. Steps that do not need each other all run."""
     path, base = locate(source), locate(request.base) if request.base else None
-    path = path.parent if path.name == CONFIG else path
+    path = path.parent if path.is_file() and path.name.startswith(PARTS) else path
     merges = [(locate(name), weight) for name, weight in request.lora]
     model, merged = Model(path, {}, {}), list[adapters.Adapter]()
     problems = model.problems

@@ -174,7 +174,8 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
 
 
 def _split_state_dict(model: Model, folder: Path) -> Adapter:
-    settings = read_settings(folder)
+    places = (folder, folder / VERL_FOLDER, folder / "actor" / VERL_FOLDER)
+    settings = read_settings(next((place for place in places if (place / NAME).exists()), folder))
     adapter = Adapter(Source.of("adapter", model.path, [settings.path]), settings)
     trained = [name for name in model.weights if role_of(name) or TRAINED_COPY.search(name)]
     adapter.add({name: model.weights.pop(name) for name in trained})
