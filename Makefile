@@ -15,7 +15,7 @@ LLAMA = .tools/llama.cpp/bin
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo convert test lint bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo convert test lint coverage bench bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
@@ -41,6 +41,9 @@ lint: .venv-dev/ready
 bench: .venv-dev/ready $(if $(shell command -v micromamba),$(LLAMA))
 	$(DEV)/python -m benchmarks.decoders
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory
+
+coverage: .venv-dev/ready $(JUDGE)
+	$(DEV)/python -m scripts.coverage
 
 bench-disk: .venv-dev/ready
 	$(DEV)/python -m benchmarks.jobs disk scale

@@ -24,6 +24,7 @@ class Options:
     request: Request = field(default_factory=Request)
     target: str = "vllm"
     engine_version: Version | None = None
+    engine_python: str | None = None
     tp: int = 1
     layout: str | None = None
     dtype: DType | None = None
@@ -63,6 +64,7 @@ def check_options(given: dict[str, Any]) -> Options:
         request=request,
         target=target,
         engine_version=_version(given["engine_version"]),
+        engine_python=given["engine_python"] and path_text("engine-python", given["engine_python"]),
         tp=tp,
         layout=layout,
         dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
