@@ -62,6 +62,7 @@ def convert(
     target: str = "vllm",
     engine_version: str | None = None,
     engine_python: _Path | None = None,
+    gpu_arch: str | None = None,
     tp: int = 1,
     layout: str | None = None,
     base: _Path | None = None,
@@ -102,6 +103,7 @@ def check(
     target: str = "vllm",
     engine_version: str | None = None,
     engine_python: _Path | None = None,
+    gpu_arch: str | None = None,
     tp: int | None = None,
     base: _Path | None = None,
     deep: bool = False,
@@ -115,7 +117,7 @@ def check(
     from normalize_ckpt.pipeline.options import check_options, path_text
 
     given = {"target": target, "engine_version": engine_version, "base": base}
-    given |= {"engine_python": engine_python}
+    given |= {"engine_python": engine_python, "gpu_arch": gpu_arch}
     options = check_options(
         (convert.__kwdefaults__ or {}) | given | {"tp": 1 if tp is None else tp}
     )

@@ -71,6 +71,7 @@ def run(work: Callable[..., R], show: Callable[[R, bool], None], given: dict[str
 def engine_options(command: Callable[..., int]) -> Callable[..., int]:
     for flag, metavar, default, text in (
         ("--base", "PATH", None, "An adapter's base, or a config and tokenizer to use."),
+        ("--gpu-arch", "sm80|sm90|sm100", None, "The GPUs, where rank shapes depend on them."),
         ("--engine-python", "PATH", None, "Ask the vLLM that is installed for this interpreter."),
         ("--engine-version", "V", None, "[the installed vLLM's, else the newest known]"),
         ("--target", "vllm|hf", "vllm", "Who will load it. [vllm]"),

@@ -17,6 +17,7 @@ from normalize_ckpt.sizes import parse_size
 PathLike = str | os.PathLike[str]
 Lora = PathLike | tuple[PathLike, float]
 DEFAULT_SHARD_BYTES = 5_000_000_000
+GPU_ARCHS = ("sm80", "sm90", "sm100")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Options:
     target: str = "vllm"
     engine_version: Version | None = None
     engine_python: str | None = None
+    gpu_arch: str | None = None
     tp: int = 1
     layout: str | None = None
     dtype: DType | None = None
@@ -65,6 +67,7 @@ def check_options(given: dict[str, Any]) -> Options:
         target=target,
         engine_version=_version(given["engine_version"]),
         engine_python=given["engine_python"] and path_text("engine-python", given["engine_python"]),
+        gpu_arch=given["gpu_arch"] and _choice("gpu-arch", given["gpu_arch"], GPU_ARCHS),
         tp=tp,
         layout=layout,
         dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
