@@ -30,6 +30,7 @@ THETA_10000_BY_DEFAULT = (
 OLD_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
 # What transformers takes for granted and vLLM does not, by model type.
 IMPLIED: dict[str, Config] = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "qwen3_vl_moe": {"norm_topk_prob": True},
 }

@@ -2,22 +2,30 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from normalize_ckpt.converters import hf
 from normalize_ckpt.converters.tokenizer import conform_side_files
 from normalize_ckpt.converters.weight_files import WeightFiles, read_tensors
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.findings import count, some
+from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings import vllm
 from normalize_ckpt.mappings.architectures import architecture_of
-from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.engine import Engine, parse_version
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor
 
+if TYPE_CHECKING:
+    from normalize_ckpt.formats.rank_record import Record
+
 FORMAT = "vLLM rank files"
 NAME = re.compile(r"model-rank-(\d{1,4})-part-\d+\.safetensors")
+OF_RANK = "{} of rank {}"
 FROM_SOURCE = "convert the checkpoint that they were made from"
 
 
@@ -44,13 +52,27 @@ def read_ranks(folder: Path) -> tuple[Model, list[dict[str, Tensor]]]:
             tensors |= read_tensors(WeightFiles(files[rank]))
     if not model.refusals:
         model.weights = {
-            f"{n} of rank {r}": t for r, own in enumerate(ranks) for n, t in own.items()
+            OF_RANK.format(n, r): t for r, own in enumerate(ranks) for n, t in own.items()
         }
     model.format = FORMAT
     return model, ranks
 
 
-def examine_ranks(folder: Path, tp: int | None, engine: Engine | None) -> Model:
+def read_record(folder: Path) -> "Record | None":
+    """What says where each weight lies, beside rank files whose layout was traced."""
+    if not (file := folder / vllm.RANK_RECORD).exists():
+        return None
+    from normalize_ckpt.formats.rank_record import read_record
+
+    try:
+        return read_record(read_object(file))
+    except ValueError as error:
+        fix = f"copy it again, use the release of this tool that wrote it, or {FROM_SOURCE}"
+        message = f"{file} cannot be used: {error}"
+        raise InputError(message, fix, "record-invalid", [file.name]) from error
+
+
+def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str | None) -> Model:
     model, ranks = read_ranks(folder)
     if tp not in (None, len(ranks)):
         wrong = f"the rank files are for TP {len(ranks)}, not {tp}; vLLM may only warn of that"
@@ -62,7 +84,10 @@ def examine_ranks(folder: Path, tp: int | None, engine: Engine | None) -> Model:
         model.doubt("ranks-unjudged", wrong)
     elif not model.refusals:
         with model.refusals.kept():
-            _compare(model, ranks, engine)
+            if record := read_record(folder):
+                _compare_with_record(model, record, engine, gpu)
+            else:
+                _compare_with_table(model, len(ranks), engine)
             conform_side_files(model)
     model.problems = [
         replace(p, fix=FROM_SOURCE, repairable=False) if p.repairable else p for p in model.problems
@@ -70,8 +95,23 @@ def examine_ranks(folder: Path, tp: int | None, engine: Engine | None) -> Model:
     return model
 
 
-def _compare(model: Model, ranks: list[dict[str, Tensor]], engine: Engine) -> None:
-    architecture, dtype, tp = architecture_of(model), model.declared_dtype, len(ranks)
+def _compare_with_record(model: Model, record: "Record", engine: Engine, gpu: str | None) -> None:
+    require_layouts(model, record.trace.ranks, vllm.RANK_RECORD)
+    version, fits = record.versions["vllm"], ", ".join(record.gpus)
+    ask = "pass --engine-python to find out whether they fit"
+    if parse_version(version) != engine.version:
+        model.doubt("ranks-unjudged", f"the files are for vLLM {version}, not {engine}; {ask}")
+    if not record.is_for(model.config):
+        model.doubt("ranks-unjudged", f"the config has changed since the files were made; {ask}")
+    if gpu and gpu not in record.gpus:
+        wrong = f"the rank files are for {fits}, not {gpu}; vLLM may only warn of that"
+        model.flaw("gpu-mismatch", wrong, f"{FROM_SOURCE}, with --gpu-arch {gpu}")
+    elif not gpu and len(record.gpus) < len(vllm.GPUS):
+        model.warn("gpu-specific", f"the rank files are for GPUs of the family {fits} only")
+
+
+def _compare_with_table(model: Model, tp: int, engine: Engine) -> None:
+    architecture, dtype = architecture_of(model), model.declared_dtype
     if (
         not architecture
         or not dtype
@@ -81,14 +121,22 @@ def _compare(model: Model, ranks: list[dict[str, Tensor]], engine: Engine) -> No
         model.doubt("ranks-unjudged", f"no rank layout is known for this model on {engine}")
         return
     tied = bool(model.config.get("tie_word_embeddings"))
-    for rank, found in enumerate(ranks):
-        layout = vllm.rank_layout(architecture, rank, tp, dtype, tied)
-        wanted, there = ({(n, t.dtype, t.shape) for n, t in s.items()} for s in (layout, found))
-        if names := sorted({name for name, *_ in wanted ^ there}):
-            raise InputError(
-                f"{model.path}: rank {rank} is not what the config calls for with "
-                f"{count(tp, 'rank')}: {some(names)} is missing, surplus or misshapen",
-                f"copy the missing files, or {FROM_SOURCE}",
-                "ranks-wrong",
-                names,
-            )
+    layouts = [vllm.rank_layout(architecture, rank, tp, dtype, tied) for rank in range(tp)]
+    require_layouts(model, layouts, "the config")
+
+
+def require_layouts(model: Model, layouts: Sequence[Layout], authority: str) -> None:
+    wanted = {
+        (OF_RANK.format(name, rank), slot.dtype, slot.shape)
+        for rank, layout in enumerate(layouts)
+        for name, slot in layout.items()
+    }
+    there = {(name, tensor.dtype, tensor.shape) for name, tensor in model.weights.items()}
+    if names := sorted({name for name, *_ in wanted ^ there}):
+        raise InputError(
+            f"{model.path}: the files are not what {authority} calls for with "
+            f"{count(len(layouts), 'rank')}: {some(names)} is missing, surplus or misshapen",
+            f"copy the missing files, or {FROM_SOURCE}",
+            "ranks-wrong",
+            names,
+        )

@@ -10,7 +10,9 @@ from normalize_ckpt.layout import Layout, Piece, Slot, corner
 from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD, LAYER, Architecture, Axis, Row
 
 OLDEST, NEWEST = (0, 20), (0, 35)  # the series whose rank files are known
+GPUS = ("sm90", "sm80", "sm100")  # the families that can be traced; the probe starts as the first
 RANK_FILE = "model-rank-{rank}-part-{part}.safetensors"
+RANK_RECORD = "rank-layout.json"  # beside rank files whose layout was traced
 
 
 class Share(NamedTuple):

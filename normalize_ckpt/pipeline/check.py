@@ -24,7 +24,7 @@ def check_source(
     path, engine, for_vllm = locate(source), engine_of(options), options.target == "vllm"
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     if ranks.count_ranks(path):
-        model = ranks.examine_ranks(path, tp, engine if for_vllm else None)
+        model = ranks.examine_ranks(path, tp, engine if for_vllm else None, options.gpu_arch)
         options = replace(options, tp=tp or ranks.count_ranks(path))
         command = target.serve_command(path, target.serve_flags(model, "ranks", options), False)
     elif for_vllm and options.request.base and adapters.is_adapter(path, prefer=True):
@@ -35,6 +35,10 @@ def check_source(
         model = examine(source, options, engine).model
         remote = not model.refusals and needs_remote_code(model)
         command = target.serve_command(path, target.serve_flags(model, "hf", options), remote)
+    if options.engine_python and model.weights:
+        from normalize_ckpt.pipeline.verdict import ask_engine
+
+        ask_engine(model, path, options)
     if deep and model.weights:
         from normalize_ckpt.pipeline.scan import scan_values
 
@@ -83,6 +87,8 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
     flags = {
         "--target": options.target if options.target != "vllm" else None,
         "--engine-version": engine.label if options.engine_version else None,
+        "--engine-python": options.engine_python,
+        "--gpu-arch": options.gpu_arch,
         "--tp": options.tp if options.tp > 1 else None,
         "--base": options.request.base,
     }

@@ -25,6 +25,7 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
         "parallel": {"tp": options.tp},
         "options": {
             "target": options.target,
+            "gpu_arch": options.gpu_arch,
             "dtype": options.dtype.label if options.dtype else "auto",
             "lora": [{"name": display_name(Path(p)), "weight": w} for p, w in request.lora],
             "dequantize": request.dequantize,

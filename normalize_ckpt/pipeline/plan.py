@@ -1,9 +1,10 @@
 """Everything that a job will write, decided before it writes anything."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
@@ -19,13 +20,16 @@ from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import target, unmerged
-from normalize_ckpt.pipeline.examine import engine_of, examine
+from normalize_ckpt.pipeline.examine import engine_of, examine, python_with
 from normalize_ckpt.pipeline.measure import measure_merge
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.padding import pad_vocabulary
-from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs
+from normalize_ckpt.pipeline.parts import Job, hf_jobs, natural, rank_jobs
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
+
+if TYPE_CHECKING:
+    from normalize_ckpt.pipeline.traced import Traced
 
 
 @dataclass(frozen=True)
@@ -51,25 +55,52 @@ def make_plan(source: str, options: Options) -> Plan:
         return _plan_adapter(source, options, engine)
     model = examine(source, options, engine).model
     model.refusals.raise_any()
-    layout = target.choose_layout(model, options, engine)
+    layout, traced = _choose_layout(model, options, engine)
     if dtype := options.dtype or (layout == "ranks" and _rank_dtype(model)):
-        _cast_all(model, dtype)
+        _cast_all(model, dtype, traced.kept_as_stored(dtype) if traced else None)
     merge = measure_merge(model)
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
-    files = dict(model.files)
+    files = {name: file for name, file in model.files.items() if name != vllm.RANK_RECORD}
     if layout == "ranks":
-        jobs = _rank_jobs(model, options)
+        layouts, more = traced.adopt(model) if traced else (_table_layouts(model, options.tp), {})
+        jobs = rank_jobs(layouts, options.max_shard_size)
     else:
-        names = sorted(model.weights.keys() - {model.tie and model.tie.head}, key=_natural)
-        jobs, index = hf_jobs(_slots(model, names), options.max_shard_size)
-        files.update(index)
+        names = sorted(model.weights.keys() - {model.tie and model.tie.head}, key=natural)
+        jobs, more = hf_jobs(_slots(model, names), options.max_shard_size)
+    files.update(more)
     files[CONFIG] = json_bytes(model.config)
     if options.target == "hf":
         return Plan(model, options, layout, None, {}, merge, jobs, files)
     flags = target.serve_flags(model, layout, options)
     files[target.SERVE_FILE] = target.serve_file(flags)
     return Plan(model, options, layout, engine.label, flags, merge, jobs, files)
+
+
+def _choose_layout(model: Model, options: Options, engine: Engine) -> tuple[str, "Traced | None"]:
+    if not target.wants_ranks(options):
+        return "hf", None
+    try:
+        target.require_splittable(model, engine)
+        asks = options.engine_python or not target.has_table(model, engine)
+        if asks and (python := python_with(engine, options)):
+            return "ranks", _trace(model, options, python)
+        target.require_table(model, engine)
+    except target.NoRanksError as error:
+        target.fall_back(model, options, error)
+        return "hf", None
+    return "ranks", None
+
+
+def _trace(model: Model, options: Options, python: str) -> "Traced":
+    """On a copy, since the model must stay as it is if the hf layout is chosen after all."""
+    from normalize_ckpt.pipeline.traced import trace_model
+
+    trial = replace(model, config=deepcopy(model.config), weights=dict(model.weights), findings=[])
+    trial.declare_dtype(options.dtype or _rank_dtype(model))
+    if options.pad_vocab:
+        pad_vocabulary(trial, options.pad_vocab)
+    return trace_model(trial, options, python)
 
 
 def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
@@ -97,25 +128,24 @@ def _slots(model: Model, names: Iterable[str]) -> Layout:
     return {name: Slot(w.dtype, w.shape, ((name, whole(w.shape)),)) for name, w in weights}
 
 
-def _natural(name: str) -> list[str]:
-    """Puts layer 2 before layer 10."""
-    return [word.zfill(9) if word.isdigit() else word for word in re.split(r"(\d+)", name)]
-
-
 def _rank_dtype(model: Model) -> DType:
     """Float32 under a 16-bit config is a trainer's master copy."""
     stored = model.stored_dtype or DType.F32
     return (model.declared_dtype or stored) if stored is DType.F32 else stored
 
 
-def _cast_all(model: Model, dtype: DType) -> None:
+def _cast_all(model: Model, dtype: DType, kept: set[str] | None = None) -> None:
+    """Unless the engine has said which weights are `kept` as they are, their names tell."""
+    if kept is None:
+        wide = (name for name, weight in model.weights.items() if weight.dtype is DType.F32)
+        kept = set(filter(KEEP_FLOAT32.search, wide))
     changed = [
         name
         for name, weight in model.weights.items()
         if weight.dtype in FLOATS
         and weight.dtype is not dtype
         and name not in model.packed
-        and not (weight.dtype is DType.F32 and KEEP_FLOAT32.search(name))
+        and name not in kept
     ]
     model.weights |= {name: cast(model.weights[name], dtype) for name in changed}
     model.declare_dtype(dtype)
@@ -123,8 +153,8 @@ def _cast_all(model: Model, dtype: DType) -> None:
         model.note("cast", f"cast {count(len(changed), 'tensor')} to {dtype.label}", changed)
 
 
-def _rank_jobs(model: Model, options: Options) -> list[Job]:
-    architecture, dtype, tp = architecture_of(model), model.declared_dtype, options.tp
+def _table_layouts(model: Model, tp: int) -> list[Layout]:
+    architecture, dtype = architecture_of(model), model.declared_dtype
     assert architecture
     assert dtype
     tied = bool(model.tie)
@@ -134,4 +164,4 @@ def _rank_jobs(model: Model, options: Options) -> list[Job]:
     if (share := vllm.padded(vocabulary, 0, tp)) and share.size * tp != vocabulary.size:
         message = f"padded the vocabulary from {vocabulary.size} to {share.size * tp} rows"
         model.note("vocabulary-padded", f"{message}, {share.size} a rank")
-    return rank_jobs(layouts, options.max_shard_size)
+    return layouts

@@ -19,39 +19,52 @@ LARGEST_LISTED_TP = 64
 Flags = dict[str, str | int]
 
 
-def choose_layout(model: Model, options: Options, engine: Engine) -> str:
-    if options.layout == "hf" or (not options.layout and options.tp == 1):
-        return "hf"
-    if why := _obstacle(model, engine):
-        if options.layout:
-            raise InputError(f"{model.path} cannot become rank files: {why}", "use --layout hf")
-        model.warn("layout-fallback", f"chose the hf layout, which vLLM splits itself: {why}")
-        return "hf"
+class NoRanksError(Exception):
+    """Why rank files cannot be written safely."""
+
+    def __init__(self, why: str, fix: str = "use --layout hf") -> None:
+        self.why, self.fix = why, fix
+
+
+def wants_ranks(options: Options) -> bool:
+    return options.layout == "ranks" or (not options.layout and options.tp > 1)
+
+
+def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
+    if options.layout:
+        raise InputError(f"{model.path} cannot become rank files: {error.why}", error.fix) from None
+    model.warn("layout-fallback", f"chose the hf layout, which vLLM splits itself: {error.why}")
+
+
+def require_splittable(model: Model, engine: Engine) -> None:
+    """By a table or by a trace."""
+    if engine.version[:2] < vllm.OLDEST:
+        raise NoRanksError(f"the rank layout of vLLM before {_series(vllm.OLDEST)} is not known")
+    if model.packed:
+        raise NoRanksError("it is quantized, and --dequantize was not given")
+    if is_pooled(model):
+        raise NoRanksError("it is an embedding model, for which vLLM builds another class")
+
+
+def has_table(model: Model, engine: Engine) -> bool:
+    return model.architecture in FAMILIES and engine.version[:2] <= vllm.NEWEST
+
+
+def require_table(model: Model, engine: Engine) -> None:
+    if not (family := FAMILIES.get(model.architecture or "")):
+        what = model.architecture or "a config without architectures"
+        fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
+        raise NoRanksError(f"no rank layout is known for {what} without --engine-python", fix)
+    absent = vllm.ABSENT.get(family.model_type, ())
+    if names := [name for name in model.weights if name.endswith(absent)]:
+        raise NoRanksError(f"vLLM's {model.architecture} has no place for {some(names)}")
     if engine.version[:2] > vllm.NEWEST:
         message = f"{engine} is newer than any known; the rank files are for {_series(vllm.NEWEST)}"
         model.warn("engine-newer", message)
-    return "ranks"
 
 
 def _series(version: tuple[int, int]) -> str:
     return ".".join(map(str, version))
-
-
-def _obstacle(model: Model, engine: Engine) -> str | None:
-    if engine.version[:2] < vllm.OLDEST:
-        return f"the rank layout of vLLM before {_series(vllm.OLDEST)} is not known"
-    if model.packed:
-        return "it is quantized, and --dequantize was not given"
-    if not (family := FAMILIES.get(model.architecture or "")):
-        return (
-            f"no rank layout is known for {model.architecture or 'a config without architectures'}"
-        )
-    if is_pooled(model):
-        return "it is an embedding model, for which vLLM builds another class"
-    absent = vllm.ABSENT.get(family.model_type, ())
-    if names := [name for name in model.weights if name.endswith(absent)]:
-        return f"vLLM's {model.architecture} has no place for {some(names)}"
-    return None
 
 
 def require_divisible(model: Model, tp: int) -> None:

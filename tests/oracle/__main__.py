@@ -2,12 +2,13 @@
 
 Each line of stdin is a job, and gets one line on stdout: null, or what went wrong.
     folder   what to serve
-    flags    engine arguments, as vllm.yaml has them
+    flags    engine arguments, as vllm.yaml has them, and `sm`, the GPU's compute capability
     against  a folder that vLLM's default loader must turn into the very same parameters
     adapter  a LoRA to apply, as --enable-lora would
     tokens, logits   a prompt, and the file to save its logits to
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -26,7 +27,7 @@ os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")  # keeps fork() 
 import torch
 from safetensors.torch import save_file
 
-from tests.oracle.host_cuda import pretend_cuda
+from tests.oracle.host_cuda import pretend_capability, pretend_cuda
 from tests.oracle.lora import apply_adapter
 from tests.oracle.more_layers import pretend_more_layers
 from tests.oracle.one_rank import build, compare, logits_of
@@ -57,15 +58,21 @@ def run_rank(job, configs, rank, scratch):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
+    doing = "joining"
     try:
         config, store = configs[0], (scratch / "store").as_uri()
         tp = config.parallel_config.tensor_parallel_size
         with set_current_vllm_config(config):
             distributed.init_distributed_environment(tp, rank, store, rank, "gloo")
             distributed.initialize_model_parallel(tp, 1)
+        doing = "building the reference"
+        references = list(map(build, configs[1:]))
+        doing = "loading"
         model = build(config)
-        for reference in configs[1:]:
-            compare(model, build(reference))
+        for reference in references:
+            compare(model, reference)
+        torch.distributed.barrier()  # a failure after this says that every rank has loaded
+        doing = "the forward pass"
         if job.get("adapter"):
             apply_adapter(model, config, job["adapter"])
         if job.get("tokens"):
@@ -75,11 +82,12 @@ def run_rank(job, configs, rank, scratch):
         torch.distributed.barrier()
     except Exception as error:
         with (scratch / "errors").open("a") as errors:
-            print(f"rank {rank}: {error!r}", file=errors)
+            print(f"rank {rank}, {doing}: {error!r}", file=errors)
         raise
 
 
 def run_job(job):
+    pretend_capability(job["flags"].pop("sm", 90))
     configs = [configure(job["folder"], job["flags"])]
     if job.get("against"):
         configs.append(configure(job["against"], job["flags"] | {"load-format": "auto"}))
@@ -87,6 +95,7 @@ def run_job(job):
         fork, scratch = multiprocessing.get_context("fork"), Path(name)
         tp = configs[0].parallel_config.tensor_parallel_size
         ranks = [fork.Process(target=run_rank, args=(job, configs, r, scratch)) for r in range(tp)]
+        gc.freeze()  # or each rank would copy every page that the collector visits
         for process in ranks:
             process.start()
         deadline = time.monotonic() + TIMEOUT_SECONDS

@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import warnings
+from contextlib import suppress
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 UNUSED_MODULES = (
     "xgrammar|llguidance|torchvision|mistral_common|vllm.tokenizers.mistral"
     "|vllm._C_stable_libtorch|vllm.vllm_flash_attn._vllm_fa2_C"
+    "|fastapi|starlette|partial_json_parser|ijson|jsonschema"
 )
 UNUSED_CALLS = (
     "vllm.triton_utils.triton.Config",
@@ -48,6 +50,20 @@ class Kernels:
         if "supports_fp8" in name or "supports_block_fp8" in name or "gemm_supported" in name:
             return lambda sm: sm >= (89 if "supports_fp8" in name else 90)
         return MagicMock(side_effect=NotImplementedError(f"{name} needs a GPU"))
+
+
+def pretend_capability(sm: int) -> None:
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    answer = DeviceCapability(*divmod(sm, 10))
+    type(current_platform).get_device_capability = staticmethod(lambda *_, **__: answer)
+
+
+def patch_if_present(name: str, *stand_in: Any) -> None:
+    """Older releases lack some."""
+    with suppress(AttributeError, ImportError):
+        patch(name, *stand_in).start()
 
 
 def pretend_cuda(sm: int) -> None:
@@ -88,3 +104,6 @@ def pretend_cuda(sm: int) -> None:
     patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()).start()
     for name in UNUSED_CALLS:
         patch(name).start()
+    # GPU installs always have FlashInfer, and its MoE kernels pad the experts.
+    for kernel in ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe"):
+        patch_if_present(f"vllm.utils.flashinfer.has_flashinfer_{kernel}", lambda: True)

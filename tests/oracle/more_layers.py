@@ -6,12 +6,16 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
+from tests.oracle.host_cuda import patch_if_present
+
 LAYERS = "vllm.model_executor.layers"
 
 
 def attend(layer, q, k, v, **_):
     """Causal attention over one prompt, with no KV cache."""
     length, heads, kernel = len(q), layer.num_heads, layer.impl
+    if getattr(kernel, "alibi_slopes", None) is not None:
+        raise NotImplementedError("there is no stand-in for ALiBi")
     if hasattr(layer, "kv_b_proj"):  # k is the latent, and v the rotary part of every key
         expanded = layer.kv_b_proj(k)[0].view(length, heads, -1)
         keys, values = expanded.split([layer.qk_nope_head_dim, layer.v_head_dim], -1)
@@ -79,4 +83,4 @@ def pretend_more_layers():
         "fused_moe.router.gate_linear.GateLinear.forward": score_experts,
         "fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup": lambda _: None,
     }.items():
-        patch(f"{LAYERS}.{name}", stand_in).start()
+        patch_if_present(f"{LAYERS}.{name}", stand_in)

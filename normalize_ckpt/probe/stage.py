@@ -1,0 +1,159 @@
+"""Has vLLM take its CUDA branches for a GPU family and a rank, with no GPU and no other rank."""
+
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+from unittest.mock import MagicMock, patch
+
+import torch
+import torch.distributed as dist
+
+# These need a driver, and never get to see one.
+BINARIES = """
+    vllm._C vllm._C_stable_libtorch vllm._moe_C vllm._moe_C_stable_libtorch vllm.third_party.pynvml
+    vllm.vllm_flash_attn._vllm_fa2_C vllm.vllm_flash_attn._vllm_fa3_C"""
+# vLLM imports these to serve requests and decode images. An install may do without them.
+OPTIONAL = """
+    xgrammar llguidance torchvision mistral_common fastapi starlette partial_json_parser ijson
+    jsonschema gguf blake3 outlines_core lmformatenforcer diskcache setproctitle"""
+LAYERS = "vllm.model_executor.layers"
+# Calls that prepare for a forward pass. A release need not have them all.
+IDLE = (
+    "torch.cuda.Stream",
+    "torch.cuda.Event",
+    "vllm.triton_utils.triton.Config",
+    "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
+    f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend",
+    f"{LAYERS}.fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup",
+)
+# vLLM requires FlashInfer, whose kernels decide how experts are padded.
+FLASHINFER = ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe")
+FACTS = {
+    "get_device_name": "no GPU",
+    "get_device_total_memory": 80 << 30,
+    "get_device_communicator_cls": "vllm.distributed.device_communicators"
+    ".base_device_communicator.DeviceCommunicatorBase",
+    "num_compute_units": 132,
+    "device_count": 1 << 16,
+    "is_integrated_gpu": False,
+    "is_pin_memory_available": False,
+    "use_custom_allreduce": False,
+}
+_capability = [9, 0]
+
+
+class Hollow(Loader):
+    """An import hook that gives these modules, and all within them, no content."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._prefixes = tuple(f"{name}." for name in names)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        wanted = f"{name}.".startswith(self._prefixes)
+        return ModuleSpec(name, self, is_package=True) if wanted else None
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return MagicMock()
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+class Operators:
+    """vLLM's compiled operators. Only the questions about the hardware can be asked."""
+
+    def __getattr__(self, name: str) -> Any:
+        if "supports_fp8" in name:
+            return lambda capability: capability >= 89
+        if "supports_block_fp8" in name or "gemm_supported" in name:
+            return lambda capability: capability >= 90
+        return MagicMock(side_effect=NotImplementedError(f"{name} needs a GPU"))
+
+
+def set_up() -> None:
+    from importlib.util import find_spec
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    absent = [name for name in OPTIONAL.split() if not find_spec(name)]
+    known = import_module("transformers.utils")  # it must learn the truth before the hook lies
+    for name in absent:
+        getattr(known, f"is_{name}_available", bool)()
+    absent += ["vllm.tokenizers.mistral"] * ("mistral_common" in absent)
+    sys.meta_path.insert(0, Hollow([*BINARIES.split(), *absent]))
+    import_module("vllm.platforms").current_platform = _platform()  # type: ignore[attr-defined]
+    torch.ops._C = Operators()  # type: ignore[attr-defined]
+    stand_ins: dict[str, Any] = {
+        "torch.library.register_fake": lambda *_, **__: lambda function: function,
+        # A subprocess would not be on this stage.
+        "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
+        **{f"vllm.utils.flashinfer.has_flashinfer_{name}": lambda: True for name in FLASHINFER},
+        **{name: MagicMock() for name in IDLE},
+    }
+    for name, stand_in in stand_ins.items():
+        with suppress(AttributeError, ImportError):
+            patch(name, stand_in).start()
+
+
+def _platform() -> Any:
+    backends = resolve_name("vllm.v1.attention.backends.registry:AttentionBackendEnum")
+    capability = resolve_name("vllm.platforms.interface:DeviceCapability")
+
+    def attention(selected_backend: Any, attn_selector_config: Any, **_: Any) -> Any:
+        latent = attn_selector_config.use_mla
+        return (backends.TRITON_MLA if latent else backends.TRITON_ATTN).get_path()
+
+    facts = FACTS | {"get_vit_attn_backend": backends.TORCH_SDPA}
+    methods: dict[str, Any] = {k: lambda *_, fact=v, **__: fact for k, v in facts.items()}
+    methods["get_attn_backend_cls"] = attention
+    methods["get_device_capability"] = lambda *_, **__: capability(*_capability)
+    body = {name: staticmethod(method) for name, method in methods.items()}
+    host = {"device_type": "cpu", "dispatch_key": "CPU", "dist_backend": "fake"}
+    return type("Staged", (resolve_name("vllm.platforms.cuda:NonNvmlCudaPlatform"),), body | host)()
+
+
+def become(gpu: str) -> None:
+    """`gpu` is such as sm90. What vLLM remembers of the last one is forgotten."""
+    if (capability := list(divmod(int(gpu.removeprefix("sm")), 10))) == _capability:
+        return
+    _capability[:] = capability
+    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.")]
+    members = [member for module in modules for member in vars(module).values()]
+    members += [
+        inner for kind in members if issubclass(type(kind), type) for inner in vars(kind).values()
+    ]
+    for member in members:
+        found = member.__func__ if type(member) in (classmethod, staticmethod) else member
+        if type(found) is functools._lru_cache_wrapper and found.__module__.startswith("vllm."):
+            found.cache_clear()
+
+
+@contextmanager
+def as_rank(rank: int, tp: int) -> Iterator[None]:
+    """torch's fake process group has a rank and a size, and opens no socket."""
+    state = import_module("vllm.distributed.parallel_state")
+    store = resolve_name("torch.testing._internal.distributed.fake_pg:FakeStore")
+    new_group = dist.new_group
+    dist.init_process_group("fake", store=store(), rank=rank, world_size=tp)
+    try:
+        with (
+            patch.object(dist, "new_group", lambda ranks, **_: new_group(ranks, backend="fake")),
+            patch.object(
+                state, "in_the_same_node_as", lambda group, *_, **__: [True] * group.size()
+            ),
+        ):
+            state.init_distributed_environment(tp, rank, "env://", rank, "fake")
+            state.initialize_model_parallel(tp, 1)
+        yield
+    finally:
+        state.destroy_model_parallel()
+        state.destroy_distributed_environment()

@@ -1,0 +1,66 @@
+"""One architecture: generate it, convert it through the probe, and have the oracle judge that."""
+
+from contextlib import suppress
+
+import torch
+
+from normalize_ckpt import NormalizeError, convert
+from scripts.coverage import tiny
+from tests.support.judge import RejectedError
+from tests.support.models import TOKENS, distance, logits
+
+TP, GPU = 2, "sm90"
+# Relative errors. A bfloat16 run beyond its limit, as when routing flips, is repeated in float32.
+BFLOAT16, FLOAT32 = 0.04, 1e-3
+FORWARD = "the forward pass"
+
+
+def brief(error, folder):
+    text = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
+    return " ".join(text.replace(str(folder), "").split()).rpartition("become rank files: ")[2]
+
+
+def generate(name, source):
+    """Returns transformers' logits in float32, if it can compute them."""
+    model, expected = tiny.make(name), None
+    with suppress(Exception):
+        expected = logits(model)
+    model.to(torch.bfloat16).save_pretrained(source)
+    return expected
+
+
+def try_architecture(name, folder, python, judge):
+    """`result` is passes, refused, no model, unjudged or WRONG."""
+    source = folder / "in"
+    try:
+        expected = generate(name, source)
+    except Exception as error:
+        return {"result": "no model", "why": brief(error, source)}
+
+    def served(dtype, tokens):
+        options = {"dtype": dtype, "force": True}
+        ranks = {"tp": TP, "layout": "ranks", "engine_python": python, "gpu_arch": GPU}
+        report = convert(source, folder / "ranks", **options, **ranks)
+        convert(source, folder / "hf", **options)
+        return report, lambda: judge.serve(folder / "ranks", folder / "hf", tokens)
+
+    try:
+        report, serve = served("bfloat16", None if expected is None else TOKENS)
+    except NormalizeError as error:
+        return {"result": "refused", "why": brief(error, source)}
+    gaps = [f.message for f in report.findings if f.code in ("engine-ignores", "engine-defaults")]
+    passes = {"result": "passes", "why": "; ".join(gaps), "logits": None}
+    try:
+        found = serve()
+    except RejectedError as error:
+        if FORWARD in str(error):
+            return passes | {"forward": brief(error, folder)}
+        unjudged = "building the reference" in str(error)
+        return {"result": "unjudged" if unjudged else "WRONG", "why": brief(error, folder)}
+    if found is None or found.shape != expected.shape:
+        return passes
+    if not (error := distance(found, expected)) < BFLOAT16:
+        with suppress(NormalizeError, RejectedError):
+            error = distance(served("float32", TOKENS)[1](), expected)
+        return passes | {"logits": error, "agrees": error < FLOAT32}
+    return passes | {"logits": error, "agrees": True}
