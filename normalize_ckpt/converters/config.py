@@ -1,5 +1,7 @@
 """A config that vLLM, transformers 4 and transformers 5 all read alike."""
 
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from normalize_ckpt.findings import some
@@ -28,10 +30,37 @@ THETA_10000_BY_DEFAULT = (
 )
 # By model type: the key of transformers 5, and that of 4.
 OLD_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
-# What transformers takes for granted and vLLM does not, by model type.
+
+
+def _dense_layers(config: Config) -> int | None:
+    """vLLM knows only dense layers that come first."""
+    kinds = config["mlp_layer_types"]
+    dense = int(kinds.count("dense"))
+    return dense if kinds[:dense] == ["dense"] * dense else None
+
+
+def _head_size(config: Config) -> int:
+    return int(config["hidden_size"] // config["num_attention_heads"])
+
+
+def _rotary_size(config: Config) -> int:
+    return int(config["head_dim"] * config[ROPE].get("partial_rotary_factor", 1))
+
+
+# What transformers takes for granted and vLLM does not, by model type. A function derives it.
 IMPLIED: dict[str, Config] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4_moe": {"head_dim": _head_size},
+    "glm4v_moe": {"head_dim": _head_size},
+    "hy_v3": {
+        "first_k_dense_replace": _dense_layers,
+        "expert_hidden_dim": itemgetter("moe_intermediate_size"),
+        "route_norm": True,
+    },
+    "glm4_moe_lite": {"first_k_dense_replace": _dense_layers},
+    "lfm2": dict.fromkeys(("conv_dim", "block_dim"), itemgetter("hidden_size")),
+    "minimax_m2": {"rotary_dim": _rotary_size, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},
 }
 BIASED_UNSAID = ("glm4v", "glm4v_text")
@@ -101,10 +130,14 @@ def _older_keys(config: Config) -> Config:
 
 def _complete(model: Model) -> None:
     config = model.text_config
-    implied: Config = dict(IMPLIED.get(model.model_type, {}))
+    implied: Config = {}
+    kinds = (model.model_type, str(config.get("model_type")))
+    for key, value in (pair for kind in kinds for pair in IMPLIED.get(kind, {}).items()):
+        with suppress(LookupError, TypeError, AttributeError, ArithmeticError, ValueError):
+            implied[key] = value(config) if callable(value) else value  # if the config tells
     if model.model_type in BIASED_UNSAID and any("q_proj.bias" in name for name in model.weights):
         implied["attention_bias"] = True
-    if keys := [key for key in implied if key not in config]:
+    if keys := [key for key in implied if key not in config and implied[key] is not None]:
         config |= {key: implied[key] for key in keys}
         wrong = f"the config lacks {some(keys)}, which transformers assumes and vLLM does not"
         model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)

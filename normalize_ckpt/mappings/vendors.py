@@ -22,7 +22,7 @@ PREFIXES = {
             mistral3 paligemma vipllava""",
         PLAIN: "qwen2_vl qwen2_5_vl",
         Prefixes(NESTED_TEXT, "model.", ""): """
-            glm4v glm4v_moe qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe""",
+            cohere2_vision glm4v glm4v_moe qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe""",
         Prefixes("thinker.model.", "thinker.", "thinker."): "qwen2_5_omni qwen3_omni_moe",
     }.items()
     for model_type in model_types.split()
@@ -36,7 +36,7 @@ TOWER = re.compile(
 )
 # transformers 5 saves a new tower of these types without its `vision_model` level.
 TOWERS_WITH_A_LEVEL = ("clip_vision_model", "siglip_vision_model")
-WITHOUT_LEVEL = re.compile(r"vision_tower\.(?!vision_model\.)")
+WITHOUT_LEVEL = re.compile(r"(?:model\.)?vision_tower\.(?!vision_model\.)")
 
 
 class Experts(NamedTuple):

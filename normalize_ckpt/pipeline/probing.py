@@ -10,14 +10,15 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normalize_ckpt.converters.side_files import object_in
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.formats import rank_record
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
-from normalize_ckpt.mappings.files import CONFIG
+from normalize_ckpt.mappings.files import CONFIG, PROCESSORS
 from normalize_ckpt.mappings.vllm import GPUS
-from normalize_ckpt.model import Config
+from normalize_ckpt.model import Model
 from normalize_ckpt.trace import Header, Trace
 
 PROBE = Path(__file__).parent.parent / "probe"
@@ -30,7 +31,9 @@ class Install(NamedTuple):
 
 
 class Question(NamedTuple):
-    config: Config
+    """Of the `model`, only the config and the settings of its processors are passed on."""
+
+    model: Model
     weights: Mapping[str, Header]
     dtype: str
     tp: int
@@ -106,8 +109,10 @@ def kept_running(python: str) -> Iterator[None]:
 
 def ask(install: Install, question: Question) -> Answer:
     slots = {name: Slot(*header) for name, header in sorted(question.weights.items())}
+    own = question.model.files
     files = {
-        CONFIG: json_bytes(question.config),
+        **{name: json_bytes(object_in(own, name)) for name in sorted(PROCESSORS & own.keys())},
+        CONFIG: json_bytes(question.model.config),
         "model.safetensors": header_bytes(slots),
     }
     gpus = [question.gpu] if question.gpu else list(GPUS)
@@ -137,7 +142,7 @@ def _traced(reply: dict[str, Any], gpu: str) -> Answer:
 
 def _cache_file(install: Install, options: object, files: Mapping[str, bytes]) -> Path:
     settings = sorted(pair for pair in os.environ.items() if pair[0].startswith("VLLM_"))
-    digest = hashlib.sha256(json.dumps([install, options, settings]).encode())
+    digest = hashlib.sha256(json.dumps([install, options, settings, list(files)]).encode())
     code = [*sorted(PROBE.glob("*.py")), Path(rank_record.__file__)]
     for content in (*files.values(), *map(Path.read_bytes, code)):
         digest.update(content)

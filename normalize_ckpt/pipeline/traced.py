@@ -60,7 +60,7 @@ def trace_model(model: Model, options: Options, python: str) -> Traced:
     install, dtype = probing.find_install(python), model.declared_dtype
     assert dtype
     question = probing.Question(
-        model.config, headers_of(model), dtype.label, options.tp, options.gpu_arch
+        model, headers_of(model), dtype.label, options.tp, options.gpu_arch
     )
     answer, engine = probing.ask(install, question), f"vLLM {install.versions['vllm']}"
     if not (trace := answer.trace):

@@ -68,7 +68,6 @@ def configure(folder: str, dtype: str, tp: int) -> Any:
 
 @torch.no_grad()
 def trace_rank(config: Any, rank: int, weights: Mapping[str, Header]) -> Rank:
-    config.compilation_config.static_forward_context.clear()  # the last rank's layers
     recorder = Recorder()
     loader = resolve_name(f"{LOADERS}.default_loader:DefaultModelLoader")(config.load_config)
     loader.get_all_weights = lambda *_: _hollow_weights(weights, recorder.memory)
@@ -84,7 +83,7 @@ def trace_rank(config: Any, rank: int, weights: Mapping[str, Header]) -> Rank:
     state = stored_state(model)
     # With rank files, vLLM fills the state as it was built, and calls no `load_weights`.
     if changed := sorted({name for name, *_ in built ^ _outline(model)}):
-        raise UntraceableError(f"loading replaces {some(changed)}")
+        raise UntraceableError(f"loading adds or replaces {some(changed)}, which rank files cannot do")
     if changed := sorted({name for name, _ in settings ^ _settings(model)}):
         raise UntraceableError(f"loading sets {some(changed)}, which rank files cannot do")
     _require_all_in(state, model, recorder.memory)

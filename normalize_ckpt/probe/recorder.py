@@ -3,13 +3,13 @@
 Small tensors that a constructor fills are real, so their values are known. All others are meta.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.probe.memory import (
@@ -28,6 +28,7 @@ from normalize_ckpt.trace import Operation, Step
 
 LARGEST_REAL = 1 << 16  # elements
 META = torch.device("meta")
+ON_META = {"device": META, "pin_memory": False}
 EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # The value of each, from its arguments.
 FILLS: dict[str, Callable[[Any], Any]] = {
@@ -52,14 +53,19 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and torch's guard against it doubles the time
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func._opname.removesuffix("_")
         if func.is_view or name in RESHAPES:
             return func(*args, **kwargs)
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        if not any(t.is_meta or self.memory.writes(t) for t in tensors) and _is_small(
-            func, name, args, kwargs
-        ):
+        if name in EMPTY:
+            return func(*args, **kwargs | ON_META)
+        tensors = _tensors([*args, *kwargs.values()])
+        known = not any(t.is_meta or self.memory.writes(t) for t in tensors)
+        if known and _gives_few_values(func, args, kwargs):
             return func(*args, **kwargs)
         if name == "copy":
             return self._copy(args[1].expand(args[0].shape), args[0])
@@ -69,9 +75,8 @@ class Recorder(TorchDispatchMode):
         result = self._hollow_result(func, args, kwargs)
         follows = isinstance(result, Tensor) and "out" not in kwargs
         if not follows or not self._follow(name, args, kwargs, result):
-            for tensor in tree_leaves(result) if result is not None else tensors:
-                if isinstance(tensor, Tensor):
-                    self.memory.fill(tensor, Opaque(name, taken))
+            for tensor in _tensors([result]) or tensors:
+                self.memory.fill(tensor, Opaque(name, taken))
         return result
 
     def _hollow_result(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -79,7 +84,7 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if func._schema.is_mutable:
             return func(*args, **kwargs)
-        args, kwargs = tree_map_only(Tensor, lambda t: t.to(META), (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, lambda t: t if t.is_meta else t.to(META), (args, kwargs))
         return func(*args, **_on_meta(func, kwargs))
 
     def _follow(self, name: str, args: Any, kwargs: Any, result: Tensor) -> bool:
@@ -101,7 +106,7 @@ class Recorder(TorchDispatchMode):
             operation, operand = MAPS[name](*numbers)
             self._copy(args[0], result, Step(operation, float(operand), dtype_of(result)))
         else:
-            return name in EMPTY
+            return False
         return True
 
     def _number(self, value: Any) -> float | None:
@@ -114,16 +119,22 @@ class Recorder(TorchDispatchMode):
             return target
         content: Content = self.memory.read(source, window(target))
         if not source.is_meta and not (content and identity(source) == identity(target)):
-            values = source.unique() if not content else ()
+            values = () if content or source.is_complex() else source.unique()
             self.memory.fill(target, float(values[0]) if len(values) == 1 else Opaque("copy", None))
-        before, after = dtype_of(source), dtype_of(target)
-        if not step and before is not after:
-            step = Step("round", 0, after)
         if content:
+            before = dtype_of(source)
+            if not step and source.dtype != target.dtype:
+                step = Step("round", 0, dtype_of(target))
             self.memory.write(target, [(_after(o, step, before), piece) for o, piece in content])
         elif source.is_meta:
             self.memory.fill(target, Opaque("a copy of memory that was never set", None))
         return target
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    """Operators nest them one deep at most."""
+    flat = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
+    return [value for value in flat if isinstance(value, Tensor)]
 
 
 def _after(origin: Origin, step: Step | None, dtype: DType) -> Origin:
@@ -138,16 +149,14 @@ def _after(origin: Origin, step: Step | None, dtype: DType) -> Origin:
 
 def _on_meta(func: Any, kwargs: Any) -> Any:
     has_device = any(argument.name == "device" for argument in func._schema.arguments)
-    return kwargs | {"device": META, "pin_memory": False} if has_device else kwargs
+    return kwargs | ON_META if has_device else kwargs
 
 
-def _is_small(func: Any, name: str, args: Any, kwargs: Any) -> bool:
+def _gives_few_values(func: Any, args: Any, kwargs: Any) -> bool:
     """Whether an operator on known values gives known values, and few of them."""
-    if name in EMPTY or torch.Tag.nondeterministic_seeded in func.tags:
+    if torch.Tag.nondeterministic_seeded in func.tags or kwargs.get("device") == META:
         return False
-    if kwargs.get("device") == META:
-        return False
-    if any(isinstance(argument, Tensor) for argument in tree_leaves(args)):
+    if _tensors(args):
         return True
     made = func(*args, **_on_meta(func, kwargs))
     return not isinstance(made, Tensor) or made.numel() <= LARGEST_REAL

@@ -7,23 +7,29 @@ parameters left at their `defaults`. Or else the engine `rejects` the model, or 
 
 import gc
 import json
+import multiprocessing
 import os
 import re
+import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from normalize_ckpt.formats.rank_record import encode
 from normalize_ckpt.probe import stage
 from normalize_ckpt.probe.memory import UntraceableError
-from normalize_ckpt.probe.rank import configure, preload, read_headers, trace_rank
+from normalize_ckpt.probe.rank import Rank, configure, preload, read_headers, trace_rank
 from normalize_ckpt.probe.whole import assemble
+from normalize_ckpt.trace import Header
 
 # Errors that come of the make-believe, and say nothing about the model.
-OURS = (UntraceableError, ImportError, NotImplementedError, OSError, MemoryError)
-OUR_WORDS = re.compile(r"cuda|meta|mock|gemm|triton|cutlass|flash|remote.code|tokenizer", re.I)
+OURS = (UntraceableError, ImportError, NotImplementedError, OSError, MemoryError, BrokenExecutor)
+OUR_WORDS = re.compile(r"\b(cuda|meta|(magic)?mock|deepgemm|triton|cutlass|flashinfer|tokenizer|inspected)\b|remote.code", re.I)
 LONGEST_MESSAGE = 400
+WORTH_A_FORK, MOST_WORKERS = 0.5, 4  # seconds that a rank takes; and processes
 
 
 def serve(questions: Iterable[str], answers: TextIO) -> None:
@@ -46,25 +52,55 @@ def serve(questions: Iterable[str], answers: TextIO) -> None:
 
 
 def _answer(folder: str, dtype: str, tp: int, gpus: list[str]) -> dict[str, Any]:
+    question = _Question(folder, dtype, tp, read_headers(Path(folder)))
     try:
-        weights = read_headers(Path(folder))
-        stage.become(gpus[0])
-        config = configure(folder, dtype, tp)
-        ranks = [trace_rank(config, rank, weights) for rank in range(tp)]
-        trace, holds = assemble(weights, ranks), []
+        started = time.process_time()
+        first = question.trace(gpus[0], 0)
+        tasks = [(gpus[0], rank) for rank in range(1, tp)] + [(gpu, 0) for gpu in gpus[1:]]
+        with _mapper(parallel=time.process_time() - started > WORTH_A_FORK and tp > 2) as each:
+            tried = dict(zip(tasks, each(question.attempt, tasks), strict=True))
+        # A rank that failed is run again here, for its error.
+        ranks = [first, *(tried[task] or question.trace(*task) for task in tasks[: tp - 1])]
+        trace = assemble(question.weights, ranks)
     except Exception as error:
         traceback.print_exc()
-        message = " ".join(str(error).replace(folder, ".").split())[:LONGEST_MESSAGE]
-        ours = isinstance(error, OURS) or OUR_WORDS.search(message)
-        if not isinstance(error, UntraceableError | ValueError):
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            message = f"{type(error).__name__} in {place.name}: {message or place.line}"
-        return {"untraceable" if ours else "rejects": message}
-    for gpu in gpus[1:]:
-        stage.become(gpu)
-        try:
-            holds += [gpu] * (trace_rank(configure(folder, dtype, tp), 0, weights) == ranks[0])
-        except Exception:  # then the files are not known to fit that family
-            traceback.print_exc()
-    defaults = sorted({name for rank in ranks for name in rank.defaults})
+        return _failure(error, folder)
+    holds = [gpu for gpu in gpus[1:] if tried[gpu, 0] == first]
+    defaults = sorted(set.intersection(*(set(rank.defaults) for rank in ranks)))
     return {"trace": encode(trace), "holds": holds, "defaults": defaults}
+
+
+class _Question(NamedTuple):
+    folder: str
+    dtype: str
+    tp: int
+    weights: dict[str, Header]
+
+    def trace(self, gpu: str, rank: int) -> Rank:
+        stage.become(gpu)
+        return trace_rank(configure(self.folder, self.dtype, self.tp), rank, self.weights)
+
+    def attempt(self, task: tuple[str, int]) -> Rank | None:
+        try:
+            return self.trace(*task)
+        except Exception:
+            return None
+
+
+@contextmanager
+def _mapper(parallel: bool) -> Iterator[Callable[..., Iterable[Rank | None]]]:
+    if not parallel:
+        yield map
+        return
+    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        yield pool.map
+
+
+def _failure(error: Exception, folder: str) -> dict[str, str]:
+    message = " ".join(str(error).replace(folder, ".").split())[:LONGEST_MESSAGE]
+    ours = isinstance(error, OURS) or OUR_WORDS.search(message)
+    if not isinstance(error, UntraceableError | ValueError):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"{type(error).__name__}: {message or place.line}"
+    return {"untraceable" if ours else "rejects": message}

@@ -29,6 +29,7 @@ Every architecture still gets the `hf` layout.
 """
 MEANINGS = {
     "passes": "every parameter has the bits that vLLM's default loader gives it from the `hf` layout",
+    "last bit": "the same, but for one unit in the last place of Mamba's `-exp(A_log)`",
     "refused": "no rank files were written, for the reason given",
     "no model": "transformers did not build a tiny model from the shrunken config",
     "unjudged": "rank files were written, but the tests' vLLM could not build the reference",

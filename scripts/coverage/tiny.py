@@ -40,6 +40,7 @@ SIZES = {
 }
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # What the rules above leave invalid or unlike the published models, by model type.
 CHANGES = {
     "mamba2": {"num_heads": 8},
@@ -48,7 +49,12 @@ CHANGES = {
     "granitemoehybrid": HYBRID,
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "falcon": {"ffn_hidden_size": 512},
+    "gemma3n_text": SLIDING | {"num_kv_shared_layers": 2, "intermediate_size": 192},
+    "gemma4_text": SLIDING | {"enable_moe_block": True},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "deepseek_v4": {"head_dim": 512},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "dots1": {"n_shared_experts": 1},
 }
@@ -77,7 +83,10 @@ def shrunk(default):
         changes["num_key_value_heads"] = SIZES["num_attention_heads"]
         changes.pop("head_dim", None)
     for key in default.sub_configs:
-        if (inner := getattr(default, key, None)) is not None:
+        inner = getattr(default, key, None)
+        if inner is None and key == "vision_config":
+            inner = default.sub_configs[key]()
+        if inner is not None:
             changes[key] = shrunk(inner)
     return type(default)(**changes | CHANGES.get(default.model_type, {}))
 

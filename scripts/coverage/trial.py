@@ -12,7 +12,12 @@ from tests.support.models import TOKENS, distance, logits
 TP, GPU = 2, "sm90"
 # Relative errors. A bfloat16 run beyond its limit, as when routing flips, is repeated in float32.
 BFLOAT16, FLOAT32 = 0.04, 1e-3
-FORWARD = "the forward pass"
+# By the words in the oracle's complaint. Its forward pass comes after the comparison.
+VERDICTS = {
+    "the forward pass": "passes",
+    "the last bit of an exponential": "last bit",
+    "building the reference": "unjudged",
+}
 
 
 def brief(error, folder):
@@ -30,7 +35,7 @@ def generate(name, source):
 
 
 def try_architecture(name, folder, python, judge):
-    """`result` is passes, refused, no model, unjudged or WRONG."""
+    """The page explains each `result`."""
     source = folder / "in"
     try:
         expected = generate(name, source)
@@ -53,10 +58,9 @@ def try_architecture(name, folder, python, judge):
     try:
         found = serve()
     except RejectedError as error:
-        if FORWARD in str(error):
-            return passes | {"forward": brief(error, folder)}
-        unjudged = "building the reference" in str(error)
-        return {"result": "unjudged" if unjudged else "WRONG", "why": brief(error, folder)}
+        result = next((kind for words, kind in VERDICTS.items() if words in str(error)), "WRONG")
+        said = brief(error, folder).rpartition("rank ")[2].partition(", ")[2] or str(error)
+        return passes | ({"forward": said} if result == "passes" else {"result": result, "why": said})
     if found is None or found.shape != expected.shape:
         return passes
     if not (error := distance(found, expected)) < BFLOAT16:

@@ -37,6 +37,9 @@ def attend(layer, q, k, v, **_):
 
 def mix_experts(layer, x, topk_weights, topk_ids, **_):
     both = torch.einsum("th,eih->eti", x, layer.w13_weight)
+    shares = torch.zeros(len(x), len(both)).scatter(1, topk_ids.long(), topk_weights.float())
+    if layer.apply_router_weight_on_input:
+        both, shares = both * shares.T[..., None].to(x.dtype), shares != 0
     biased = layer.moe_config.has_bias
     both = both + layer.w13_bias[:, None] if biased else both
     if layer.activation.value == "swigluoai":
@@ -46,7 +49,6 @@ def mix_experts(layer, x, topk_weights, topk_ids, **_):
         gate, up = both.chunk(2, -1)
         inner = getattr(functional, layer.activation.value)(gate) * up
     each = inner @ layer.w2_weight.mT + (layer.w2_bias[:, None] if biased else 0)
-    shares = torch.zeros(len(x), len(each)).scatter(1, topk_ids.long(), topk_weights.float())
     return torch.einsum("te,eth->th", shares.to(x.dtype), each)
 
 

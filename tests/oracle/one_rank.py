@@ -52,10 +52,16 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(x, y)
 
 
+def within_last_bit(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype == torch.float32 and bool(a.nextafter(b).eq(b).all())
+
+
 def compare(ours: nn.Module, reference: nn.Module) -> None:
     """Compare under every name, aliases included, so that tying is checked too."""
     a, b = ours.state_dict(), reference.state_dict()
     if bad := sorted(k for k in a | b if k not in a or k not in b or not same_bits(a[k], b[k])):
+        if all(k.endswith(".A") and within_last_bit(a[k], b[k]) for k in bad):
+            raise ValueError(f"the last bit of an exponential differs in {bad[:8]}")
         raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
 
 
@@ -64,8 +70,10 @@ def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
     from vllm.forward_context import set_forward_context
 
     for module in model.modules():
+        if hasattr(module, "get_state_shape"):  # with no cache, it would skip its work
+            raise NotImplementedError(f"there is no stand-in for {type(module).__name__}")
         module.use_fused_embedding = False
     with set_current_vllm_config(config), set_forward_context(None, config):
         embedded = model.embed_input_ids(tokens)
-        hidden = model(None, torch.arange(len(tokens)), None, inputs_embeds=embedded)
+        hidden = model(None, torch.arange(len(tokens)), intermediate_tensors=None, inputs_embeds=embedded)
         return model.compute_logits(hidden)
