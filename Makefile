@@ -4,6 +4,7 @@ SRC ?= samples/models
 OUT ?= served
 TP ?= 1
 FLAGS ?=
+WORKERS ?= 2
 
 PIP = -m pip install --quiet --disable-pip-version-check
 EDITABLE = --editable . --config-settings editable_mode=compat
@@ -31,7 +32,7 @@ convert: .venv/ready
 	done; [ "$$found" ] || { echo "$(SRC) holds no folder or GGUF file" >&2; exit 2; }; exit $$failed
 
 test: .venv-dev/ready .tools/transformers4/ready $(JUDGE)
-	$(DEV)/pytest
+	OMP_NUM_THREADS=1 $(DEV)/pytest --numprocesses $(WORKERS)
 
 lint: .venv-dev/ready
 	$(DEV)/ruff check .
@@ -40,6 +41,7 @@ lint: .venv-dev/ready
 
 bench: .venv-dev/ready $(if $(shell command -v micromamba),$(LLAMA))
 	$(DEV)/python -m benchmarks.decoders
+	$(DEV)/python -m benchmarks.check
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory
 
 bench-disk: .venv-dev/ready

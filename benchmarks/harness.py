@@ -46,7 +46,7 @@ def make_inputs(folder, size, *names):
     os.sync()
 
 
-def once(command, cores=None, capped=True):
+def once(command, cores=None, capped=True, codes=(0,)):
     def limit():
         if capped:
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
@@ -58,7 +58,7 @@ def once(command, cores=None, capped=True):
         process = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=limit)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
-        if status:
+        if os.waitstatus_to_exitcode(status) not in codes:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read().decode(errors='replace')[-2000:]}")
     return seconds, usage.ru_maxrss * 1024 / 1e6

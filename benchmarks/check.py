@@ -1,0 +1,56 @@
+"""How long `check` takes on folders of real size. The weights are sparse files."""
+
+import json
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.harness import WORK, measure, ours, scratch, table
+from benchmarks.inputs import Size, config_of, rows_of
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.formats.safetensors import header_bytes
+from normalize_ckpt.layout import Slot
+
+LLAMA_70B = Size(8192, 28672, 80, 64, 8, 128256)
+MOE = Size(4096, 1536, 94, 64, 4, 151936)
+EXPERTS = 140
+
+
+def save(folder, config, shapes, shards):
+    folder.mkdir()
+    names, places = list(shapes), {}
+    for i in range(shards):
+        own = names[len(names) * i // shards : len(names) * (i + 1) // shards]
+        slots = {name: Slot(DType.BF16, shapes[name]) for name in own}
+        places |= dict.fromkeys(own, name := f"model-{i + 1:05}-of-{shards:05}.safetensors")
+        with (folder / name).open("wb") as file:
+            file.truncate(file.write(header_bytes(slots)) + sum(s.nbytes for s in slots.values()))
+    words = {f"\u0120w{i:x}": i for i in range(config["vocab_size"])}
+    merges = [[word[:2], word[2:]] for word in words] * 2  # as many as Llama 3 has
+    for name, content in {
+        "config.json": config,
+        "model.safetensors.index.json": {"weight_map": places},
+        "tokenizer.json": {"added_tokens": [], "model": {"vocab": words, "merges": merges}},
+    }.items():
+        (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False), "utf-8")
+    return len(names)
+
+
+def experts():
+    for name, _, _, shape in rows_of(MOE):
+        each = (name.replace(".mlp.", f".mlp.experts.{i}.") for i in range(EXPERTS))
+        yield from ((full, shape) for full in (each if ".mlp." in name else [name]))
+
+
+if __name__ == "__main__":
+    with scratch(WORK) as folder:
+        dense = {row.name: row.shape for row in rows_of(LLAMA_70B)}
+        kind = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+        commands = {"--help": [sys.executable, "-m", "normalize_ckpt", "--help"]}
+        for name, made in {
+            "Llama 70B": (config_of(LLAMA_70B), dense, 30),
+            "MoE": (config_of(MOE) | kind, dict(experts()), 118),
+        }.items():
+            with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's
+                tensors = pool.submit(save, folder / name, *made).result()
+            commands[f"{name}, {tensors:,} tensors"] = ours("check", folder / name, "--tp", "8")
+        table("check", measure(commands, folder / "out", 7, codes=(0, 5)), floor=None)
