@@ -9,7 +9,7 @@ from benchmarks.harness import HERE, WORK
 results = json.loads((WORK / "memory.json").read_text())
 floor = results.pop("floor")[0]
 plt.rcParams["svg.fonttype"] = "none"
-figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
 colours = ["#999999" if name.startswith(("PEFT", "llama")) else "#2a6fb0" for name in results]
 bars = axes.barh(
     list(results), [seconds / floor for seconds, *_ in results.values()], color=colours

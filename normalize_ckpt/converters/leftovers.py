@@ -5,9 +5,11 @@ from pathlib import Path
 from normalize_ckpt.converters import trainers
 from normalize_ckpt.converters.side_files import other_weights
 from normalize_ckpt.converters.weight_files import WeightFiles
-from normalize_ckpt.errors import InputError, Refusals
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.formats.pickles import Record
 from normalize_ckpt.formats.stored import read_bytes
+from normalize_ckpt.formats.torch_file import read_torch_file
 from normalize_ckpt.mappings.files import CONFIG, INDEX, TRAINING, UNFINISHED, WEIGHTS
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
@@ -79,27 +81,38 @@ def _judge_choice(model: Model, files: WeightFiles) -> None:
     if strays := sorted(file.name for file in taken - set(files.shards)):
         wrong = f"vLLM would also load {some(strays)}, since no index rules it out"
         model.mend("stray-weights", wrong, strays)
-    elif not taken:
+    elif not taken or _is_nested(model, files.shards[0]):
         wrong = f"no engine finds the weights in {files.shards[0].name}"
         model.mend("format-converted", wrong, [files.shards[0].name])
 
 
+def _is_nested(model: Model, file: Path) -> bool:
+    """Whether the state dict lies inside something else, as in a training checkpoint."""
+    if model.format != "pytorch":
+        return False
+    root = read_torch_file(file).root
+    entries = root.entries if isinstance(root, Record) else root
+    return not isinstance(entries, dict) or not entries.keys() & model.weights.keys()
+
+
 def _compare_consolidated(model: Model) -> None:
     """Vendors ship both sets. After training, the one that vLLM prefers is the old one."""
-    with (refusals := Refusals()).kept():
+    try:
         other = trainers.read_checkpoint(model.path, None)
-        theirs = other.tensors if other else {}
-        pairs = ((name, model.weights.get(name), tensor) for name, tensor in theirs.items())
-        differing = [
-            name
-            for name, a, b in pairs
-            if isinstance(a, Stored) and isinstance(b, Stored)
-            if (a.shape, read_bytes(a, 0, SAMPLED_BYTES))
-            != (b.shape, read_bytes(b, 0, SAMPLED_BYTES))
-        ]
-        if not differing:
+    except InputError as error:
+        message = f"vLLM would prefer the consolidated weights, and {error.message}"
+        model.doubt("format-unjudged", message)
+        return
+    for name, theirs in other.tensors.items() if other else ():
+        ours = model.weights.get(name)
+        if isinstance(ours, Stored) and isinstance(theirs, Stored) and _differ(ours, theirs):
+            wrong = f"vLLM would prefer the consolidated weights, which have another {name}"
+            done = "left out the consolidated weights, which are not the same"
+            model.repair("consolidated-differs", wrong, done, [theirs.path.name])
             return
-    why = refusals[0].message if refusals else f"its {differing[0]} is not that of the other files"
-    wrong = f"vLLM would prefer the consolidated weights, and {why}"
-    done = "left out the consolidated weights, which are not the same"
-    model.repair("consolidated-differs", wrong, done, ["consolidated.safetensors"])
+
+
+def _differ(a: Stored, b: Stored) -> bool:
+    """Going by how they start, which can be told only within one dtype."""
+    starts = {bytes(read_bytes(tensor, 0, SAMPLED_BYTES)) for tensor in (a, b)}
+    return a.shape != b.shape or (a.dtype is b.dtype and len(starts) > 1)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from normalize_ckpt import check, convert
+from tests.formats.test_trainers_consolidated import PARAMS, as_the_vendor_has_it
 from tests.support.models import (
     SIZES,
     assert_same_tensors,
@@ -69,9 +71,12 @@ def stray(folder):
     save_file({"state.0.exp_avg": torch.ones(3)}, folder / "optimizer.safetensors")
 
 
-def as_pth(folder):
-    torch.save(tensors_in(folder), folder / "final.pth")
-    (folder / WEIGHTS).unlink()
+def pickled(name, wrap=OrderedDict):
+    def change(folder):
+        torch.save(wrap(tensors_in(folder)), folder / name)
+        (folder / WEIGHTS).unlink()
+
+    return change
 
 
 def prefixed(prefix):
@@ -102,7 +107,14 @@ FAULTS = {
     "UTF-16": ("llama", encoded("utf-16"), "reencoded", REJECTS),
     "stale index": ("llama", stale_index, "index-stale", REJECTS),
     "optimizer": ("llama", stray, "stray-weights", REJECTS),
-    ".pth": ("llama", as_pth, "format-converted", REJECTS),
+    ".pth": ("llama", pickled("final.pth"), "format-converted", REJECTS),
+    ".bin": ("llama", pickled("pytorch_model.bin"), None, "serves"),
+    "a nested state dict": (
+        "llama",
+        pickled("pytorch_model.bin", lambda tensors: {"state_dict": tensors, "step": 5}),
+        "format-converted",
+        REJECTS,
+    ),
     # vLLM leaves these biases as it finds the memory, which the oracle has zeroed.
     "idle bias flag": ("mistral", configured(attention_bias=True), "config-completed", "serves"),
     # Only since 0.7.2, and only where transformers' own class can stand in.
@@ -273,6 +285,17 @@ def test_a_fault_beyond_repair(tmp_path, refused, verdict, name):
     assert (finding.code, finding.repairable) == (code, False)
     assert verdict(source, expected) == ("is wrong" if code == "head-missing" else "rejects")
     refused(source, finding.message)
+
+
+def test_consolidated_weights_from_before_the_training(tmp_path, repaired, verdict):
+    source = with_tokenizer(save_tiny(tmp_path / "in", "mistral", num_key_value_heads=2))
+    save_file(as_the_vendor_has_it(source), source / "consolidated.safetensors")
+    (source / "params.json").write_text(json.dumps(PARAMS["mistral"] | {"rope_theta": 1e4}))
+    assert check(source).ok  # as the vendor ships it
+    edit_tensors(source / WEIGHTS, lambda ts: ts["model.layers.1.mlp.up_proj.weight"].neg_())
+    expected = logits(load(source))
+    assert verdict(source, expected) == "is wrong"
+    assert verdict(repaired(source, "consolidated-differs"), expected) == "serves"
 
 
 def test_a_training_runs_folder(base, tmp_path, refused):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from normalize_ckpt import convert
+from normalize_ckpt.mappings import vendors
 from tests.support import quantized
 from tests.support.adapters import adapted, lora
 from tests.support.models import distance, edit_json, edit_tensors, load, logits, tiny
@@ -107,7 +108,8 @@ FUSED = {
 
 
 @pytest.mark.parametrize("case", FUSED)
-def test_fused_experts(tmp_path, out, case):
+def test_fused_experts(monkeypatch, tmp_path, out, case):
+    monkeypatch.setattr(vendors, "EXPERTS", {})  # so that they stay fused, as the references are
     assert_decodes(tmp_path / "in", out, FUSED[case](tmp_path / "in"))
 
 
