@@ -7,6 +7,7 @@ from typing import NamedTuple
 from normalize_ckpt.converters import adapters, hf, renaming, ties, vendor
 from normalize_ckpt.converters.config import conform_config
 from normalize_ckpt.converters.conform import conform, require_values
+from normalize_ckpt.converters.description import reencode_side_files
 from normalize_ckpt.converters.gguf import models_in, read_gguf_model
 from normalize_ckpt.converters.leftovers import subfolders
 from normalize_ckpt.converters.locate import locate
@@ -65,7 +66,7 @@ def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
         with model.refusals.kept():
             conform_config(model)
         with model.refusals.kept():
-            hf.reencode_side_files(model)
+            reencode_side_files(model)
             conform_side_files(model)
     return Loaded(model, merged)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from normalize_ckpt.converters import hf
+from normalize_ckpt.converters.description import read_description
 from normalize_ckpt.converters.tokenizer import conform_side_files
 from normalize_ckpt.converters.weight_files import WeightFiles, read_tensors
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
@@ -31,7 +31,7 @@ def read_ranks(folder: Path) -> tuple[Model, list[dict[str, Tensor]]]:
     """The model's weights are all the ranks' tensors, each under its rank's number."""
     model, files = Model(folder, {}, {}), defaultdict[int, list[Path]](list)
     with model.refusals.kept():
-        model = hf.read_description(folder, "source")
+        model = read_description(folder, "source")
     for file in sorted(folder.iterdir()):
         if match := NAME.fullmatch(file.name):
             files[int(match[1])].append(file)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from normalize_ckpt.converters import hf
+from normalize_ckpt.converters.description import read_description
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.gguf.config import contradictions, omissions
@@ -17,7 +17,7 @@ SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddi
 
 
 def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
-    base = hf.read_description(folder, "base")
+    base = read_description(folder, "base")
     names, text = (dialect.architecture, *dialect.kin), base.text_config
     by_type = {TABLES[name].model_type: name for name in names}
     if text is not base.config and (name := by_type.get(str(text.get("model_type")))):
