@@ -37,6 +37,8 @@ TRAITS = {
         r".*/vocab_parallel_embedding\.py",
         r"shape\[output_dim\] = self.num_embeddings_",
     ),
+    "refuses sparsity": (r".*/quantization/.*", "Sparsity support has been removed"),
+    "GPTQ of any kind": (r".*/quantization/gptq\.py", "class GPTQConfig"),
     "gptq experts": (r".*/quantization/(auto_)?gptq(_marlin)?\.py", EXPERTS),
     "awq experts": (r".*/quantization/(auto_)?awq(_marlin)?\.py", EXPERTS),
     "fp8 experts": (r".*/quantization/fp8\.py", EXPERTS),

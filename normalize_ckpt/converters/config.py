@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.model import DTYPE_KEYS, Config, Model
 
@@ -14,6 +15,7 @@ LAYER_THETAS = {
     "gemma3_text": GEMMA_THETAS,
     "gemma3n_text": GEMMA_THETAS,
     "modernbert": BERT_THETAS,
+    "modernbert-decoder": BERT_THETAS,
     "olmo3": {"full_attention": "rope_theta"},
 }
 THETA_10000_BY_DEFAULT = (
@@ -27,7 +29,15 @@ THETA_10000_BY_DEFAULT = (
     "phi3",
 )
 # By model type: the key of transformers 5, and that of 4.
-OLD_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
+EXPERT_COUNT = {"num_local_experts": "num_experts"}
+NEOX_ROPE = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+OLD_KEYS = {
+    "qwen3_moe": EXPERT_COUNT,
+    "qwen3_vl_moe_text": EXPERT_COUNT,
+    "qwen3_omni_moe_text": EXPERT_COUNT,
+    "gpt_neox": NEOX_ROPE,
+    "gpt_neox_japanese": NEOX_ROPE,
+}
 # What transformers takes for granted and vLLM does not, by model type.
 IMPLIED: dict[str, Config] = {
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
@@ -40,14 +50,15 @@ def conform_config(model: Model) -> None:
     needed: list[str] = []
     harmless: list[str] = []
     for config in _configs(model.config):
+        _reconcile_rope(model, config)
         for key, value in config.items():
             if (bare := _bare_floats(value)) != value:
                 config[key] = bare
                 needed.append(key)
         default = config.get("model_type") in THETA_10000_BY_DEFAULT
-        older = _older_rope(config) | _older_keys(config)
-        for key, value in older.items():
-            if config.get(key) is None:
+        rope = _older_rope(config)
+        for key, value in (rope | _older_keys(config | rope)).items():
+            if config.get(key) is None or (key in ROPE_OWN_KEYS and config[key] != value):
                 config[key] = value
                 idle = key in DTYPE_KEYS or (default and (key, value) == ("rope_theta", 10000))
                 (harmless if idle else needed).append(key)
@@ -76,6 +87,32 @@ def _bare_floats(value: Any) -> Any:
     return value
 
 
+def _reconcile_rope(model: Model, config: Config) -> None:
+    """In transformers 5, a `rope_scaling` replaces all of `rope_parameters`, theta included."""
+    rope, scaling = config.get(ROPE), config.get("rope_scaling")
+    if not (isinstance(rope, dict) and isinstance(scaling, dict) and "rope_theta" in rope):
+        return
+    theta, own = scaling.get("rope_theta", config.get("rope_theta")), _scaling_of(rope)
+    if theta not in (None, rope["rope_theta"]) or (own and own != _scaling_of(scaling)):
+        message = f"{model.path}: {ROPE} contradicts rope_scaling or rope_theta in the config"
+        fix = "make both spellings say the same, or remove the one that is out of date"
+        raise InputError(message, fix, "rope-contradicts", [ROPE, "rope_scaling"])
+    config[ROPE] = (
+        {k: v for k, v in rope.items() if k in ROPE_OWN_KEYS} | scaling if not own else rope
+    )
+    if theta is None:
+        config["rope_theta"] = theta = rope["rope_theta"]
+        wrong = f"rope_scaling hides the theta of {ROPE}, so loaders take a default for {theta}"
+        model.repair("rope-theta-restored", wrong, f"set rope_theta to {theta}", ["rope_theta"])
+
+
+def _scaling_of(rope: Config) -> Config:
+    """Empty for plain rope."""
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    rest = {k: v for k, v in rope.items() if k not in (*ROPE_OWN_KEYS, "rope_type", "type")}
+    return rest | {"rope_type": kind} if kind not in ("default", "mrope") else rest
+
+
 def _older_rope(config: Config) -> Config:
     if not isinstance(rope := config.get(ROPE), dict):
         return {}
@@ -88,7 +125,7 @@ def _older_rope(config: Config) -> Config:
         rope = {k: v for k, v in rope["full_attention"].items() if k != "rope_theta"}
     older = thetas | {key: rope.get(key) for key in ROPE_OWN_KEYS if key not in thetas}
     scaling = {key: value for key, value in rope.items() if key not in ROPE_OWN_KEYS}
-    if scaling.keys() - {"rope_type", "type"} or scaling.get("rope_type", "default") != "default":
+    if _scaling_of(rope):
         older["rope_scaling"] = scaling
     return {key: value for key, value in older.items() if value is not None}
 

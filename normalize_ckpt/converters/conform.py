@@ -3,18 +3,28 @@
 import shlex
 
 from normalize_ckpt.converters import ties
+from normalize_ckpt.converters.config_fields import require_sound_fields
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.dtypes import FLOATS
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.stored import is_zero
+from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings import vendors
-from normalize_ckpt.mappings.architectures import FAMILIES, HEAD, MOST_LAYERS, architecture_of
+from normalize_ckpt.mappings.architectures import (
+    FAMILIES,
+    HEAD,
+    MOST_LAYERS,
+    Architecture,
+    architecture_of,
+)
+from normalize_ckpt.mappings.gguf.families import TABLES
 from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, generates, head_of, is_pooled
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
-RIGHT_SHARDS = "check that the config and all the shards are this model's"
+RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
+SPARSE_STEPS = ("decoder_sparse_step", "moe_layer_freq")
 
 
 def require_values(model: Model) -> None:
@@ -26,15 +36,16 @@ def require_values(model: Model) -> None:
 def conform(model: Model, strict: bool) -> None:
     """With `strict`, a tensor that the architecture has no place for is refused."""
     _repair_vocabulary(model)
+    require_sound_fields(model)
     if model.architecture in FAMILIES and not model.packed:
         return _conform_to_table(model, strict)
-    what = "a quantized model" if model.packed else model.architecture or "this config"
-    message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
-    if model.format != "gguf":  # its reader has a table of its own
-        model.doubt("tensors-unjudged", message)
-    for step in (ties.require_head, _require_layers):
-        with model.refusals.kept():
-            step(model)
+    with model.refusals.kept():
+        ties.require_head(model)
+        _require_layers(model)
+        if model.format != "gguf" and not _fits_wider_table(model):  # GGUF's reader has seen to it
+            what = "a quantized model" if model.packed else f"this {model.architecture or 'model'}"
+            message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
+            model.doubt("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
     plain = (
         not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
@@ -50,6 +61,12 @@ def _conform_to_table(model: Model, strict: bool) -> None:
     architecture = architecture_of(model)
     assert architecture
     shapes = {row.name: row.shape for row in architecture.rows()}
+    missing = _hold_against(model, shapes)
+    _settle_extras(model, [name for name in model.weights if name not in shapes], strict, missing)
+
+
+def _hold_against(model: Model, shapes: dict[str, Shape]) -> list[str]:
+    """Returns the names that are missing."""
     missing = [name for name in shapes if name not in model.weights]
     if missing == [HEAD]:
         model.refusals += [ties.missing_head(model)] * (not is_pooled(model))
@@ -65,7 +82,24 @@ def _conform_to_table(model: Model, strict: bool) -> None:
         )
         fix = "use the config that these weights were trained with"
         model.refusals.append(InputError(message, fix, "shape-wrong", wrong))
-    _settle_extras(model, [name for name in model.weights if name not in shapes], strict, missing)
+    return missing
+
+
+def _fits_wider_table(model: Model) -> bool:
+    """These tables know only the usual form of each family, so a surplus is no proof of a fault."""
+    family, config = TABLES.get(model.architecture or ""), model.config
+    unusual = config.get("mlp_only_layers") or any(config.get(key, 1) != 1 for key in SPARSE_STEPS)
+    if not family or model.packed or unusual:
+        return False
+    try:
+        shapes = {row.name: row.shape for row in Architecture(family, model).rows()}
+    except InputError:  # the config leaves a size to its class
+        return False
+    if next(iter(shapes)) not in model.weights:  # another prefix, which loaders may well take
+        return False
+    if "auto_map" not in config:
+        _hold_against(model, {n: s for n, s in shapes.items() if n != HEAD or n in model.weights})
+    return shapes == {n: w.shape for n, w in model.weights.items() if not STALE_ROTARY.search(n)}
 
 
 def _clear_idle_biases(model: Model) -> None:
@@ -139,6 +173,8 @@ def _settle_extras(
         fix, flags = f"if it is {missing[0]} under another name, pass --rename OLD=NEW", []
     elif all(name.endswith(".bias") for name in unknown):
         fix, flags = f"set attention_bias or mlp_bias in the config; or, {fix}", []
+    elif any(name.startswith("model.layers.") for name in unknown):  # these were part of the answer
+        fix, flags = f"correct the config's depth or architecture; or, {fix}", []
     error = InputError(f"{model.path}: {message}", fix, "unmapped-tensors", unknown, flags)
     model.refusals.append(error)
 

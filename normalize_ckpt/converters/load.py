@@ -21,6 +21,7 @@ from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.model import Model
 
 PARTS = (CONFIG, "params.json", "consolidated")  # a file that stands for its whole folder
+PUBLISHED_WITH_LORA = ("phi4mm",)  # its classes choose among adapters by the kind of input
 
 
 class Request(NamedTuple):
@@ -43,10 +44,13 @@ class Loaded(NamedTuple):
     adapters: list[adapters.Adapter]
 
 
+def whole(path: Path) -> Path:
+    return path.parent if path.is_file() and path.name.startswith(PARTS) else path
+
+
 def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
     """Only a path that does not exist is raised. Steps that do not need each other all run."""
-    path, base = locate(source), locate(request.base) if request.base else None
-    path = path.parent if path.is_file() and path.name.startswith(PARTS) else path
+    path, base = whole(locate(source)), locate(request.base) if request.base else None
     merges = [(locate(name), weight) for name, weight in request.lora]
     model, merged = Model(path, {}, {}), list[adapters.Adapter]()
     problems = model.problems
@@ -81,7 +85,12 @@ def _settle_weights(
     require_values(model)
     vendor.settle_training_parts(model)
     with coded("adapter-unusable"):
-        found = adapters.find_within(model, [path for path, _ in merges], request.already_merged)
+        named, merged = [path for path, _ in merges], request.already_merged
+        found = (
+            []
+            if model.model_type in PUBLISHED_WITH_LORA
+            else adapters.find_within(model, named, merged)
+        )
     settle_quantization(model, request.dequantize)
     vendor.restore_vendor_form(model)
     ties.find_tie(model)

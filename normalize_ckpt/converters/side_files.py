@@ -13,6 +13,7 @@ from normalize_ckpt.mappings.files import (
     LOADED_JSON,
     MEDIA,
     NAMED_TEMPLATES,
+    PROCESSOR_TEMPLATE,
     REPLACED,
     SETTINGS,
     TEMPLATE,
@@ -24,10 +25,13 @@ from normalize_ckpt.mappings.files import (
 )
 from normalize_ckpt.model import Config, Model
 
+TEMPLATES = (TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES)
+BUILT_IN_ADAPTERS = ("speech-lora", "vision-lora")  # Phi-4-multimodal's
+
 
 def side_files(folder: Path) -> dict[str, Path]:
     """A subfolder with weights is another checkpoint, unless modules.json makes it part of this."""
-    wanted = _modules(folder)
+    wanted = [*_modules(folder), *BUILT_IN_ADAPTERS]
     files: list[Path] = []
     for entry in _visible(folder):
         if entry.is_dir():
@@ -50,16 +54,21 @@ def require_arrived(files: Mapping[str, Path]) -> None:
 
 def other_weights(folder: Path, used: list[Path]) -> list[str]:
     """The files and subfolders with weights that are neither used nor a copy of what is."""
-    known = {*_modules(folder), *(file.relative_to(folder).parts[0] for file in used)}
+    known = {
+        *_modules(folder),
+        *BUILT_IN_ADAPTERS,
+        *(file.relative_to(folder).parts[0] for file in used),
+    }
     others = (e for e in _visible(folder) if e.name not in known and not COPIES.fullmatch(e.name))
     return [
         e.name for e in others if (_has_weights(e) if e.is_dir() else WEIGHTS.fullmatch(e.name))
     ]
 
 
-def _modules(folder: Path) -> list[object]:
+def _modules(folder: Path) -> list[str]:
     modules = read_json(listing) if (listing := folder / "modules.json").exists() else []
-    return [m.get("path") for m in modules if type(m) is dict] if type(modules) is list else []
+    listed = modules if type(modules) is list else []
+    return [str(module.get("path")) for module in listed if type(module) is dict]
 
 
 def _has_weights(folder: Path) -> bool:
@@ -85,7 +94,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def of_tokenizer(name: str) -> bool:
-    return name in TOKENIZER or name.startswith((TEMPLATE, NAMED_TEMPLATES, GENERATION))
+    return name in TOKENIZER or name.startswith((*TEMPLATES, GENERATION))
 
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:
@@ -99,6 +108,8 @@ def adopt_tokenizer(model: Model, files: Mapping[str, Path]) -> None:
     template = chat_template(files) or chat_template(model.files)
     if VOCABULARIES & files.keys():
         model.files = {name: file for name, file in model.files.items() if name not in TOKENIZER}
+    if chat_template(files) or PROCESSOR_TEMPLATE in files:
+        model.files = {name: f for name, f in model.files.items() if not name.startswith(TEMPLATES)}
     model.files.update(files)
     if template and chat_template(model.files) != template:
         model.files[TEMPLATE] = template

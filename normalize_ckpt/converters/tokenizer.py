@@ -18,7 +18,8 @@ from normalize_ckpt.mappings.names import embedding_of, generates
 from normalize_ckpt.model import Config, Model
 
 FROM_BASE = "pass --base with the folder of the model that it was trained from"
-OTHER_VOCABULARIES = (".model", ".tiktoken", ".spm", "tekken.json")
+OTHER_VOCABULARIES = (".model", ".tiktoken", ".spm")
+NEEDS_MERGES = ("GPT2", "Qwen2", "Roberta", "Bart", "CLIP", "Whisper", "CodeGen")
 END_OF_TURN = (
     "<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<turn|>", "<|end_of_turn|>",
     "<|END_OF_TURN_TOKEN|>", "<|EOT|>", "<|return|>", "<|end|>",
@@ -38,7 +39,7 @@ def conform_side_files(model: Model) -> None:
     if generates(model):
         _add_stop_tokens(model, settings, tokens, template)
     _require_rows(model, settings, tokens, template)
-    _require_files(model, settings)
+    _require_files(model, settings, tokens)
 
 
 def _tokens(model: Model, settings: Config) -> Tokens:
@@ -108,7 +109,7 @@ def _add_stop_tokens(model: Model, settings: Config, tokens: Tokens, template: s
     extra = [tokens.added[token] for token in (own, *used) if token in tokens.added]
     generation["eos_token_id"] = list(dict.fromkeys(stops + extra))
     model.files[GENERATION] = json_bytes(generation)
-    wrong = f"the chat template ends turns with {some(used)}, which does not stop generation"
+    wrong = f"the chat template ends turns with {some(used)}, which does not stop a chat"
     model.repair("stop-token-added", wrong, f"made {some(used)} a stop token", used)
 
 
@@ -145,16 +146,26 @@ def needs_remote_code(model: Model) -> bool:
     return any("auto_map" in config for config in (model.config, *others))
 
 
-def _require_files(model: Model, settings: Config) -> None:
+def _require_files(model: Model, settings: Config, tokens: Tokens) -> None:
     names = model.files.keys()
-    has_vocabulary = VOCABULARIES & names or any(n.endswith(OTHER_VOCABULARIES) for n in names)
-    bytewise = str(settings.get("tokenizer_class")).startswith(("ByT5", "Canine", "Perceiver"))
+    has_vocabulary = any(n in VOCABULARIES or n.endswith(OTHER_VOCABULARIES) for n in names)
+    kind = str(settings.get("tokenizer_class"))
+    if "tokenizer.json" in names:
+        has_vocabulary = bool(tokens.ordinary or tokens.added)
+    elif kind.startswith(NEEDS_MERGES):
+        has_vocabulary = {"vocab.json", "merges.txt"} <= names
+    bytewise = kind.startswith(("ByT5", "Canine", "Perceiver"))
     reads_text = "vocab_size" in model.text_config or "padded_vocab_size" in model.config
     if reads_text and not (has_vocabulary or bytewise or "auto_map" in settings):
-        model.flaw("tokenizer-missing", "there is no tokenizer", FROM_BASE, ["tokenizer.json"])
+        model.flaw(
+            "tokenizer-missing", "there is no complete tokenizer", FROM_BASE, ["tokenizer.json"]
+        )
     if "vision_config" in model.config and not (PROCESSORS & names or "auto_map" in model.config):
         wrong = "there is no image processor's config"
-        model.flaw("processor-missing", wrong, FROM_BASE, ["preprocessor_config.json"])
+        if (model.path / "params.json").exists():  # vLLM would serve Mistral's own files
+            model.warn("processor-missing", f"a converted folder needs --base: {wrong}")
+        else:
+            model.flaw("processor-missing", wrong, FROM_BASE, ["preprocessor_config.json"])
     if absent := sorted((_remote_files(model.config) | _remote_files(settings)) - names):
         wrong = f"auto_map names {some(absent)}, which is absent"
         model.flaw("remote-code-missing", wrong, f"{FROM_BASE}, or remove auto_map", absent)

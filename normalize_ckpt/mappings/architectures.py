@@ -179,7 +179,8 @@ class Architecture:
 
     def _number(self, key: str, most: int | None = None) -> int:
         config = self._model.config
-        spelled = key if key in config else self.family.spellings.get(key, key)
+        own = self.family.spellings.get(key, key)
+        spelled = own if own in config or key not in config else key
         value = self._defaults.get(key) if config.get(spelled) is None else config[spelled]
         if type(value) is not int or not 1 <= value <= (most or value):
             found = f"is {config[spelled]!r}" if spelled in config else "is missing"

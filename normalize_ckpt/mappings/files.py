@@ -32,13 +32,17 @@ REPLACED = re.compile(
 MEDIA = re.compile(r".*\.(png|jpe?g|gif|webp|svg|pdf|mp[34]|wav|flac|mov|webm|md)", re.IGNORECASE)
 UNFINISHED = re.compile(r".*\.(incomplete|part|partial|crdownload|aria2)|\.tmp\w{6}")
 
-VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"}
+VOCABULARIES = {
+    "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json",
+    "sentencepiece.bpe.model", "spm.model",
+}  # fmt: skip
 SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 TOKENIZER = VOCABULARIES | {SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json"}
 NAMED_TEMPLATES = "additional_chat_templates/"
+PROCESSOR_TEMPLATE = "chat_template.json"  # which a processor prefers to any other
 GENERATION = "generation_config.json"
 PROCESSORS = {"preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"}
 # The JSON objects that loaders read.
-LOADED_JSON = {GENERATION, "chat_template.json", *PROCESSORS} | {
+LOADED_JSON = {GENERATION, PROCESSOR_TEMPLATE, *PROCESSORS} | {
     name for name in TOKENIZER if name.endswith(".json")
 }

@@ -1004,6 +1004,7 @@ WITHOUT_FLOAT16 = {
     "shieldgemma2": "0.35.0-",
 }
 TRAITS = {
+    "GPTQ of any kind": "0.4.1-0.21.0",
     "LoRA classifiers": "0.31.0-",
     "LoRA embeddings by flag": "0.35.0-",
     "LoRA of the text model": "0.33.0-",
@@ -1022,6 +1023,7 @@ TRAITS = {
     "reads fused experts": "0.25.0-",
     "reads nested VLM names": "0.9.2-",
     "refuses activation order": "0.30.0-",
+    "refuses sparsity": "0.22.0-",
     "refuses split bitsandbytes": "0.6.2-0.27.1",
     "rsLoRA": "0.7.0-",
     "ties Llama's head": "0.4.3-",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from normalize_ckpt.converters import adapters, ranks
+from normalize_ckpt.converters.load import whole
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.tokenizer import needs_remote_code
 from normalize_ckpt.errors import InputError
@@ -22,6 +23,8 @@ def check_source(
 ) -> Diagnosis:
     """Without `tp`, rank files are taken at their own size."""
     path, engine, for_vllm = locate(source), engine_of(options), options.target == "vllm"
+    if whole(path) != path:
+        source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     if ranks.count_ranks(path):
         model = ranks.examine_ranks(path, tp, engine if for_vllm else None)

@@ -112,6 +112,16 @@ def _unserved(model: Model, settings: Config, tp: int, engine: Engine) -> str | 
     ordered = settings.get("desc_act") and settings.get("group_size") != -1
     if ordered and engine.does("refuses activation order"):
         return "refuses GPTQ with activation order (desc_act)"
+    if any(name.endswith("weight_g_idx") for name in model.packed) and engine.does(
+        "refuses activation order"
+    ):
+        return "refuses groups in activation order (actorder)"
+    usual = settings.get("bits") in (4, 8) and settings.get("sym") is not False
+    if method == "gptq" and not usual and not engine.does("GPTQ of any kind"):
+        return "has GPTQ only with symmetric codes of 4 or 8 bits"
+    sparsity = settings.get("sparsity_config")
+    if isinstance(sparsity, dict) and sparsity.get("targets") and engine.does("refuses sparsity"):
+        return "refuses a sparsity_config"
     trait, own_class = f"{method} experts", model.model_type == "mixtral"
     experts = any(".experts." in name for name in model.packed)
     if experts and not own_class and trait in TRAITS and not engine.does(trait):

@@ -46,6 +46,10 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     flags: target.Flags = {"tensor-parallel-size": options.tp, "enable-lora": True}
     if model.refusals:
         return loaded, flags
+    with model.refusals.kept():
+        target.require_divisible(model, options.tp)
+    if not engine.is_known:
+        model.doubt("engine-unjudged", f"{engine} is not among the releases known")
     for wrong, subjects in _beyond_lora(loaded, engine):
         model.mend(NEEDS_MERGE, wrong, subjects)
     rank = rank_of(model)

@@ -1,5 +1,6 @@
 """What depends on the release of vLLM, beginning with five failures that users reported."""
 
+import json
 import shutil
 import subprocess
 
@@ -114,6 +115,59 @@ def test_activation_order(vllm, tmp_path, out, refused):
     assert list(found(with_tokenizer(source))) == ["quantization-unsupported"]
     refused(source, "activation order", "--dequantize")
     convert(source, out, engine_version="0.29")
+
+
+def integers(weight, **more):
+    rows, columns = weight.shape
+    scales = quantized.scales(rows, columns // 32).bfloat16()
+    parts = {"weight_packed": quantized.words(rows, columns // 8), "weight_scale": scales}
+    return parts | {"weight_shape": torch.tensor(weight.shape), **more}
+
+
+def compressed(**weights):
+    weights |= {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    groups = {"all": {"targets": ["Linear"], "weights": weights | {"symmetric": True}}}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return settings | {"ignore": ["lm_head"], "config_groups": groups}
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
+SPARSE = {"format": "dense", "sparsity_structure": "2:4", "targets": ["Linear"]}
+UNSERVED = {
+    "3 bits": (lambda w: quantized.gptq(w, 3), GPTQ | {"bits": 3}),
+    "asymmetric": (quantized.gptq, GPTQ | {"sym": False}),
+    "sparse": (integers, compressed() | {"sparsity_config": SPARSE}),
+    "actorder": (
+        lambda w: integers(w, weight_g_idx=(torch.randperm(w.shape[1]) // 32).int()),
+        compressed(actorder="group"),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNSERVED)
+def test_quantizations_that_vllm_has_dropped(vllm, tmp_path, out, refused, case):
+    quantized.save_quantized(source := tmp_path / "in", *UNSERVED[case])
+    with pytest.raises(RejectedError, match=r"Unsupported quantization|removed"):
+        vllm.serve(source)
+    refused(source, "--dequantize")
+    convert(source, out, engine_version="0.21")
+
+
+def test_an_order_that_the_config_denies(tmp_path, out, refused):
+    quantized.save_quantized(
+        source := tmp_path / "in", lambda w: quantized.gptq(w, shuffled=True), GPTQ
+    )
+    refused(source, "activation order")
+    convert(source, out, engine_version="0.29")
+    assert read_json(out / "config.json")["quantization_config"]["desc_act"] is True
+
+
+def test_gptq_settings_in_a_file_of_their_own(vllm, tmp_path, repaired):
+    quantized.save_quantized(source := tmp_path / "in", quantized.gptq, ...)
+    (with_tokenizer(source) / "quantize_config.json").write_text(json.dumps(GPTQ))
+    with pytest.raises(RejectedError):
+        vllm.serve(source)
+    vllm.serve(repaired(source, "config-completed"))
 
 
 def test_an_architecture_that_a_release_lacks(tmp_path):

@@ -396,3 +396,48 @@ def test_rank_files(base, out):
     for rank, code in {3: "ranks-wrong", 1: "file-missing"}.items():
         (out / f"model-rank-{rank}-part-0.safetensors").unlink()
         assert [finding.code for finding in check(out).findings] == [code]
+
+
+@pytest.mark.parametrize(
+    "kind", ["gemma2", "gemma3", "mixtral", "qwen2-moe", "qwen3-moe", "gpt-oss"]
+)
+def test_families_that_have_a_table_and_no_rank_files(tmp_path, refused, kind):
+    source = with_tokenizer(save_tiny(tmp_path / "in", kind))
+    assert check(source).ok
+    added(model__extra=(1,))(source)
+    assert check(source).exit_code == 5
+    respelled("down_proj" if kind != "mixtral" else "w2", "down_projs.0")(source)
+    refused(source, "lacks model.layers.0.")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "llama"},
+        {"model_type": ...},
+        {"layer_types": ["full_attention"] * 3},
+        {"pad_token_id": 300},
+        {"rms_norm_eps": "1e-6"},
+        {"dtype": "bf16"},
+        {"hidden_act": "swiglu"},
+    ],
+    ids=str,
+)
+def test_a_field_that_no_shape_bears_out(tmp_path, verdict, changes):
+    expected = logits(load(source := with_tokenizer(save_tiny(tmp_path / "in", "qwen2"))))
+    edit_json(source / CONFIG, **changes)
+    assert [(f.code, *f.subjects) for f in check(source).findings] == [("config-invalid", *changes)]
+    assert verdict(source, expected) != "serves"
+
+
+def test_dropping_trained_layers_is_never_offered_as_a_repair(base):
+    edit_json(with_tokenizer(base) / CONFIG, num_hidden_layers=1)
+    [finding] = check(base).findings
+    assert (finding.repairable, "depth" in finding.fix) == (False, True)
+
+
+def test_a_model_that_is_published_with_its_adapters(base, out):
+    added(model__layers__0__mlp__up_proj__lora_A__vision__weight=(2, 128))(base)
+    edit_json(base / CONFIG, architectures=["Phi4MMForCausalLM"], model_type="phi4mm")
+    convert(base, out)
+    assert_same_tensors(tensors_in(out), tensors_in(base))

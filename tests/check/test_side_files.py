@@ -57,13 +57,14 @@ def test_what_transformers_5_saves_is_read_alike_by_4(tmp_path, repaired):
         save_tiny(tmp_path / "llama", rope_parameters=LLAMA3 | {"rope_theta": 5e5}),
         save_tiny(tmp_path / "gemma", "gemma3", rope_parameters=LAYERED),
         save_tiny(tmp_path / "moe", "qwen3-moe"),
+        save_tiny(tmp_path / "neox", "neox", rope_parameters={"rope_theta": 5e5}, rotary_pct=0.5),
     ]
     found = ["config-respelled", "tokenizer-respelled"]
     for source in sources:
         edit_json(with_tokenizer(source) / SETTINGS, extra_special_tokens=["<|pad|>"])
         assert not check(source).findings
     outs = [repaired(source, *found, engine_version="0.11") for source in sources]
-    before, llama, gemma, moe = as_transformers_4_reads(sources[0], *outs)
+    before, llama, gemma, moe, neox = as_transformers_4_reads(sources[0], *outs)
     assert (before["rope_theta"], before["rope_scaling"]) == (10000, None)
     assert "TokenizersBackend" in before["special"]
     assert (llama["rope_theta"], llama["rope_scaling"], llama["special"]) == (
@@ -73,7 +74,7 @@ def test_what_transformers_5_saves_is_read_alike_by_4(tmp_path, repaired):
     )
     assert (gemma["rope_theta"], gemma["rope_local_base_freq"]) == (5e5, 77)
     assert gemma["rope_scaling"] == {"rope_type": "linear", "factor": 8}
-    assert moe["num_experts"] == 4
+    assert (moe["num_experts"], neox["rotary_emb_base"], neox["rotary_pct"]) == (4, 5e5, 0.5)
     for source, out in zip(sources, outs, strict=True):
         assert torch.equal(logits(load(out)), logits(load(source)))
         tokenizers = [
@@ -180,3 +181,37 @@ def test_a_tokenizers_remote_code_is_in_the_command(base, out):
     edit_json(with_tokenizer(base) / SETTINGS, auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
     (base / "own.py").write_text("raise SystemExit")
     assert "--trust-remote-code" in convert(base, out).command
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+def test_two_spellings_of_rope(tmp_path, out, repaired, refused):
+    source = save_tiny(tmp_path / "in", "qwen3", rope_parameters=YARN | {"rope_theta": 1e6})
+    expected, file = logits(load(source)), with_tokenizer(source) / "config.json"
+    edit_json(file, rope_theta=10000)  # left from before, and ignored
+    convert(source, out)
+    assert torch.equal(logits(load(out)), expected)
+    shutil.rmtree(out)
+    plain = {"rope_type": "default", "rope_theta": 1e6}
+    edit_json(file, rope_theta=..., rope_parameters=plain, rope_scaling=YARN)  # the usual edit
+    assert not torch.equal(logits(load(source)), expected)
+    assert torch.equal(logits(load(repaired(source, "rope-theta-restored"))), expected)
+    edit_json(file, rope_parameters=YARN | {"rope_theta": 1e6, "factor": 2.0})
+    refused(source, "contradicts")
+
+
+def test_the_bases_templates_and_vocabularies_give_way(base, tmp_path, out):
+    original = shutil.copytree(base, tmp_path / "original")
+    (original / "chat_template.json").write_text('{"chat_template": "old"}')
+    (original / "sentencepiece.bpe.model").write_text("old")
+    files = convert(with_tokenizer(base), out, base=original).files
+    assert not {"chat_template.json", "sentencepiece.bpe.model"} & set(files)
+
+
+def test_half_a_tokenizer(base):
+    (base / "vocab.json").write_text('{"a": 0}')
+    (base / SETTINGS).write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    assert [finding.code for finding in check(base).findings] == ["tokenizer-missing"]
+    (base / "merges.txt").write_text("")
+    assert check(base / "config.json").command == f"vllm serve {base} --tensor-parallel-size 1"

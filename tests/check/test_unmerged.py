@@ -100,5 +100,9 @@ def test_peft_reads_the_cleaned_form_of_conv1d_factors(tmp_path, out):
     )
 
 
+def test_the_tp_size_must_divide_the_base(base, adapter):
+    assert [f.code for f in check(adapter, base=base, tp=3).findings] == ["tp-indivisible"]
+
+
 def test_no_merge_needs_an_adapter(base, refused):
     refused(base, "needs an adapter", error=UsageError, no_merge=True)

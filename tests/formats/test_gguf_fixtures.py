@@ -322,3 +322,22 @@ def test_adapters_and_bases_in_either_format(gguf_fixtures, out, base, adapter):
 )
 def test_refusals(gguf_fixtures, refused, path, words):
     refused(gguf_fixtures / path, words)
+
+
+def test_gemma_3_as_ollama_writes_it(gguf_fixtures, tmp_path, out):
+    keys = dict.fromkeys(("freq_base", "freq_base_swa", "scaling.type", "scaling.factor"))
+    keys |= {"global.freq_base": 1e6, "local.freq_base": 1e4}
+    keys = {f"gemma3.rope.{key}": value for key, value in keys.items()}
+    keys |= {"gemma3.final_logit_softcapping": 30.0, "gemma3.context_length": 131072}
+    tower = {"v.post_layernorm.weight": torch.ones(32).numpy()}
+    source = rewrite_gguf(gguf_fixtures / "gemma3" / BF16, tmp_path / "m.gguf", keys, tower)
+    assert [f.code for f in convert(source, out).findings if f.warning] == ["vision-dropped"]
+    assert torch.equal(logits(load(out)), logits(load(gguf_fixtures / "gemma3" / "hf")))
+    convert(source, out, base=gguf_fixtures / "gemma3" / "hf", force=True)
+
+
+def test_phi_3s_tokenizer_does_not_depend_on_the_files_name(gguf_fixtures, tmp_path, out):
+    source = gguf_fixtures / "phi3" / BF16
+    convert(source, out)
+    convert(rewrite_gguf(source, tmp_path / "m.gguf", {"general.name": "Tuned"}), tmp_path / "b")
+    assert read_json(tmp_path / "b" / "tokenizer.json") == read_json(out / "tokenizer.json")

@@ -30,7 +30,8 @@ def _rebuild(model: Model, gguf: Gguf) -> None:
     from tokenizers import Tokenizer
 
     vocabulary = Vocabulary(gguf.path, gguf.metadata)
-    if (size := len(vocabulary.tokens)) > (rows := gguf.tensors[EMBEDDING].shape[0]):
+    size, rows = len(vocabulary.tokens), gguf.tensors[EMBEDDING].shape[0]
+    if vocabulary.has_ordinary_from(rows):  # Gemma 3 has an added token beyond its last row
         raise InputError(
             f"{gguf.path} has {size} tokens, but {EMBEDDING} has {rows} rows", USE_BASE
         )

@@ -51,6 +51,10 @@ class Weights:
             model.note("mtp-dropped", f"dropped {layers} for speculative decoding", names)
         if names := self._take_out([name for name in self._left if name.endswith(".input_scale")]):
             model.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
+        if names := self._take_out([name for name in self._left if name.startswith(("v.", "mm."))]):
+            model.warn(
+                "vision-dropped", "dropped the vision tower: the result reads text only", names
+            )
         if self._left:
             message = f"{model.path}: {model.architecture} has no place for {some(self._left)}"
             raise InputError(message, USE_ORIGINAL, "unmapped-tensors", self._left)

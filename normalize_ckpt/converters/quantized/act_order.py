@@ -1,4 +1,4 @@
-"""Clears a GPTQ `desc_act` that no tensor bears out. vLLM goes by the flag alone."""
+"""Makes GPTQ's `desc_act` say what the tensors do. vLLM goes by the flag alone."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +14,21 @@ from normalize_ckpt.tensors import Packed, recipes
 FLAG = "desc_act"
 
 
-def clear_idle_act_order(model: Model, layers: dict[str, Names], settings: Config) -> None:
-    if settings["quant_method"] != "gptq" or not _flagged(settings):
+def settle_act_order(model: Model, layers: dict[str, Names], settings: Config) -> None:
+    if settings["quant_method"] != "gptq":
         return
-    if not _in_order(model, layers, settings):
-        return
+    flagged = bool(_flagged(settings))
+    codecs = _codecs(model, layers, settings | {FLAG: flagged})
+    if flagged and codecs == {"gptq"}:
+        _clear_everywhere(model)
+    elif not flagged and "gptq_indexed" in codecs:
+        for record in in_config(model):
+            record[FLAG] = True
+        wrong = f"{FLAG} is not set, so loaders would ignore that g_idx reorders the inputs"
+        model.repair("desc-act-set", wrong, f"set {FLAG} to true, as g_idx shows", [FLAG])
+
+
+def _clear_everywhere(model: Model) -> None:
     for record in in_config(model):
         _clear(record)
     for name in (*FILES, COPY):
@@ -41,11 +51,11 @@ def _clear(settings: Config) -> bool:
     return bool(flagged)
 
 
-def _in_order(model: Model, layers: dict[str, Names], settings: Config) -> bool:
-    """Only if every layer is understood, and shows it."""
+def _codecs(model: Model, layers: dict[str, Names], settings: Config) -> set[str]:
+    """None, unless every layer is understood."""
     with suppress(InputError, UnsupportedError):
-        read, strict = gptq.reader(settings), settings | {FLAG: True}
-        weights = (read(Layer.of(model, name, names, strict)) for name, names in layers.items())
+        read = gptq.reader(settings)
+        weights = (read(Layer.of(model, name, names, settings)) for name, names in layers.items())
         sources = (recipe.source for weight in weights for recipe in recipes(weight))
-        return all(isinstance(s, Packed) and s.codec.name == "gptq" for s in sources)
-    return False
+        return {source.codec.name for source in sources if isinstance(source, Packed)}
+    return set()

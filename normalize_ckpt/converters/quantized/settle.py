@@ -2,7 +2,7 @@
 
 import re
 
-from normalize_ckpt.converters.quantized.act_order import clear_idle_act_order
+from normalize_ckpt.converters.quantized.act_order import settle_act_order
 from normalize_ckpt.converters.quantized.gptq import has_disputed_zeros
 from normalize_ckpt.converters.quantized.layers import (
     UNDECODABLE,
@@ -16,6 +16,7 @@ from normalize_ckpt.converters.quantized.methods import METHODS, evident_method
 from normalize_ckpt.converters.quantized.settings import (
     KEY,
     forget_settings,
+    in_config,
     read_settings,
     unknown_fields,
 )
@@ -47,7 +48,13 @@ def settle_quantization(model: Model, dequantize: bool) -> None:
     elif layers:
         model.packed = {name for names in layers.values() for name in names.values()}
         model.packed.update(_activation_scales(model, settings))
-        clear_idle_act_order(model, layers, settings)
+        if settings["quant_method"] in ("gptq", "awq") and not any(in_config(model)):
+            model.config[KEY] = dict(settings)
+            wrong = (
+                f"the config has no {KEY}, and no engine looks in the file that has the settings"
+            )
+            model.repair("config-completed", wrong, f"copied {KEY} into the config", [KEY])
+        settle_act_order(model, layers, settings)
 
 
 def _evident_settings(model: Model, layers: dict[str, Names], dequantize: bool) -> Config:

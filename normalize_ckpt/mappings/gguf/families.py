@@ -1,4 +1,4 @@
-"""The tables of the families that need one only to be read from GGUF."""
+"""The tables of the families without rank files. They serve to read GGUF, and to judge tensors."""
 
 from normalize_ckpt.mappings.architectures import (
     ATTENTION,
@@ -168,7 +168,11 @@ TABLES = FAMILIES | {
         axes=MOE_AXES | {"shared": ("shared_expert_intermediate_size", "1", "shared units")},
     ),
     "Qwen3MoeForCausalLM": Family(
-        "qwen3_moe", NORMS | ATTENTION | QK_NORMS | EXPERTS, 4, axes=MOE_AXES
+        "qwen3_moe",
+        NORMS | ATTENTION | QK_NORMS | EXPERTS,
+        4,
+        axes=MOE_AXES,
+        spellings=LOCAL_EXPERTS,
     ),
     "Qwen3_5ForCausalLM": Family(
         "qwen3_5_text", POST_NORMS | mlp(), 4, 256, LINEAR_AXES, _hybrid_attention

@@ -56,11 +56,25 @@ def gemma2(draft: Draft) -> None:
 def gemma3(draft: Draft) -> None:
     cap = draft.number("final_logit_softcapping", 0, zero=True)
     draft.recorded["final_logit_softcapping"] = float(cap) or None
+    if "rope_theta" in draft.assumed:
+        _gemma3_of_ollama(draft)
     draft.read("rope.freq_base_swa", "rope_local_base_freq", assume=10000.0)
     if window := draft.number("attention.sliding_window", 0, zero=True):
         draft.recorded["sliding_window"] = window
     _alternate(draft, 6 if window else 1)
     _query_scale(draft, 62)
+
+
+def _gemma3_of_ollama(draft: Draft) -> None:
+    """It has keys of its own, no rope scaling, and a soft cap that no published model has."""
+    del draft.assumed["rope_theta"], draft.recorded["final_logit_softcapping"]
+    draft.assumed["final_logit_softcapping"] = None
+    draft.read("rope.global.freq_base", "rope_theta", assume=1e6)
+    if (local := draft.unread.pop("rope.local.freq_base", None)) is not None:
+        draft.unread["rope.freq_base_swa"] = local
+    if draft[KIND] == "default" and draft["max_position_embeddings"] >= 1 << 17:
+        del draft.recorded[KIND]
+        draft.assumed |= scaled({"rope_type": "linear", "factor": 8.0})
 
 
 def gpt_oss(draft: Draft) -> None:

@@ -1,5 +1,6 @@
 """The content of Hugging Face tokenizer files, from GGUF metadata."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,9 @@ class Vocabulary:
             size -= 1  # the converter made these up to fill the embedding
         self.tokens, self._kinds = tokens[:size], kinds[:size]
         self._model = self._keys.get("model")
-        # Only its name tells Phi-3, which treats spaces in its own way. So too in llama.cpp.
-        name = str(metadata.get("general.name")).lower()
-        self._phi3 = self._model == "llama" and ("phi-3" in name or "phi3" in name)
+        # Phi-3 treats spaces in its own way. Some of its files have Llama's architecture.
+        names = f"{metadata.get('general.architecture')} {metadata.get('general.name')}".lower()
+        self._phi3 = self._model == "llama" and bool(re.search(r"phi[- _]?3", names))
         if self._model == "llama":  # the converter gave added tokens real spaces
             pairs = zip(self.tokens, self._kinds, strict=True)
             self.tokens = [t.replace(" ", SPACE) if k == USER_DEFINED else t for t, k in pairs]
@@ -55,6 +56,9 @@ class Vocabulary:
         if default and len(value) < len(default):
             raise InputError(f"{self._path}: tokenizer.ggml.{key} is too short", USE_BASE)
         return value
+
+    def has_ordinary_from(self, first: int) -> bool:
+        return any(kind in (NORMAL, BYTE) for kind in self._kinds[first:])
 
     def id_of(self, role: str) -> int | None:
         defaults = {"unknown": 0, "bos": 1, "eos": 2} if self._model == "llama" else {}
@@ -214,6 +218,8 @@ def differing_tokens(metadata: Mapping[str, Any], other: Config) -> tuple[list[s
     added: list[str] = []
     kinds = kinds if isinstance(kinds, list) else [NORMAL] * len(tokens)
     for i, (token, kind) in enumerate(zip(map(str, tokens), kinds, strict=False)):
-        if kind != UNUSED and ids.get(token) != i != ids.get(token.replace(" ", SPACE)):
+        # transformers has written Gemma's tab byte as the character.
+        other_form = "\t" if token == "<0x09>" else token.replace(" ", SPACE)
+        if kind != UNUSED and ids.get(token) != i != ids.get(other_form):
             (ordinary if kind in (NORMAL, BYTE) else added).append(f"{token!r} as id {i}")
     return ordinary, added
