@@ -67,6 +67,7 @@ IMPLIED: dict[str, Config] = {
         "first_k_dense_replace": _dense_layers,
         "expert_hidden_dim": itemgetter("moe_intermediate_size"),
         "route_norm": True,
+        "qk_norm": True,
     },
     "glm4_moe_lite": {"first_k_dense_replace": _dense_layers},
     "lfm2": dict.fromkeys(("conv_dim", "block_dim"), itemgetter("hidden_size")),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.dtypes import FLOATS, DType
-from normalize_ckpt.errors import InputError, UsageError
+from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
 from normalize_ckpt.findings import count
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout, Slot, whole
@@ -100,7 +100,12 @@ def _trace(model: Model, options: Options, python: str) -> "Traced":
     trial.declare_dtype(options.dtype or _rank_dtype(model))
     if options.pad_vocab:
         pad_vocabulary(trial, options.pad_vocab)
-    return trace_model(trial, options, python)
+    try:
+        return trace_model(trial, options, python)
+    except (EnvironmentFailure, UsageError) as error:
+        if options.engine_python:
+            raise
+        raise target.NoRanksError(error.message) from error  # nobody asked for this vLLM
 
 
 def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:

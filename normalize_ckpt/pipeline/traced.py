@@ -59,9 +59,7 @@ def headers_of(model: Model) -> dict[str, Header]:
 def trace_model(model: Model, options: Options, python: str) -> Traced:
     install, dtype = probing.find_install(python), model.declared_dtype
     assert dtype
-    question = probing.Question(
-        model, headers_of(model), dtype.label, options.tp, options.gpu_arch
-    )
+    question = probing.Question(model, headers_of(model), dtype.label, options.tp, options.gpu_arch)
     answer, engine = probing.ask(install, question), f"vLLM {install.versions['vllm']}"
     if not (trace := answer.trace):
         verb = "would not load it as it is" if answer.rejected else "could not be followed"

@@ -83,7 +83,9 @@ def trace_rank(config: Any, rank: int, weights: Mapping[str, Header]) -> Rank:
     state = stored_state(model)
     # With rank files, vLLM fills the state as it was built, and calls no `load_weights`.
     if changed := sorted({name for name, *_ in built ^ _outline(model)}):
-        raise UntraceableError(f"loading adds or replaces {some(changed)}, which rank files cannot do")
+        raise UntraceableError(
+            f"loading adds or replaces {some(changed)}, which rank files cannot do"
+        )
     if changed := sorted({name for name, _ in settings ^ _settings(model)}):
         raise UntraceableError(f"loading sets {some(changed)}, which rank files cannot do")
     _require_all_in(state, model, recorder.memory)

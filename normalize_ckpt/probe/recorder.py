@@ -84,7 +84,9 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if func._schema.is_mutable:
             return func(*args, **kwargs)
-        args, kwargs = tree_map_only(Tensor, lambda t: t if t.is_meta else t.to(META), (args, kwargs))
+        args, kwargs = tree_map_only(
+            Tensor, lambda t: t if t.is_meta else t.to(META), (args, kwargs)
+        )
         return func(*args, **_on_meta(func, kwargs))
 
     def _follow(self, name: str, args: Any, kwargs: Any, result: Tensor) -> bool:
@@ -95,7 +97,7 @@ class Recorder(TorchDispatchMode):
         elif name in COPIES:
             self._copy(args[0], result)
         elif name == "cat":
-            axis, parts = [*args[1:], 0][0], [part for part in args[0] if part.numel()]
+            axis, parts = next(iter(args[1:]), 0), [part for part in args[0] if part.numel()]
             places = result.split([part.shape[axis] for part in parts], axis)
             for part, place in zip(parts, places, strict=True):
                 self._copy(part, place)

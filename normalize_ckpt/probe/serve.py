@@ -27,7 +27,10 @@ from normalize_ckpt.trace import Header
 
 # Errors that come of the make-believe, and say nothing about the model.
 OURS = (UntraceableError, ImportError, NotImplementedError, OSError, MemoryError, BrokenExecutor)
-OUR_WORDS = re.compile(r"\b(cuda|meta|(magic)?mock|deepgemm|triton|cutlass|flashinfer|tokenizer|inspected)\b|remote.code", re.I)
+OUR_WORDS = re.compile(
+    r"\b(cuda|meta|(magic)?mock|deepgemm|triton|cutlass|flashinfer|tokenizer|inspected)\b|remote.code",
+    re.I,
+)
 LONGEST_MESSAGE = 400
 WORTH_A_FORK, MOST_WORKERS = 0.5, 4  # seconds that a rank takes; and processes
 

@@ -64,7 +64,7 @@ def slot_of(
             raise UntraceableError(f"{name} is made from {origin.of} by {origin.operator}")
     # Experts are padded with memory that vLLM zeroes later, and say how much of them is not.
     wanted, given = getattr(tensor, "weight_loader_numel", tensor.numel()), size_of(taken)
-    unknown = any(isinstance(origin, Opaque) for origin, _ in content)
+    unknown = given < wanted and any(isinstance(origin, Opaque) for origin, _ in content)
     if unknown or (tensor.is_meta and given + size_of(fills) < wanted):
         raise UnwrittenError(f"nothing in the checkpoint fills {'all of ' * bool(given)}{name}")
     complete = given >= wanted or any(prod(p.shape) < tensor.numel() for _, p in fills)

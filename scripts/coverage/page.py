@@ -17,9 +17,10 @@ has vLLM load the files on a CPU. It ran vLLM {vllm} with transformers {transfor
 {counts}
 
 The logits are those of one prompt, against transformers' in float32. They agree if the relative
-error is under {bfloat16} in bfloat16, or else under {float32} in float32. They were not run where the
-forward pass needs a GPU kernel for which the tests have no stand-in. Where they differ, vLLM
-differs just as much with the `hf` layout, since the parameters are the same.
+error is under {bfloat16} in bfloat16, or else under {float32} in float32. They were not run
+where the forward pass needs a GPU kernel for which the tests have no stand-in. Where they
+differ, the cause is in vLLM's forward pass or in a stand-in: the `hf` layout gives the very same
+logits.
 
 A miss is that of the generated model; a published checkpoint has another config, and may pass.
 Every architecture still gets the `hf` layout.
@@ -28,7 +29,7 @@ Every architecture still gets the `hf` layout.
 |---|---|---|---|
 """
 MEANINGS = {
-    "passes": "every parameter has the bits that vLLM's default loader gives it from the `hf` layout",
+    "passes": "every parameter has the bits that vLLM's default loader gives it from `hf`",
     "last bit": "the same, but for one unit in the last place of Mamba's `-exp(A_log)`",
     "refused": "no rank files were written, for the reason given",
     "no model": "transformers did not build a tiny model from the shrunken config",

@@ -60,11 +60,16 @@ def try_architecture(name, folder, python, judge):
     except RejectedError as error:
         result = next((kind for words, kind in VERDICTS.items() if words in str(error)), "WRONG")
         said = brief(error, folder).rpartition("rank ")[2].partition(", ")[2] or str(error)
-        return passes | ({"forward": said} if result == "passes" else {"result": result, "why": said})
+        return passes | (
+            {"forward": said} if result == "passes" else {"result": result, "why": said}
+        )
     if found is None or found.shape != expected.shape:
         return passes
-    if not (error := distance(found, expected)) < BFLOAT16:
-        with suppress(NormalizeError, RejectedError):
-            error = distance(served("float32", TOKENS)[1](), expected)
-        return passes | {"logits": error, "agrees": error < FLOAT32}
-    return passes | {"logits": error, "agrees": True}
+    if (error := distance(found, expected)) < BFLOAT16:
+        return passes | {"logits": error, "agrees": True}
+    usual = judge.serve(folder / "hf", tokens=TOKENS, tensor_parallel_size=TP)
+    if not torch.equal(found.nan_to_num(), usual.nan_to_num()):
+        return {"result": "WRONG", "why": "the logits are not those of the hf layout"}
+    with suppress(NormalizeError, RejectedError):
+        error = distance(served("float32", TOKENS)[1](), expected)
+    return passes | {"logits": error, "agrees": error < FLOAT32}

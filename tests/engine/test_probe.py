@@ -42,7 +42,8 @@ def probe(vllm, tmp_path_factory):
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     """24 units of each expert on a rank, which sm90 pads to 32 and sm100 to 128."""
-    return with_tokenizer(save_tiny(tmp_path_factory.mktemp("experts"), "qwen3-moe"))
+    folder = tmp_path_factory.mktemp("experts")
+    return with_tokenizer(save_tiny(folder, "qwen3-moe", norm_topk_prob=True))
 
 
 def found(result):
@@ -85,6 +86,8 @@ def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, m
     assert pickle.loads(pickle.dumps(plan)).jobs == plan.jobs
     older = convert(experts, tmp_path / "older", tp=2, gpu_arch="sm90", engine_version="0.34")
     assert older.layout == "hf"
+    monkeypatch.setattr(sys, "executable", shutil.which("true"))
+    assert convert(experts, tmp_path / "broken", tp=2).layout == "hf"
 
 
 def test_rank_files_are_checked_by_their_record(experts, out):

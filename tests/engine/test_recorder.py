@@ -70,7 +70,7 @@ LOADERS = {
     "interleaved": lambda p, a, b: p.copy_(torch.stack([a, b], 1).reshape(16, 6)[5:13]),
     "permuted": lambda p, a, b: p.copy_(a.view(2, 2, 2, 6).transpose(1, 2).reshape(8, 6)),
     "transposed": lambda p, a, b: p.copy_(a.t().contiguous().view(8, 6)),
-    "padded": lambda p, a, b: (p[:5].copy_(a[3:]), p[5:].fill_(0)),
+    "padded": lambda p, a, b: (p.zero_(), p[:5].copy_(a[3:]), p[5:].fill_(0)),
     "overwritten": lambda p, a, b: (p[2:].copy_(a[2:]), p[:2].copy_(b[:2]), p[2:].copy_(b[2:])),
     "zeroed": lambda p, a, b: (p.copy_(a), p.zero_()),
     "scaled": lambda p, a, b: p.copy_((a + 1) * 0.3),
@@ -80,7 +80,7 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("make", [torch.empty, torch.ones])
+@pytest.mark.parametrize("make", [torch.empty, torch.ones, torch.rand])
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_trace_gives_what_the_loader_does(name, make):
     torch.manual_seed(0)

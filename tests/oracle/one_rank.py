@@ -75,5 +75,7 @@ def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
         module.use_fused_embedding = False
     with set_current_vllm_config(config), set_forward_context(None, config):
         embedded = model.embed_input_ids(tokens)
-        hidden = model(None, torch.arange(len(tokens)), intermediate_tensors=None, inputs_embeds=embedded)
+        hidden = model(
+            None, torch.arange(len(tokens)), intermediate_tensors=None, inputs_embeds=embedded
+        )
         return model.compute_logits(hidden)
