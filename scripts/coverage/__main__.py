@@ -1,6 +1,6 @@
 """Tries every architecture that transformers and vLLM share, and writes docs/support.md.
 
-Each result is kept in the work folder, and is not made again unless its architecture is named.
+A run that was interrupted goes on from the results in the work folder. One that ends clears them.
 """
 
 import argparse
@@ -42,6 +42,7 @@ def main():
     results = {name: json.loads(file.read_text()) for name, file in files.items()}
     if not given.names:
         given.page.write_text(page(results, versions))
+        shutil.rmtree(work)
     return any(result["result"] == "WRONG" for result in results.values())
 
 

@@ -1,6 +1,7 @@
 """The results as docs/support.md."""
 
 from collections import Counter
+from textwrap import shorten
 
 from scripts.coverage.trial import BFLOAT16, FLOAT32, GPU, TP
 
@@ -42,7 +43,7 @@ def row(name, result):
     logits = "not run" * (result["result"] == "passes")
     if (error := result.get("logits")) is not None:
         logits = f"{'agree' if result['agrees'] else 'differ'}, {error:.1g}"
-    why = result["why"] if len(result["why"]) <= LONGEST else result["why"][:LONGEST] + "..."
+    why = shorten(result["why"].partition(". ")[0], LONGEST, placeholder=" ...")
     why = why.replace("|", "/").replace("`", "'").replace("<", "&lt;")
     return f"| {name} | {result['result']} | {logits} | {why} |\n"
 
