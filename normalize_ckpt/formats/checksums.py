@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.access import open_binary
 
 NAME = "SHA256SUMS"
 ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}  # a line that uses one starts with a backslash
@@ -21,7 +22,9 @@ def checksum_bytes(digests: Mapping[str, str]) -> bytes:
 
 def read_checksums(path: Path) -> dict[str, str]:
     digests, plain = {}, {escape: character for character, escape in ESCAPES.items()}
-    for number, raw in enumerate(path.read_bytes().splitlines(), 1):
+    with open_binary(path) as file:
+        lines = file.read().splitlines()
+    for number, raw in enumerate(lines, 1):
         if not (line := raw.decode("utf-8-sig", "surrogateescape")).strip():
             continue
         if not (match := LINE.fullmatch(line)):
@@ -36,9 +39,9 @@ def read_checksums(path: Path) -> dict[str, str]:
 
 def inside(listing: Path, name: str) -> str:
     """A name from a file that lists others, once it is known to stay in that file's folder."""
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or "\0" in name:
+    path = PurePath(name)  # on Windows, a drive or a backslash leads outside too
+    if path.anchor or ".." in path.parts or "\0" in name:
         raise InputError(
             f"{listing} names {name}, which is outside its folder", "correct that name"
         )
-    return str(path)
+    return path.as_posix()

@@ -1,14 +1,15 @@
 """GGUF: typed metadata, a table of tensors, then their blocks."""
 
-import mmap
 import re
 import struct
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.refusals import past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.tensors import Extent, Stored
@@ -39,7 +40,10 @@ SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 STRING, ARRAY, FLOAT = 8, 9, 6
 LENGTH = struct.Struct("<Q")
 MOST_AXES = 4
-MOST_ITEMS = 1 << 22  # of tensors, keys or array elements: 16 times the largest vocabularies
+MOST_ENTRIES = 1 << 15  # of tensors, and of keys: the largest models have 2,000 and 100
+MOST_ITEMS = 2_000_000  # in all arrays: Gemma's 262,144 tokens with merges take 1.3 million
+LONGEST_HEADER = 64_000_000
+FIRST_READ = 256 << 10
 SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -86,24 +90,23 @@ def read_gguf(path: Path) -> Gguf:
 def _read_part(path: Path) -> Gguf:
     if sniff(path) != "gguf":
         raise InputError(f"{path} is not a GGUF file", FETCH_AGAIN)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        try:
-            return _Parser(path, data).parse()
-        except (struct.error, OverflowError) as error:
-            message = f"{path} is truncated or damaged: it ends within its header"
-            raise InputError(message, FETCH_AGAIN) from error
+    with open_binary(path) as file:
+        return _Parser(path, file).parse()
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.position = path, data, 4
+    """`data` is the start of the file, and grows as the header turns out to be longer."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file, self.size = path, file, path.stat().st_size
+        self.data, self.position, self.items = b"", 4, 0
 
     def parse(self) -> Gguf:
         if (version := self.number("I")) not in (2, 3):
             what = "is big-endian" if version in (2 << 24, 3 << 24) else f"has version {version}"
             message = f"{self.path} {what}; only little-endian GGUF 2 and 3 are supported"
             raise InputError(message, "convert the original checkpoint instead")
-        tensors, keys = self.count(), self.count()
+        tensors, keys = self.entries("tensors"), self.entries("keys")
         metadata = {self.strings(1)[0]: self.value(self.number("I")) for _ in range(keys)}
         entries = [self.entry() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", 32)
@@ -135,7 +138,7 @@ class _Parser:
             if start + offset != end + -end % alignment or name in tensors:
                 raise self.damaged(f"{name} is listed twice, or not after the tensor before it")
             extent = Extent(self.path, start + offset, prod(shape) // kind.values * kind.nbytes)
-            if (end := extent.offset + extent.length) > len(self.data):
+            if (end := extent.offset + extent.length) > self.size:
                 raise truncated(self.path, end, name)
             tensors[name] = Blocks(kind, shape, Stored(DType.U8, (extent.length,), (extent,)))
         return tensors
@@ -155,27 +158,44 @@ class _Parser:
 
     def strings(self, count: int) -> list[str]:
         data, position, result = self.data, self.position, []
+        known = len(data)
         for _ in range(count):
-            start = position + 8
-            position = start + LENGTH.unpack_from(data, position)[0]
-            if position - start > 4 * MOST_ITEMS:
-                raise self.damaged(f"its header has a string of {position - start:,} bytes")
+            if (start := position + 8) > known:
+                known = len(data := self.reach(start))
+            if (position := start + LENGTH.unpack_from(data, position)[0]) > known:
+                known = len(data := self.reach(position))
             result.append(data[start:position].decode(errors="replace"))
         self.position = position
         return result
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        form = struct.Struct(f"<{count}{code}")
-        result = form.unpack_from(self.data, self.position)
+        form, start = struct.Struct(f"<{count}{code}"), self.position
         self.position += form.size
-        return result
+        return form.unpack_from(self.reach(self.position), start)
+
+    def reach(self, end: int) -> bytes:
+        if len(self.data) < end <= self.size:
+            if end > LONGEST_HEADER:
+                raise past_limit(self.path, LONGEST_HEADER, "bytes in its header", FETCH_AGAIN)
+            wanted = min(max(end, 2 * len(self.data), FIRST_READ), LONGEST_HEADER)
+            self.data += self.file.read(wanted - len(self.data))
+        if end > len(self.data):
+            message = f"{self.path} is truncated or damaged: it ends within its header"
+            raise InputError(message, FETCH_AGAIN)
+        return self.data
 
     def number(self, code: str) -> int:
         return int(self.numbers(code, 1)[0])
 
+    def entries(self, what: str) -> int:
+        if (count := self.number("Q")) > MOST_ENTRIES:
+            raise past_limit(self.path, MOST_ENTRIES, what, FETCH_AGAIN)
+        return count
+
     def count(self) -> int:
-        if (count := self.number("Q")) > MOST_ITEMS:
-            raise self.damaged(f"its header announces a list of {count:,} items")
+        self.items += (count := self.number("Q"))
+        if self.items > MOST_ITEMS:
+            raise past_limit(self.path, MOST_ITEMS, "items in its lists", FETCH_AGAIN)
         return count
 
     def damaged(self, how: str) -> InputError:

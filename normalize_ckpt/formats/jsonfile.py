@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.access import open_binary
 from normalize_ckpt.formats.sniff import sniff
 
 LARGEST = 256 << 20  # five times the largest tokenizers and indexes
@@ -15,7 +16,8 @@ def read_text(path: Path) -> str:
     sniff(path)
     if path.stat().st_size > LARGEST:
         raise invalid(path, f"it is larger than the limit of {LARGEST >> 20} MiB")
-    data = path.read_bytes()
+    with open_binary(path) as file:
+        data = file.read(path.stat().st_size)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -45,7 +47,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def foreign_encoding(path: Path) -> str | None:
     """Loaders read plain UTF-8 alone."""
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         encoding = json.detect_encoding(file.read(4))
     return {"utf-8": None, "utf-8-sig": "UTF-8 with a BOM"}.get(encoding, encoding.upper())
 

@@ -1,4 +1,4 @@
-"""The ways in which a pickled file is refused, each under its code."""
+"""The ways in which a file of weights is refused, each under its code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,9 +23,9 @@ def unsupported(path: Path, why: str, fix: str = RESAVE) -> InputError:
     return InputError(f"{path} cannot be read: {why}", fix, "format-unsupported", [path.name])
 
 
-def past_limit(path: Path, limit: int, what: str) -> InputError:
+def past_limit(path: Path, limit: int, what: str, fix: str = RESAVE) -> InputError:
     message = f"{path} is past a limit: more than {limit:,} {what}"
-    return InputError(message, RESAVE, "limit-exceeded", [path.name])
+    return InputError(message, fix, "limit-exceeded", [path.name])
 
 
 @contextmanager

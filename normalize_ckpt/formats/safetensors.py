@@ -9,11 +9,16 @@ from typing import Any
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.refusals import damaged, past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.tensors import Extent, Stored
 
-LONGEST_HEADER = 100_000_000  # the safetensors library's own limit
+LONGEST_HEADER = 25_000_000  # a tensor takes about 150
+MOST_VALUES = 1_300_000  # a matrix takes 8: enough for a LoRA on each of 25,000 experts
+MOST_AXES = 16
+SMALLER = f"{FETCH_AGAIN}, or save the model in more files"
 METADATA = "__metadata__"
 
 
@@ -25,13 +30,13 @@ def read_header(path: Path) -> dict[str, Stored]:
     end, size = start, path.stat().st_size
     for name, tensor in tensors.items():
         if tensor.extents[0].offset != end:
-            raise _damaged(path, f"{name} does not start where the tensor before it ends")
+            raise damaged(path, f"{name} does not start where the tensor before it ends")
         end += tensor.nbytes
     if end > size:
         cut = next(name for name, t in tensors.items() if t.extents[0].offset + t.nbytes > size)
         raise truncated(path, end, f"its data (from {cut} on)")
     if end < size:
-        raise _damaged(path, f"{size - end:,} bytes follow the last tensor")
+        raise damaged(path, f"{size - end:,} bytes follow the last tensor")
     return tensors
 
 
@@ -39,21 +44,23 @@ def _entries(path: Path) -> tuple[int, dict[str, Any]]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):
             twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise _damaged(path, f"its header lists {twice} twice")
+            raise damaged(path, f"its header lists {twice} twice")
         return result
 
     if sniff(path) != "safetensors":
-        raise _damaged(path, "it is not a safetensors file")
-    with path.open("rb") as file:
+        raise damaged(path, "it is not a safetensors file")
+    with open_binary(path) as file:
         length = int.from_bytes(file.read(8), "little")
         if length > LONGEST_HEADER:
-            raise _damaged(path, f"its header claims to be {length:,} bytes long")
+            raise past_limit(path, LONGEST_HEADER, "bytes in its header", SMALLER)
         if len(text := file.read(length)) < length:
             raise truncated(path, 8 + length, "its header")
+    if sum(map(text.count, b",[{")) > MOST_VALUES:  # counted before they take up memory
+        raise past_limit(path, MOST_VALUES, "values in its header", SMALLER)
     try:
         entries = json.loads(text.decode(), object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
-        raise _damaged(path, f"its header is not JSON ({error})") from error
+        raise damaged(path, f"its header is not JSON ({error})") from error
     entries.pop(METADATA, None)
     return 8 + length, entries
 
@@ -63,17 +70,15 @@ def _tensor(path: Path, start: int, name: str, entry: Any) -> Stored:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if all(
             type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
         ):
+            if len(shape) > MOST_AXES:
+                raise past_limit(path, MOST_AXES, f"axes in {name}", FETCH_AGAIN)
             if code not in DType.__members__:
                 message = f"{path}: {name} has type {code}, which is not supported"
                 raise InputError(message, "serve this checkpoint as it is")
             if (needed := prod(shape) * DType[code].size) != end - begin:
-                raise _damaged(path, f"{name} needs {needed:,} bytes, but has {end - begin:,}")
+                raise damaged(path, f"{name} needs {needed:,} bytes, but has {end - begin:,}")
             return Stored(DType[code], tuple(shape), (Extent(path, start + begin, needed),))
-    raise _damaged(path, f"the entry of {name} is malformed")
-
-
-def _damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged: {how}", FETCH_AGAIN, "file-damaged", [path.name])
+    raise damaged(path, f"the entry of {name} is malformed")
 
 
 def header_bytes(slots: Mapping[str, Slot]) -> bytes:

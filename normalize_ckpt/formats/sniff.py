@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from normalize_ckpt.errors import FETCH_AGAIN, InputError, require_present
+from normalize_ckpt.formats.access import open_binary
 from normalize_ckpt.sizes import show_size
 
 Kind = Literal["safetensors", "gguf", "zip", "unknown"]
@@ -16,7 +17,7 @@ def sniff(path: Path) -> Kind:
     """Refuses what stands in for a file that never arrived."""
     if not require_present(path).is_file():
         raise InputError(f"{path} is not a regular file", FETCH_AGAIN, "file-missing", [path.name])
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         start = file.read(256)
     if not start:
         raise InputError(f"{path} is empty", _fetch_or_wait(path), "file-truncated", [path.name])

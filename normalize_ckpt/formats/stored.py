@@ -1,9 +1,10 @@
 """Reads stored tensors into the caller's buffers. Mapped pages would count as resident memory."""
 
-from io import FileIO
+from io import RawIOBase
 from pathlib import Path
 
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.access import open_raw
 from normalize_ckpt.tensors import Stored
 
 MOST_OPEN = 4  # a weight, its scales and its adapters seldom lie in more files
@@ -13,7 +14,7 @@ class Reader:
     """For one thread."""
 
     def __init__(self) -> None:
-        self._files: dict[Path, FileIO] = {}
+        self._files: dict[Path, RawIOBase] = {}
 
     def read_into(self, tensor: Stored, offset: int, out: memoryview) -> None:
         """Fill `out` with the tensor's bytes from `offset` on."""
@@ -30,10 +31,10 @@ class Reader:
                     wanted = wanted[got:]
             offset = max(0, offset - length)
 
-    def _open(self, path: Path) -> FileIO:
+    def _open(self, path: Path) -> RawIOBase:
         if len(self._files) == MOST_OPEN:
             self._files.pop(next(iter(self._files))).close()
-        self._files[path] = FileIO(path)
+        self._files[path] = open_raw(path)
         return self._files[path]
 
     def close(self) -> None:

@@ -4,11 +4,11 @@ Since torch 1.6 these are members of a zip. Before, they followed one another in
 """
 
 import io
-import os
 import zlib
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from normalize_ckpt.formats.access import open_binary, read_at
 from normalize_ckpt.formats.pickles import MOST_BYTES, Record, unpickle
 from normalize_ckpt.formats.refusals import cut_short, damaged, expecting, past_limit, unsupported
 from normalize_ckpt.formats.sniff import sniff
@@ -34,7 +34,7 @@ class TorchFile(NamedTuple):
 
 def read_torch_file(path: Path) -> TorchFile:
     kind = sniff(path)
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         if kind == "zip":
             return read_archive(file, Extent(path, 0, path.stat().st_size))
         if OLD_MAGIC not in file.read(32):
@@ -64,7 +64,7 @@ def _content(file: BinaryIO, member: Member) -> bytes:
     path, offset, length = member.data
     if length > MOST_BYTES:
         raise past_limit(path, MOST_BYTES, "bytes in its pickle")
-    data = os.pread(file.fileno(), length, offset)
+    data = read_at(file, offset, length)
     if member.crc not in (0, zlib.crc32(data)):  # torch can be told to write no checksums
         raise damaged(path, "the description of its tensors fails its checksum")
     return data
@@ -81,7 +81,7 @@ def _read_sequence(file: BinaryIO, path: Path) -> TorchFile:
     for key in map(name_of, keys):
         dtype, _, count = declared.pop(key)
         storages[key] = Extent(path, offset + 8, count * dtype.size)
-        stated = int.from_bytes(os.pread(file.fileno(), 8, offset), "little")
+        stated = int.from_bytes(read_at(file, offset, 8), "little")
         if (offset := offset + 8 + count * dtype.size) > size:
             raise cut_short(path, f"a storage ends at {offset:,}")
         if stated != count:

@@ -1,11 +1,11 @@
 """Where the members of a zip lie. The zip may be any part of a file, as in a `.distcp`."""
 
-import os
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import BinaryIO, NamedTuple
 
+from normalize_ckpt.formats.access import read_at
 from normalize_ckpt.formats.refusals import cut_short, damaged, past_limit
 from normalize_ckpt.tensors import Extent
 
@@ -32,7 +32,7 @@ def read_members(file: BinaryIO, archive: Extent) -> dict[str, Member]:
     def read(offset: int, size: int) -> bytes:
         if offset + size > length:
             raise damaged(path, "its zip directory points outside it")
-        return os.pread(file.fileno(), size, start + offset)
+        return read_at(file, start + offset, size)
 
     tail = read(max(0, length - LONGEST_COMMENT - 64), min(length, LONGEST_COMMENT + 64))
     if (end := tail.rfind(b"PK\5\6", 0, len(tail) - END.size + 4)) < 0:
