@@ -5,7 +5,7 @@ they are called, which keeps `--help` and `verify` quick.
 """
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from os import PathLike, fspath
 
 from normalize_ckpt.errors import (
     EnvironmentFailure,
@@ -17,12 +17,14 @@ from normalize_ckpt.errors import (
 from normalize_ckpt.findings import Finding, Problem
 from normalize_ckpt.paths import expanded
 from normalize_ckpt.report import (
+    Batch,
     Comparison,
     Description,
     Diagnosis,
     Difference,
     Logits,
     Merge,
+    Outcome,
     Progress,
     Report,
     Verification,
@@ -30,6 +32,7 @@ from normalize_ckpt.report import (
 from normalize_ckpt.version import __version__
 
 __all__ = [
+    "Batch",
     "Comparison",
     "Description",
     "Diagnosis",
@@ -40,11 +43,13 @@ __all__ = [
     "Logits",
     "Merge",
     "NormalizeError",
+    "Outcome",
     "Problem",
     "Report",
     "UsageError",
     "Verification",
     "__version__",
+    "batch",
     "check",
     "convert",
     "diff",
@@ -77,6 +82,8 @@ def convert(
     threads: int | None = None,
     max_memory: int | str | None = None,
     max_shard_size: int | str | None = None,
+    ray: str | None = None,
+    verify_source: bool = False,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
@@ -87,12 +94,37 @@ def convert(
     Raises a `NormalizeError`, and then leaves `dst` as it was.
     """
     given = dict(locals())
+    from normalize_ckpt.converters.locate import visiting_hub
     from normalize_ckpt.pipeline.options import check_options, path_text
     from normalize_ckpt.pipeline.run import run_job
 
     source, folder = path_text("source", src), path_text("destination", dst)
-    with os_failures(folder):
-        return run_job(source, folder, check_options(given), progress)
+    with visiting_hub() as hub, os_failures(folder):
+        return hub.named(run_job(source, folder, check_options(given), progress))
+
+
+def batch(
+    jobs: _Path,
+    *,
+    ray: str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Batch:
+    """Run the conversions that the TOML file `jobs` lists. `dry_run` and `force` apply to all.
+
+    A job's failure is in the result; only a faulty file, or a cluster out of reach, raises.
+    """
+    from normalize_ckpt.converters.locate import visiting_hub
+    from normalize_ckpt.pipeline.batch import run_batch
+    from normalize_ckpt.pipeline.jobs_file import read_jobs
+    from normalize_ckpt.pipeline.options import check_address, path_text
+
+    given = {"ray": check_address(ray), "dry_run": dry_run, "force": force}
+    overrides = {keyword: value for keyword, value in given.items() if value}
+    with visiting_hub() as hub, os_failures(path := expanded(path_text("jobs file", jobs))):
+        entries = read_jobs(path, convert.__kwdefaults__ or {}, overrides)
+        return hub.named(run_batch(entries, ray, progress))
 
 
 def check(
@@ -109,6 +141,7 @@ def check(
 
     What is wrong with the checkpoint is in the result; only a path that does not exist raises.
     """
+    from normalize_ckpt.converters.locate import visiting_hub
     from normalize_ckpt.pipeline.check import check_source
     from normalize_ckpt.pipeline.options import check_options, path_text
 
@@ -116,25 +149,27 @@ def check(
     options = check_options(
         (convert.__kwdefaults__ or {}) | given | {"tp": 1 if tp is None else tp}
     )
-    with os_failures(source := path_text("source", src)):
-        return check_source(source, options, tp, deep, progress)
+    with visiting_hub(whole=deep) as hub, os_failures(source := path_text("source", src)):
+        return hub.named(check_source(source, options, tp, deep, progress))
 
 
 def inspect(src: _Path) -> Description:
     """Say what `src` is: its format, architecture, dtypes and sizes."""
+    from normalize_ckpt.converters.locate import visiting_hub
     from normalize_ckpt.pipeline.describe import describe
     from normalize_ckpt.pipeline.options import path_text
 
-    with os_failures(source := path_text("source", src)):
-        return describe(source)
+    with visiting_hub() as hub, os_failures(source := path_text("source", src)):
+        return hub.named(describe(source))
 
 
 def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:
-    """Hash every file of `folder` against its SHA256SUMS."""
+    """Hash every file of `folder` against its SHA256SUMS, or a cached snapshot's blob names."""
+    from normalize_ckpt.converters.locate import locate
     from normalize_ckpt.pipeline.verify import verify_folder
 
     with os_failures(folder):
-        return verify_folder(expanded(folder), None, progress)
+        return verify_folder(locate(fspath(folder)), None, progress)
 
 
 def diff(
@@ -148,17 +183,18 @@ def diff(
     progress: Progress | None = None,
 ) -> Comparison:
     """Compare two checkpoints weight by weight, or by their `logits` in transformers."""
+    from normalize_ckpt.converters.locate import visiting_hub
     from normalize_ckpt.extras import require_extra
     from normalize_ckpt.pipeline.compare import compare_weights, load_side
     from normalize_ckpt.pipeline.options import check_size, check_tolerance, path_text
 
     atol, limit = check_tolerance(atol), check_size("max-memory", max_memory)
     base_text = None if base is None else path_text("base", base)
-    with os_failures(a):
+    with visiting_hub(whole=True) as hub, os_failures(a):
         first, second = (load_side(path_text("checkpoint", side), base_text) for side in (a, b))
         if not logits:
-            return compare_weights(first, second, atol, progress)
+            return hub.named(compare_weights(first, second, atol, progress))
         require_extra("peft", "--logits")
         from normalize_ckpt.pipeline.logits import compare_logits
 
-        return compare_logits(first, second, atol, limit)
+        return hub.named(compare_logits(first, second, atol, limit))

@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from normalize_ckpt.errors import EnvironmentFailure
 
-EXTRAS = {"cuda": ("torch", "triton"), "peft": ("torch", "transformers", "peft", "accelerate")}
+EXTRAS = {
+    "cuda": ("torch", "triton"),
+    "peft": ("torch", "transformers", "peft", "accelerate"),
+    "ray": ("ray",),
+}
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from normalize_ckpt.errors import NormalizeError
 from normalize_ckpt.findings import Finding, Problem
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -16,6 +17,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
+
+
+def error_fields(error: NormalizeError) -> dict[str, Any]:
+    kind, code = type(error).__name__, error.exit_code
+    return {"type": kind, "message": error.message, "fix": error.fix, "exit_code": code}
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,27 @@ class Report(Result):
     merge: Merge | None
     command: str | None
     seconds: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One job of a batch. It has a `report`, or else an `error` as `--json` prints one."""
+
+    source: str
+    destination: str
+    report: Report | None
+    error: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Batch(Result):
+    """Of `batch`, in the order of the file."""
+
+    jobs: tuple[Outcome, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not any(job.error for job in self.jobs)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,12 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+@pytest.fixture
+def offline(monkeypatch):
+    """For tests whose made-up names could pass for ids on the Hub."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
     from tests.support.judge import PYTHON, Judge

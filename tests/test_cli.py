@@ -125,11 +125,24 @@ def test_names_from_files_cannot_steer_the_terminal(run, base, out):
     assert "\\x1b[2J" in run(base, out)[2]
 
 
-@pytest.mark.parametrize("name", ["convert", "check", "inspect", "verify", "diff"])
+@pytest.mark.parametrize("name", ["convert", "batch", "check", "inspect", "verify", "diff"])
 def test_every_flag_is_a_keyword(name):
     flags = {parameter.name for parameter in cli.commands.commands[name].params}
     keywords = inspect.signature(getattr(normalize_ckpt, name)).parameters.keys()
     assert flags - {"as_json", "quiet"} == keywords - {"progress"}
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [("ba", "plain,batch"), ("./", "file,./"), ("--ra", "plain,--ray"), ("a b --tp", "plain,--tp")],
+)
+def test_shell_completion(monkeypatch, capsys, words, offered):
+    monkeypatch.setenv("_NORMALIZE_CKPT_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", f"normalize-ckpt {words}")
+    monkeypatch.setenv("COMP_CWORD", str(len(words.split())))
+    with pytest.raises(SystemExit):
+        cli.execute([])
+    assert capsys.readouterr().out.split() == [offered]
 
 
 def test_a_terminal_gets_a_bar_in_bytes(base, out):
@@ -150,7 +163,7 @@ def test_a_signal_leaves_nothing_behind(tmp_path, out, number):
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job may ignore it
     )
-    while process.poll() is None and not list(tmp_path.glob(".out*/model.safetensors")):
+    while process.poll() is None and not list(tmp_path.glob(".out*/*/*/model.safetensors")):
         time.sleep(0.01)
     process.send_signal(number)
     assert b"Traceback" not in process.communicate()[1]

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NoReturn, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 
@@ -16,10 +17,15 @@ import normalize_ckpt
 from normalize_ckpt import NormalizeError, UsageError
 from normalize_ckpt.cli import display
 from normalize_ckpt.errors import os_failures
-from normalize_ckpt.report import Result
+from normalize_ckpt.report import Result, error_fields
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 R = TypeVar("R", bound=Result)
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+PATH = click.Path(readable=False)  # for completion alone: the API judges paths
+OWN_FLAGS = ("--version", "--make-fragment")
 SIGNALLED = 128  # plus the signal's number, as shells report it
 
 
@@ -30,7 +36,7 @@ class Commands(click.Group):
         shared = list(takewhile(("--json", "--quiet", "-q").__contains__, args))
         if (rest := args[len(shared) :]) and rest[0] in self.commands:
             args = [rest[0], *shared, *rest[1:]]
-        elif args and args[0] not in (*ctx.help_option_names, "--version"):
+        elif args and args[0] not in (*ctx.help_option_names, *OWN_FLAGS):
             args = ["convert", *args]
         return super().parse_args(ctx, args)
 
@@ -38,15 +44,33 @@ class Commands(click.Group):
         self.format_commands(ctx, formatter)
         self.commands["convert"].format_options(ctx, formatter)
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        """The first word may be a command, or already a flag or the source of `convert`."""
+        items = super().shell_complete(ctx, incomplete)
+        if incomplete.startswith("-"):
+            flags = self.commands["convert"].shell_complete(ctx, incomplete)
+            return list({item.value: item for item in (*items, *flags)}.values())
+        return items or PATH.shell_complete(ctx, self.params[0], incomplete)
+
+
+def _show_fragment(ctx: click.Context, _option: click.Parameter, asked: bool) -> None:
+    if asked and not ctx.resilient_parsing:
+        path = Path(normalize_ckpt.__file__).with_name("convert.mk")
+        click.echo(str(path).replace(" ", "\\ "))  # as make's `include` wants it
+        ctx.exit()
+
 
 @click.group(cls=Commands, context_settings=CONTEXT, subcommand_metavar="SRC DST | COMMAND ...")
 @click.version_option(normalize_ckpt.__version__, message="%(prog)s %(version)s")
+@click.option("--make-fragment", is_flag=True, expose_value=False, callback=_show_fragment)
 def commands() -> None:
     """Turn any LLM checkpoint into one that an inference engine loads.
 
     \b
       normalize-ckpt check in/ --tp 2
       normalize-ckpt in/ out/ --target vllm --tp 2
+
+    --version prints the version, and --make-fragment the path of rules to include in a Makefile.
     """
 
 
@@ -74,18 +98,28 @@ def engine_options(command: Callable[..., int]) -> Callable[..., int]:
         ("--engine-version", "V", None, "[the installed vLLM's, else the newest known]"),
         ("--target", "vllm|hf", "vllm", "Who will load it. [vllm]"),
     ):
-        command = click.option(flag, metavar=metavar, default=default, help=text)(command)
+        command = click.option(
+            flag,
+            metavar=metavar,
+            default=default,
+            help=text,
+            type=PATH if metavar == "PATH" else str,
+        )(command)
     return command
 
 
 @commands.command()
-@click.argument("src")
-@click.argument("dst")
+@click.argument("src", type=PATH)
+@click.argument("dst", type=PATH)
 @engine_options
 @click.option("--tp", default=1, metavar="N", help="Tensor-parallel size. [1]")
 @click.option("--layout", metavar="hf|ranks", help="[ranks if --tp is above 1, else hf]")
 @click.option(
-    "--lora", multiple=True, metavar="PATH[:WEIGHT]", help="Merge an adapter; repeatable."
+    "--lora",
+    multiple=True,
+    type=PATH,
+    metavar="PATH[:WEIGHT]",
+    help="Merge an adapter; repeatable.",
 )
 @click.option("--no-merge", is_flag=True, help="Write an adapter that --enable-lora applies.")
 @click.option("--already-merged", is_flag=True, help="Leave out an adapter that lies in SRC.")
@@ -101,6 +135,10 @@ def engine_options(command: Callable[..., int]) -> Callable[..., int]:
 @click.option("--threads", type=int, metavar="N", help="[twice the usable cores]")
 @click.option("--max-memory", metavar="SIZE", help="Use fewer threads to stay below this.")
 @click.option("--max-shard-size", metavar="SIZE", help="The largest weights file. [5GB]")
+@click.option("--ray", metavar="ADDRESS", help="Write on a Ray cluster: HOST:PORT, auto or local.")
+@click.option(
+    "--verify-source", is_flag=True, help="First hold the inputs against their checksums."
+)
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and write nothing.")
 @click.option("--force", is_flag=True, help="Replace an older or damaged output of this tool.")
 @output_options
@@ -110,7 +148,18 @@ def convert(**given: Any) -> int:
 
 
 @commands.command()
-@click.argument("src")
+@click.argument("jobs", type=PATH)
+@click.option("--ray", metavar="ADDRESS", help="Write on a Ray cluster: HOST:PORT, auto or local.")
+@click.option("--dry-run", is_flag=True, help="Plan every job, and write nothing.")
+@click.option("--force", is_flag=True, help="Replace older or damaged outputs of this tool.")
+@output_options
+def batch(**given: Any) -> int:
+    """Run the conversions that the TOML file JOBS lists."""
+    return run(normalize_ckpt.batch, display.show_batch, given)
+
+
+@commands.command()
+@click.argument("src", type=PATH)
 @engine_options
 @click.option(
     "--tp", type=int, metavar="N", help="Tensor-parallel size. [that of rank files, or 1]"
@@ -123,7 +172,7 @@ def check(**given: Any) -> int:
 
 
 @commands.command()
-@click.argument("src")
+@click.argument("src", type=PATH)
 @output_options
 def inspect(**given: Any) -> int:
     """Say what SRC is: format, architecture, dtypes and sizes."""
@@ -131,18 +180,18 @@ def inspect(**given: Any) -> int:
 
 
 @commands.command()
-@click.argument("folder")
+@click.argument("folder", type=PATH)
 @output_options
 def verify(**given: Any) -> int:
-    """Check a folder's files against its SHA256SUMS."""
+    """Check a folder's files against its SHA256SUMS, or a cached snapshot's hashes."""
     return run(normalize_ckpt.verify, display.show_verification, given)
 
 
 @commands.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @click.option("--atol", default=0.0, metavar="X", help="The largest difference to accept. [0]")
-@click.option("--base", metavar="PATH", help="The base of a side that is an adapter.")
+@click.option("--base", type=PATH, metavar="PATH", help="The base of a side that is an adapter.")
 @click.option("--logits", is_flag=True, help="Run both in transformers, with adapters unmerged.")
 @click.option("--max-memory", metavar="SIZE", help="With --logits, keep the rest on disk.")
 @output_options
@@ -152,7 +201,7 @@ def diff(**given: Any) -> int:
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:
-    raise SystemExit(SIGNALLED + number)  # unwinds, so that the staged files are removed
+    raise SystemExit(SIGNALLED + number)  # unwinds, so that unfinished files are removed
 
 
 def execute(args: list[str]) -> int:
@@ -169,9 +218,8 @@ def execute(args: list[str]) -> int:
         error = problem
     display.show_error(error)
     if "--json" in args:
-        fields = {"type": type(error).__name__, "message": error.message, "fix": error.fix}
         with suppress(OSError):  # the error may be that very one
-            click.echo(json.dumps({"ok": False, "error": fields | {"exit_code": error.exit_code}}))
+            click.echo(json.dumps({"ok": False, "error": error_fields(error)}))
     return error.exit_code
 
 

@@ -8,7 +8,15 @@ from typing import Any
 
 import click
 
-from normalize_ckpt import Comparison, Description, Diagnosis, NormalizeError, Report, Verification
+from normalize_ckpt import (
+    Batch,
+    Comparison,
+    Description,
+    Diagnosis,
+    NormalizeError,
+    Report,
+    Verification,
+)
 from normalize_ckpt.findings import count
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
@@ -35,6 +43,8 @@ def progress(quiet: bool) -> Iterator[Progress | None]:
             from tqdm import tqdm
 
             bar = stack.enter_context(tqdm(total=total, unit="B", unit_scale=True, leave=False))
+        if total != bar.total or done < bar.n:  # the next phase
+            bar.reset(total)
         bar.update(done - bar.n)
 
     def in_log(done: int, total: int) -> None:
@@ -80,6 +90,27 @@ def _summary(report: Report) -> Iterator[str]:
     if merge := report.merge:
         moved = f"{count(merge.weights, 'weight')} by {100 * merge.relative_change:.3g}%"
         yield f"  the merge moves {moved}, and {merge.survived:.0%} of that survives rounding"
+
+
+def show_batch(result: Batch, quiet: bool) -> None:
+    rows = [("status", "size", "seconds", "source", "destination")]
+    for job in result.jobs:
+        figures = "failed", "", ""
+        if report := job.report:
+            figures = report.status, show_size(report.nbytes), f"{report.seconds:.1f}"
+            for finding in report.findings:
+                if finding.warning:
+                    say(f"warning: {job.source}: {finding.message}", err=True)
+        if job.error:
+            say(f"error: {job.source}: {job.error['message']}", err=True)
+            say(f"  fix: {job.error['fix']}", err=True)
+        rows.append((*figures, job.source, job.destination))
+    if quiet:
+        return
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    say(f"{count(len(result.jobs), 'job')}, {sum(not job.report for job in result.jobs)} failed")
 
 
 def show_diagnosis(result: Diagnosis, quiet: bool) -> None:

@@ -1,13 +1,71 @@
 """From what a user typed to a path on this machine."""
 
 import re
-import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.converters.hub_ids import SCHEME, HubId, parse_id, snapshot_in
+from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.paths import expanded
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+Value = TypeVar("Value")
+
+
+class Visit:
+    """The Hub repositories of one call. Each is seen at one commit, through a folder of its own.
+
+    With `whole`, a file is downloaded when it is opened, and not read in ranges.
+    """
+
+    def __init__(self, stack: ExitStack, whole: bool) -> None:
+        self._stack, self._whole = stack, whole
+        self._folders: dict[HubId, Path] = {}
+
+    def path_of(self, hub_id: HubId) -> Path:
+        from normalize_ckpt.converters.hub import opened
+
+        if hub_id not in self._folders:
+            self._folders[hub_id] = self._stack.enter_context(opened(hub_id, self._whole))
+        return self._folders[hub_id] / hub_id.path
+
+    def named(self, value: Value) -> Value:
+        """With ids in place of our folders, which do not outlast the call."""
+        return self._named(value) if self._folders else value
+
+    def _named(self, value: Any) -> Any:
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(
+                value, **{f.name: self._named(getattr(value, f.name)) for f in fields(value)}
+            )
+        if isinstance(value, dict):
+            return {key: self._named(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(self._named, value))
+        if isinstance(value, Path):
+            return Path(self._named(str(value)))
+        for hub_id, folder in self._folders.items():
+            if isinstance(value, str) and str(folder) in value:
+                value = hub_id.put_in(value, folder)
+        return value
+
+
+_visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
+
+
+@contextmanager
+def visiting_hub(whole: bool = False) -> Iterator[Visit]:
+    """Only within this may `locate` go to the network."""
+    with ExitStack() as stack:
+        stack.callback(_visit.reset, _visit.set(visit := Visit(stack, whole)))
+        try:
+            yield visit
+        except NormalizeError as error:
+            error.args = error.message, error.fix = visit.named((error.message, error.fix))
+            raise
 
 
 def refuse_url(text: str) -> None:
@@ -16,43 +74,44 @@ def refuse_url(text: str) -> None:
 
 
 def locate(text: str, revision: str | None = None) -> Path:
-    """A local path, or else a model in the Hugging Face cache."""
-    refuse_url(text)
+    """A local path, or else a model on the Hub or in its cache."""
+    if not (hub_id := parse_id(text, revision)):
+        refuse_url(text)
     if (path := expanded(text)).exists():
-        return _snapshot(path) or path
-    if HUB_ID.fullmatch(text) and (cached := _cached(text, revision)):
-        return cached
+        return snapshot_in(path, "main") or path
+    if hub_id and (visit := _visit.get()) and _means_hub(text, Path()):
+        found: Path | None = visit.path_of(hub_id)
+    else:
+        found = hub_id.cached() if hub_id else None
+    if found and found.exists():
+        return found
     fix = "check the path"
-    if HUB_ID.fullmatch(text) and not ("/" in text and path.parent.exists()):
-        fix += f"; for a model on the Hub, run `hf download {shlex.quote(text)}` first"
+    if hub_id and _visit.get() and not _means_hub(text, Path()):
+        fix += f"; for a model on the Hub, write {SCHEME}{text}"
     raise InputError(f"{text} does not exist", fix)
 
 
-def _snapshot(path: Path) -> Path | None:
-    """Of the main branch, where `path` is a repository's folder in the Hugging Face cache."""
-    if not (main := path / "refs" / "main").is_file():
-        return None
-    commit = main.read_text(errors="replace").strip()
-    return found if commit.isalnum() and (found := path / "snapshots" / commit).is_dir() else None
+def _means_hub(text: str, folder: Path) -> bool:
+    """A bare name, or a path into a folder that is there, is taken for a slip of the keyboard."""
+    first, slash, _ = text.partition("/")
+    return text.startswith(SCHEME) or bool(slash and not (folder / first).exists())
 
 
-def _cached(repo: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in ("config.json", "adapter_config.json"):
-        try:
-            found = try_to_load_from_cache(repo, name, revision=revision)
-        except ValueError:  # not a valid id after all
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
+def anchored(text: str, folder: Path) -> str:
+    """What `text` means to someone in `folder`, in a form that means the same here."""
+    if "://" in text:
+        return text
+    if parse_id(text) and _means_hub(text, folder):
+        return text if _means_hub(text, Path()) else SCHEME + text
+    return str(folder / expanded(text))
 
 
 def display_name(path: Path) -> str:
     """A name that gives away nothing about this machine."""
     path = path.resolve() if path.name in ("", "..") else path.absolute()
-    repository = path.parent.parent.name
-    if path.parent.name == "snapshots" and repository.startswith("models--"):
-        return f"{repository.removeprefix('models--').replace('--', '/')}@{path.name}"
+    for snapshot in (path, *path.parents):
+        repository = snapshot.parent.parent.name
+        if snapshot.parent.name == "snapshots" and repository.startswith("models--"):
+            name = repository.removeprefix("models--").replace("--", "/")
+            return "/".join((f"{name}@{snapshot.name}", *path.relative_to(snapshot).parts))
     return path.name

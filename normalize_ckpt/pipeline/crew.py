@@ -13,6 +13,10 @@ Task = TypeVar("Task")
 Value = TypeVar("Value")
 
 
+class Stopped(BaseException):
+    """Unwinds a thread as a signal unwinds the main one."""
+
+
 class Crew:
     """Threads that take tasks from one queue, count their bytes and stop together."""
 
@@ -23,7 +27,7 @@ class Crew:
 
     def advance(self, nbytes: int) -> None:
         if self._stop.is_set():
-            raise InterruptedError
+            raise Stopped
         thread = threading.get_ident()
         self._counts[thread] = self._counts.get(thread, 0) + nbytes
 
@@ -40,7 +44,7 @@ class Crew:
 
         def take() -> Iterator[Task]:
             try:
-                while True:
+                while not self._stop.is_set():
                     yield queue.get_nowait()
             except Empty:
                 return

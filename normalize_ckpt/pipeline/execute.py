@@ -1,6 +1,6 @@
 """Streams the weights into their part files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -13,27 +13,32 @@ from normalize_ckpt.pipeline.evaluate import Evaluator, blaming
 from normalize_ckpt.pipeline.output import Output
 from normalize_ckpt.pipeline.parts import Job
 from normalize_ckpt.pipeline.resources import Resources
+from normalize_ckpt.pipeline.store import PartStore
 from normalize_ckpt.report import Progress
 from normalize_ckpt.tensors import Gathered, Tensor, constant
 
+# Whoever does the work: it leaves each of the jobs finished in the store.
+Writer = Callable[[Model, Sequence[Job], PartStore, Resources, Progress | None], None]
 
-def write_weights(
-    model: Model, jobs: Sequence[Job], folder: Path, resources: Resources, progress: Progress | None
-) -> dict[str, str]:
-    """Returns each file's SHA-256."""
+
+def write_parts(
+    model: Model,
+    jobs: Sequence[Job],
+    store: PartStore,
+    resources: Resources,
+    progress: Progress | None,
+) -> None:
+    """On this machine's threads."""
     crew = Crew(sum(job.nbytes for job in jobs), progress)
 
-    def work(mine: Iterator[Job]) -> dict[str, str]:
-        digests: dict[str, str] = {}
-        with os_failures(folder), closing(Evaluator(resources.make_device)) as evaluator:
+    def work(mine: Iterator[Job]) -> dict[str, None]:
+        with os_failures(store.folder), closing(Evaluator(resources.make_device)) as evaluator:
             for job in mine:
-                digests |= _write_job(model, job, folder, evaluator, crew)
-        return digests
+                with store.attempt(job) as (folder, digests):
+                    digests |= _write_job(model, job, folder, evaluator, crew)
+        return {}
 
-    digests = crew.run(resources.threads, sorted(jobs, key=lambda job: -job.nbytes), work)
-    for job in jobs:
-        _reopen(folder, job)
-    return digests
+    crew.run(resources.threads, jobs, work)
 
 
 def _write_job(
@@ -64,7 +69,7 @@ def _bound(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
     return Gathered(slot.dtype, slot.shape, tuple((weights[n], piece) for n, piece in slot.pieces))
 
 
-def _reopen(folder: Path, job: Job) -> None:
+def reopen(folder: Path, job: Job) -> None:
     """With the library that engines use, which proves each header against its file's size."""
     from safetensors import SafetensorError, safe_open
 

@@ -17,6 +17,9 @@ from normalize_ckpt.sizes import parse_size
 PathLike = str | os.PathLike[str]
 Lora = PathLike | tuple[PathLike, float]
 DEFAULT_SHARD_BYTES = 5_000_000_000
+SWITCHES = (
+    "no_merge", "already_merged", "residual_base", "dequantize", "verify_source", "dry_run", "force"
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,17 @@ class Options:
     threads: int | None = None
     max_memory: int | None = None
     max_shard_size: int = DEFAULT_SHARD_BYTES
+    ray: str | None = None
+    verify_source: bool = False
     dry_run: bool = False
     force: bool = False
 
 
 def check_options(given: dict[str, Any]) -> Options:
     """From the keywords of `convert`."""
+    for switch in SWITCHES:
+        if given[switch] not in (True, False, None):  # "false" would count as true
+            raise _invalid(switch.replace("_", "-"), given[switch], "true or false")
     if given["no_merge"] and (given["target"] == "hf" or given["layout"] or given["pad_vocab"]):
         message = "--no-merge writes an adapter for vLLM, which has no layout or vocabulary"
         raise UsageError(message, "leave out --target hf, --layout and --pad-vocab")
@@ -49,9 +57,11 @@ def check_options(given: dict[str, Any]) -> Options:
         raise UsageError(message, "use --target vllm")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
         raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N")
+    if given["ray"] and str(given["device"]).startswith("cuda"):
+        raise UsageError("--ray runs its tasks on CPUs", "leave out --device cuda, or --ray")
     request = Request(
         base=given["base"] and path_text("base", given["base"]),
-        lora=[_lora(item) for item in _several(given["lora"])],
+        lora=[split_lora(item, Path()) for item in _several(given["lora"])],
         dequantize=bool(given["dequantize"]),
         drop=[str(pattern) for pattern in _several(given["drop"])],
         rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
@@ -74,6 +84,8 @@ def check_options(given: dict[str, Any]) -> Options:
         threads=None if given["threads"] is None else _positive("threads", given["threads"]),
         max_memory=check_size("max-memory", given["max_memory"]),
         max_shard_size=check_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+        ray=check_address(given["ray"]),
+        verify_source=bool(given["verify_source"]),
         dry_run=bool(given["dry_run"]),
         force=bool(given["force"]),
     )
@@ -100,6 +112,12 @@ def check_size(flag: str, value: object) -> int | None:
     if value is not None and not size:
         raise _invalid(flag, value, "a size such as 500MB or 2GiB")
     return size
+
+
+def check_address(value: object) -> str | None:
+    if value is not None and not re.fullmatch(r"local|auto|[^\s/]+:\d{1,5}", str(value)):
+        raise _invalid("ray", value, "local, auto or HOST:PORT")
+    return None if value is None else str(value)
 
 
 def check_tolerance(value: object) -> float:
@@ -138,10 +156,10 @@ def _rename(item: object) -> tuple[str, str]:
     raise _invalid("rename", item, "OLD=NEW, two different prefixes")
 
 
-def _lora(item: object) -> tuple[str, float]:
+def split_lora(item: object, folder: Path) -> tuple[str, float]:
     path, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
     text = path_text("adapter", path)
-    if weight is None and ":" in text and "://" not in text and not Path(text).exists():
+    if weight is None and ":" in text.rpartition("://")[2] and not (folder / text).exists():
         text, _, weight = text.rpartition(":")
     try:
         number = 1.0 if weight is None else float(weight)

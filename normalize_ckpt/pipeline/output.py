@@ -6,6 +6,8 @@ from contextlib import closing
 from io import FileIO
 from pathlib import Path
 
+from normalize_ckpt.formats.access import open_binary
+
 WRITEBACK_BYTES = 16 << 20
 COPY_BYTES = 1 << 20
 
@@ -42,7 +44,7 @@ def write_file(path: Path, content: Path | bytes) -> str:
         if isinstance(content, bytes):
             output.write(content)
         else:
-            with content.open("rb") as file:
+            with open_binary(content) as file:
                 while data := file.read(COPY_BYTES):
                     output.write(data)
         return output.finish()

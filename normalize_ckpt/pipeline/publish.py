@@ -7,11 +7,10 @@ is staged inside; config.json, without which nothing loads, goes first and comes
 import json
 import os
 import shutil
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import EnvironmentFailure, InputError, NormalizeError
 from normalize_ckpt.findings import some
@@ -20,12 +19,22 @@ from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.model import Source
 from normalize_ckpt.pipeline import manifest
+from normalize_ckpt.pipeline.lock import LOCK, claimed
 from normalize_ckpt.pipeline.output import write_file
+from normalize_ckpt.pipeline.store import PartStore, file_stamps
 from normalize_ckpt.pipeline.verify import visible_files
 from normalize_ckpt.sizes import show_size
 
 STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
+OUTPUT = "output"
 KEYSTONES = {CONFIG, ADAPTER_CONFIG}
+
+
+class Staging(NamedTuple):
+    """`folder` becomes the destination. `store` may have parts from a run that was cut off."""
+
+    folder: Path
+    store: PartStore
 
 
 class Destination:
@@ -38,6 +47,10 @@ class Destination:
         self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
         if os.path.lexists(self.path) and not self.path.is_dir():
             raise InputError(f"{path} is not a folder", "give a folder as the destination")
+        self._beside = self.path.parent / f".{self.path.name}{STAGING}"
+        self._read_state()
+
+    def _read_state(self) -> None:
         self._state: dict[str, Any] = {}
         with suppress(NormalizeError):
             state = read_object(self.path / STATE)
@@ -54,7 +67,7 @@ class Destination:
         if self._state.get("job") != job:
             return False
         with suppress(OSError):
-            return bool(self._state["files"] == _stamps(self.path, self._state["files"]))
+            return bool(self._state["files"] == file_stamps(self.path, self._state["files"]))
         return False
 
     def require_writable(self, force: bool) -> None:
@@ -79,30 +92,62 @@ class Destination:
                 return {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
         return set()
 
+    def require_space(self, nbytes: int) -> None:
+        usage = shutil.disk_usage(next(filter(Path.exists, (self.path, *self.path.parents))))
+        if usage.total and usage.free < nbytes:  # some mounts report no size at all
+            raise EnvironmentFailure(
+                f"{self.shown} needs {show_size(nbytes)}, but {show_size(usage.free)} is free",
+                "free some space, or choose another disk",
+            )
+
     @contextmanager
-    def staged(self, job: str, nbytes: int) -> Iterator[Path]:
-        """A folder to fill, which is published if the block ends well and removed if not."""
-        in_place = self.path.exists()
-        staging = (
-            self.path / STAGING if in_place else self.path.with_name(f".{self.path.name}{STAGING}")
-        )
-        staging.mkdir(parents=True, exist_ok=True)
-        with self._locked(staging):
+    def staged(self, job: str, device: str, force: bool) -> Iterator[Staging]:
+        """Published if the block ends well. An error leaves nothing; a signal, finished parts."""
+        beside = self._beside
+        inside = self.path.exists() and not (beside.exists() and self._shares_disk(beside))
+        with claimed(work := self.path / STAGING if inside else beside) as ours:
+            if not ours:
+                message = f"another run is writing {self.shown}"
+                raise EnvironmentFailure(message, "wait for it to finish")
+            store = PartStore(work / f"{job}-{device.partition(':')[0]}")
+            self._require_still_writable(force)
+            _empty(work, but=store.folder)
             try:
-                for left in staging.iterdir():  # by a run that was killed
-                    shutil.rmtree(left) if left.is_dir() else left.unlink()
-                self._require_space(staging, nbytes)
-                yield staging
-                names = visible_files(staging)
-                _write_state(staging / STATE, job, _stamps(staging, names))
-                _sync_folders(staging, names)
-                if in_place:
-                    self._replace_contents(staging, names)
-                else:
-                    staging.rename(self.path)
-                _sync_folders(staging.parent)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+                (folder := work / OUTPUT).mkdir()
+                yield Staging(folder, store)
+                self._publish(folder, job, force)
+            except BaseException as error:
+                resumable = not isinstance(error, Exception) and store.has_parts()
+                _empty(work, but=store.folder if resumable else None)
+                raise
+            _empty(work)
+
+    def sweep(self, job: str) -> None:
+        """Removes what a run of this job left, if it was killed just after it had published."""
+        for work in filter(Path.exists, (self.path / STAGING, self._beside)):
+            with suppress(OSError), claimed(work) as ours:
+                if ours and all(e.name.startswith((job, LOCK, OUTPUT)) for e in work.iterdir()):
+                    _empty(work)
+
+    def _shares_disk(self, other: Path) -> bool:
+        return not self.path.is_mount() and self.path.stat().st_dev == other.stat().st_dev
+
+    def _require_still_writable(self, force: bool) -> None:
+        """Another run, or the user, may have written there since the job was planned."""
+        self._read_state()
+        self.require_writable(force)
+
+    def _publish(self, folder: Path, job: str, force: bool) -> None:
+        names = visible_files(folder)
+        _write_state(folder / STATE, job, file_stamps(folder, names))
+        _sync_folders(folder, names)
+        self._require_still_writable(force)
+        if self.path.exists():
+            self._replace_contents(folder, names)
+        else:
+            folder.rename(self.path)
+        _sync_folders(self.path)
+        _sync_folders(self.path.parent)
 
     def _replace_contents(self, staging: Path, names: set[str]) -> None:
         old = visible_files(self.path) & self._our_files()
@@ -123,39 +168,11 @@ class Destination:
         for name in (*names & KEYSTONES, STATE):
             (staging / name).replace(self.path / name)
 
-    @contextmanager
-    def _locked(self, staging: Path) -> Iterator[None]:
-        if sys.platform == "win32":
-            yield
-            return
-        import fcntl
 
-        descriptor = os.open(staging, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                taken = not os.path.samestat(os.fstat(descriptor), staging.stat())
-            except OSError as error:  # some network file systems have no locks
-                taken = isinstance(error, BlockingIOError | FileNotFoundError)
-            if taken:
-                message = f"another run is writing {self.shown}"
-                raise EnvironmentFailure(message, "wait for it to finish")
-            yield
-        finally:
-            os.close(descriptor)
-
-    def _require_space(self, staging: Path, nbytes: int) -> None:
-        usage = shutil.disk_usage(staging)
-        if usage.total and usage.free < nbytes:  # some mounts report no size at all
-            raise EnvironmentFailure(
-                f"{self.shown} needs {show_size(nbytes)}, but {show_size(usage.free)} is free",
-                "free some space, or choose another disk",
-            )
-
-
-def _stamps(folder: Path, names: Iterable[str]) -> dict[str, list[int]]:
-    found = ((name, (folder / name).stat()) for name in sorted(names))
-    return {name: [status.st_size, status.st_mtime_ns] for name, status in found}
+def _empty(work: Path, but: Path | None = None) -> None:
+    with suppress(OSError):  # what cannot be removed is met again, and named, when it is in the way
+        for entry in set(work.iterdir()) - {work / LOCK, but}:
+            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
 
 
 def _write_state(path: Path, job: str | None, files: dict[str, Any]) -> None:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.extras import require_extra
+from normalize_ckpt.formats.stored import MOST_OPEN
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Device
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.cores import usable_cores
+from normalize_ckpt.pipeline.descriptors import usable_descriptors
 from normalize_ckpt.pipeline.evaluate import PANEL_BYTES
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.sizes import show_size
@@ -42,12 +44,13 @@ def choose_resources(model: Model, options: Options, jobs: int) -> Resources:
     work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
     cores = usable_cores()
     threads = min(jobs, options.threads or 2 * cores)  # while some wait for the disk, others hash
+    threads = max(1, min(threads, usable_descriptors() // (options.tp + MOST_OPEN)))
     repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
     make_device: Callable[[], Device[Any]]
     device, make_device = "cpu", Cpu
     if options.device.startswith("cuda"):
         device, make_device = _gpu(int(options.device.partition(":")[2] or 0))
-    elif options.device == "auto" and repays and _has_driver():
+    elif options.device == "auto" and repays and not options.ray and _has_driver():
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
     if options.max_memory:

@@ -1,24 +1,31 @@
-"""Are a folder's bytes the ones that its SHA256SUMS lists?"""
+"""Are files' bytes the ones that a SHA256SUMS lists, or that the Hub's cache names them after?"""
 
 import hashlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from io import FileIO
 from pathlib import Path
 
-from normalize_ckpt.errors import InputError
-from normalize_ckpt.findings import Finding
+from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.findings import Finding, count, some
 from normalize_ckpt.formats import checksums
+from normalize_ckpt.model import Source
 from normalize_ckpt.pipeline.cores import usable_cores
 from normalize_ckpt.pipeline.crew import Crew
+from normalize_ckpt.pipeline.descriptors import usable_descriptors
 from normalize_ckpt.report import Progress, Verification
 
 CHUNK_BYTES = 256 << 10  # still in the cache when it is hashed
 PROBLEMS = {
     "file-missing": "is missing",
-    "file-changed": "does not have the recorded SHA-256",
-    "file-unlisted": f"is not in {checksums.NAME}",
+    "file-changed": "does not have the recorded {digest}",
+    "file-unlisted": "is not in {listing}",
 }
+# The cache names a large file after its SHA-256, and a small one after its id in git.
+GIT_ID_LENGTH = 40
+BLOB = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+MOST_LINKS = 8
 
 
 def visible_files(folder: Path) -> set[str]:
@@ -32,33 +39,94 @@ def visible_files(folder: Path) -> set[str]:
 
 
 def verify_folder(folder: Path, threads: int | None, progress: Progress | None) -> Verification:
-    if not (listing := folder / checksums.NAME).is_file():
+    visible, words = visible_files(folder), {"digest": "SHA-256", "listing": checksums.NAME}
+    if (listing := folder / checksums.NAME).is_file():
+        expected = checksums.read_checksums(listing)
+    elif expected := {name: blob for name in visible if (blob := _blob_name(folder / name))}:
+        words = {"digest": "hash", "listing": "the cache's blobs"}
+    else:
         what = f"has no {checksums.NAME}" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {what}", "give a folder that normalize-ckpt wrote")
-    expected = checksums.read_checksums(listing)
-    sizes = {name: (folder / name).stat().st_size for name in expected if (folder / name).is_file()}
-    crew = Crew(sum(sizes.values()), progress)
-
-    def work(names: Iterator[str]) -> dict[str, str]:
-        buffer, digests = memoryview(bytearray(CHUNK_BYTES)), {}
-        for name in names:
-            digest = hashlib.sha256()
-            with FileIO(folder / name) as file:
-                while got := file.readinto(buffer):
-                    digest.update(buffer[:got])
-                    crew.advance(got)
-            digests[name] = digest.hexdigest()
-        return digests
-
-    found = crew.run(threads or 2 * usable_cores(), sorted(sizes, key=lambda n: -sizes[n]), work)
+        fix = f"give a folder with a {checksums.NAME}, or a snapshot in the Hugging Face cache"
+        raise InputError(f"{folder} {what}", fix)
+    present = {
+        folder / name: digest for name, digest in expected.items() if (folder / name).is_file()
+    }
+    differing = _differing(present, threads, progress)
     names = (
-        expected.keys() - found.keys(),
-        {name for name in found if found[name] != expected[name]},
-        visible_files(folder) - expected.keys() - {checksums.NAME},
+        {name for name in expected if folder / name not in present},
+        {name for name in expected if folder / name in differing},
+        visible - expected.keys() - {checksums.NAME},
     )
     findings = tuple(
-        Finding(code, f"{name} {what}", (name,), warning=True)
+        Finding(code, f"{name} {what.format_map(words)}", (name,), warning=True)
         for (code, what), group in zip(PROBLEMS.items(), names, strict=True)
         for name in sorted(group)
     )
-    return Verification(folder, len(sizes), sum(sizes.values()), findings)
+    return Verification(folder, len(present), sum(f.stat().st_size for f in present), findings)
+
+
+def verify_sources(
+    sources: Iterable[Source], threads: int | None, progress: Progress | None
+) -> list[Finding]:
+    """Hashes the files that a job reads, and no others."""
+    expected: dict[Path, str] = {}
+    unlisted: list[Path] = []
+    missing: list[Path] = []
+    for source in sources:
+        folder = source.path if source.path.is_dir() else source.path.parent
+        listing = folder / checksums.NAME
+        names = checksums.read_checksums(listing) if listing.is_file() else {}
+        listed = {folder / name: digest for name, digest in names.items()}
+        missing += [file for file in listed if source.path == folder and not file.exists()]
+        for file in source.files:
+            if digest := listed.get(file) or _blob_name(file):
+                expected[file] = digest
+            else:
+                unlisted.append(file)
+    if missing:
+        message = f"{some(missing)} is listed in {checksums.NAME}, but missing"
+        raise InputError(message, FETCH_AGAIN, "file-missing", missing)
+    if not expected:
+        message = f"there is no checksum for any input, such as {unlisted[0]}"
+        raise InputError(message, f"put a {checksums.NAME} beside it, or leave out --verify-source")
+    if differing := sorted(_differing(expected, threads, progress)):
+        message = f"{some(differing)} does not have the recorded checksum"
+        raise InputError(message, FETCH_AGAIN, "file-changed", differing)
+    findings = [Finding("source-verified", f"verified {count(len(expected), 'input file')}")]
+    if unlisted:
+        message = f"there is no checksum for {some(unlisted)}"
+        findings.append(Finding("source-unverified", message, tuple(map(str, unlisted)), True))
+    return findings
+
+
+def _blob_name(file: Path) -> str | None:
+    for _ in range(MOST_LINKS):
+        if not file.is_symlink():
+            break
+        file = file.parent / file.readlink()
+        if file.parent.name == "blobs" and BLOB.fullmatch(file.name):
+            return file.name
+    return None
+
+
+def _differing(
+    expected: Mapping[Path, str], threads: int | None, progress: Progress | None
+) -> set[Path]:
+    sizes = {file: file.stat().st_size for file in expected}
+    crew = Crew(sum(sizes.values()), progress)
+
+    def work(files: Iterator[Path]) -> dict[str, str]:
+        buffer, digests = memoryview(bytearray(CHUNK_BYTES)), {}
+        for path in files:
+            in_git = len(expected[path]) == GIT_ID_LENGTH
+            digest = hashlib.sha1(b"blob %d\0" % sizes[path]) if in_git else hashlib.sha256()
+            with FileIO(path) as file:
+                while got := file.readinto(buffer):
+                    digest.update(buffer[:got])
+                    crew.advance(got)
+            digests[str(path)] = digest.hexdigest()
+        return digests
+
+    threads = max(1, min(threads or 2 * usable_cores(), usable_descriptors()))
+    found = crew.run(threads, sorted(sizes, key=lambda file: -sizes[file]), work)
+    return {file for file, digest in expected.items() if found[str(file)] != digest}

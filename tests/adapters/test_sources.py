@@ -50,8 +50,8 @@ def test_an_adapter_folder_as_the_model(vllm, base, adapter, out, merges):
     vllm.serve(ranks, against=out)
 
 
-def test_a_base_on_someone_elses_machine(base, adapter, merges, refused):
-    for name, remedy in {"/home/x/llama": "--base", "some/model": "hf download some/model"}.items():
+def test_a_base_on_someone_elses_machine(base, adapter, merges, refused, offline):
+    for name, remedy in {"/home/x/llama": "--base", "some/model": "HF_HUB_OFFLINE"}.items():
         edit_json(adapter / SETTINGS, base_model_name_or_path=name)
         refused(adapter, name, remedy)
     merges(adapter, base=base)

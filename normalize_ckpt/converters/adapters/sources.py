@@ -21,7 +21,7 @@ from normalize_ckpt.converters.weight_files import (
     find_weights,
     read_tensors,
 )
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.gguf import read_gguf
 from normalize_ckpt.formats.jsonfile import read_object
@@ -63,10 +63,9 @@ def declared_base(path: Path) -> Path:
             return folder / name
     try:
         return locate(name, settings.get("revision"))
-    except InputError as error:
-        download = error.fix.partition(";")[2]
-        message = f"{path} is an adapter, and its base model {name} is not on this machine"
-        fix = f"{PASS_BASE}{';' * bool(download)}{download}"
+    except NormalizeError as error:
+        message = f"{path} is an adapter, and its base model cannot be had: {error.message}"
+        fix = f"{PASS_BASE}, or {error.fix}"
         raise InputError(message, fix, "base-missing", [name]) from error
 
 

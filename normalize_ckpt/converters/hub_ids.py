@@ -1,0 +1,63 @@
+"""`org/name@revision/path`, and where the Hugging Face cache keeps what it names."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+SCHEME = "hf://"
+HUB_ID = re.compile(
+    r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(refs/pr/\d+|\w[\w.%+-]*))?(?:/([^*?\0]*))?", re.ASCII
+)
+
+
+class HubId(NamedTuple):
+    """`path` is a file or a folder in the repository, and empty for the whole."""
+
+    repo: str
+    revision: str | None
+    path: str
+
+    def __str__(self) -> str:
+        """Without the path."""
+        return f"{self.repo}@{self.revision}" if self.revision else self.repo
+
+    @property
+    def folder_name(self) -> str:
+        return f"models--{self.repo.replace('/', '--')}"
+
+    @property
+    def cache(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, self.folder_name)
+
+    def snapshot(self) -> Path | None:
+        return snapshot_in(self.cache, self.revision or "main")
+
+    def cached(self) -> Path | None:
+        return snapshot / self.path if (snapshot := self.snapshot()) else None
+
+    def put_in(self, text: str, folder: Path) -> str:
+        """`text`, with this id for `folder`. vLLM takes the revision as a flag."""
+        if self.revision and text.startswith("vllm serve"):
+            return f"{text.replace(str(folder), self.repo)} --revision {shlex.quote(self.revision)}"
+        return text.replace(str(folder), str(self))
+
+
+def parse_id(text: str, revision: object = None) -> HubId | None:
+    if not (match := HUB_ID.fullmatch(text.removeprefix(SCHEME))):
+        return None
+    repo, own, path = match.groups("")
+    chosen = own.replace("%2F", "/") or str(revision or "")
+    if ".." in f"{chosen}/{path}".split("/") or "/" in (chosen[:1], path[:1]):
+        return None
+    return HubId(repo, chosen or None, path.rstrip("/"))
+
+
+def snapshot_in(repository: Path, revision: str) -> Path | None:
+    """Where `repository` is a model's folder in the cache."""
+    ref = repository / "refs" / revision
+    commit = ref.read_text(errors="replace").strip() if ref.is_file() else revision
+    found = repository / "snapshots" / commit
+    return found if commit.isalnum() and found.is_dir() else None

@@ -1,0 +1,191 @@
+"""Hub ids, against a server of our own."""
+
+import json
+import shutil
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+from normalize_ckpt import EnvironmentFailure, batch, check, convert, diff, inspect, verify
+from tests.support import ROOT
+from tests.support.hub import Hub
+from tests.support.models import edit_json, edit_tensors, save_tiny, with_tokenizer
+from tests.support.samples import ADAPTER, GGUF, MODEL, WEIGHTS, findings, flip_a_bit, weights
+
+UNNEEDED = dict.fromkeys(
+    ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "optimizer.pt"), b"other"
+)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    server, home = Hub(), tmp_path_factory.mktemp("huggingface")
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_ASSETS_CACHE": str(home / "assets"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    server.commit, server.cache = server.publish("org/tiny", MODEL, **UNNEEDED), home / "hub"
+    yield server
+    server.shutdown()
+    server.server_close()
+    assert not list(home.glob("assets/*/*"))
+
+
+@pytest.fixture
+def same_as(out, tmp_path):
+    def compare(source, **options):
+        convert(source, tmp_path / "local", force=True, **options)
+        return weights(out) == weights(tmp_path / "local")
+
+    return compare
+
+
+def names_in(out):
+    return [s["name"] for s in json.loads((out / "normalize-ckpt.json").read_text())["sources"]]
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub, out, same_as, monkeypatch, capfd):
+    assert convert("org/tiny", out, tp=2, dry_run=True).status == "planned"
+    assert WEIGHTS not in hub.downloaded
+    assert "source-verified" in findings(convert("org/tiny", out, tp=2, verify_source=True))
+    assert same_as(MODEL, tp=2)
+    assert names_in(out) == [f"org/tiny@{hub.commit}"]
+    assert convert("hf://org/tiny", out, tp=2).status == "up-to-date"
+    assert sorted(hub.downloaded) == sorted(file.name for file in MODEL.iterdir())
+    assert capfd.readouterr() == ("", "")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    before = hub.requests
+    convert("org/tiny", out, force=True)
+    assert (same_as(MODEL), hub.requests) == (True, before)
+
+
+def test_a_revision_a_base_and_an_adapter(hub, out, same_as, tmp_path):
+    flip_a_bit((newer := shutil.copytree(MODEL, tmp_path / "newer")) / WEIGHTS)
+    commit = hub.publish("org/tiny", newer, "refs/pr/1")
+    adapter = shutil.copytree(ADAPTER, tmp_path / "repo" / "step-5")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/tiny")
+    tuned = hub.publish("org/tuned", adapter.parent)
+    convert("org/tuned/step-5", out)
+    assert same_as(MODEL, lora=[ADAPTER])
+    convert("org/tuned/step-5", out, base="org/tiny@refs/pr/1", force=True)
+    assert same_as(newer, lora=[ADAPTER])
+    assert names_in(out) == [f"org/tiny@{commit}", f"org/tuned@{tuned}/step-5"]
+    convert(f"org/tiny@{commit}", out, lora=["hf://org/tuned/step-5:0.5"], force=True)
+    assert same_as(newer, lora=[(ADAPTER, 0.5)])
+
+
+def test_one_gguf_file_of_a_repository(hub, out, same_as, refused, tmp_path):
+    commit = hub.publish(
+        "org/gguf", tmp_path, **dict.fromkeys(("a.gguf", "b.gguf"), GGUF.read_bytes())
+    )
+    refused("org/gguf", "org/gguf holds several GGUF models: a.gguf, b.gguf")
+    refused("org/gguf/c.gguf", "does not exist")
+    convert("org/gguf/b.gguf", out)
+    assert (hub.downloaded, names_in(out)) == (["b.gguf"], [f"org/gguf@{commit}/b.gguf"])
+    assert same_as(GGUF)
+
+
+def test_refusals_come_before_the_weights(hub, out, refused, monkeypatch):
+    refused("org/tiny", "org/tiny", "3", tp=3)
+    usage = shutil.disk_usage(ROOT)._replace(free=1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            shutil,
+            "disk_usage",
+            lambda path: usage if path == out.parent else usage._replace(free=1 << 40),
+        )
+        refused("org/tiny", "is free", error=EnvironmentFailure)
+    out.mkdir()
+    (out / "mine").touch()
+    refused("org/tiny", "is not empty")
+    assert WEIGHTS not in hub.downloaded
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "pytorch_model.bin"])
+def test_check_reads_only_headers(hub, tmp_path, name):
+    source = with_tokenizer(save_tiny(tmp_path / "in", vocab_size=8000))
+    if name != WEIGHTS:
+        torch.save(load_file(source / WEIGHTS), source / name)
+        (source / WEIGHTS).unlink()
+    hub.publish("org/wide", source, "v1")
+    remote, local = check("org/wide@v1", tp=2), check(source, tp=2)
+    assert (findings(remote).keys(), remote.tp_sizes) == (findings(local).keys(), local.tp_sizes)
+    assert replace(inspect("org/wide@v1"), source=source) == inspect(source)
+    assert (str(remote.source), name in hub.downloaded) == ("org/wide@v1", False)
+    assert 0 < hub.ranged < (source / name).stat().st_size / 2
+
+
+@pytest.mark.parametrize("allows_ranges", [True, False])
+def test_values_that_planning_looks_at_are_the_real_ones(hub, tmp_path, allows_ranges):
+    """In a stand-in, the head and the embedding would be equal."""
+    source, hub.allows_ranges = shutil.copytree(MODEL, tmp_path / "in"), allows_ranges
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    edit_tensors(
+        source / WEIGHTS, lambda ts: ts | {"lm_head.weight": ts["model.embed_tokens.weight"] + 1}
+    )
+    hub.publish("org/untied", source)
+    command = findings(check("org/untied", engine_version="0.10.0"))["untied"].command
+    assert command.startswith("normalize-ckpt org/untied untied-normalized")
+    assert (WEIGHTS in hub.downloaded) != allows_ranges
+
+
+def test_check_prints_a_command_for_the_id(hub, out):
+    convert(MODEL, out)
+    hub.publish("org/served", out, "v1")
+    words = check("org/served@v1", deep=True).command.split()
+    assert (words[:3], words[-2:]) == (["vllm", "serve", "org/served"], ["--revision", "v1"])
+    assert diff("org/served@v1", "org/tiny").ok
+
+
+def test_what_does_not_exist_or_is_not_ours_to_read(hub, refused, monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    for typo in ("samples/modles", "sampels", "./sampels/models", "/sampels/models"):
+        refused(typo, f"{typo} does not exist", "check the path")
+    assert not hub.requests
+    refused("sampels/models", "does not exist, here or on the Hub")
+    refused("org/tiny@v9", "is no revision")
+    hub.publish("org/sly", MODEL, **{"../../../../../../escaped": b"text"})
+    refused("org/sly", "outside its folder")
+    hub.gated.add("org/tiny")
+    refused("org/tiny", "gated", "hf auth login")
+    hub.shutdown()
+    hub.server_close()
+    refused("org/tiny", "does not exist here, and the Hub cannot be", error=EnvironmentFailure)
+
+
+def test_verify_knows_a_snapshot_by_its_blob_names(hub, out, refused):
+    convert("org/tiny", out)
+    snapshot = hub.cache / "models--org--tiny" / "snapshots" / hub.commit
+    assert (verify("org/tiny").ok, verify(snapshot).files) == (True, 6)
+    flip_a_bit(snapshot / WEIGHTS)
+    refused("org/tiny", f"org/tiny/{WEIGHTS} does not have", verify_source=True, force=True)
+    flip_a_bit(snapshot / "config.json")
+    (snapshot / "tokenizer.json").resolve().unlink()
+    assert [(f.code, *f.subjects) for f in verify(snapshot).findings] == [
+        ("file-missing", "tokenizer.json"),
+        ("file-changed", "config.json"),
+        ("file-changed", WEIGHTS),
+    ]
+
+
+def test_ids_in_a_batch(hub, out, same_as):
+    jobs = (
+        f'[[job]]\nsrc = "org/{name}"\ndst = "{dst}"\n'
+        for name, dst in (("no", "x"), ("tiny", "out"))
+    )
+    (file := out.with_name("jobs.toml")).write_text("".join(jobs))
+    missing, found = batch(file).jobs
+    assert (missing.error["exit_code"], found.report.status, same_as(MODEL)) == (3, "written", True)

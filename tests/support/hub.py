@@ -1,0 +1,84 @@
+"""As much of the Hugging Face Hub as downloading takes, on 127.0.0.1."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+ROUTE = re.compile(r"/(?:api/models/)?([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
+
+
+def blob_name(name, data):
+    large = name.endswith((".safetensors", ".gguf", ".bin"))
+    return (
+        hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
+    ).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    """`downloaded` has the names of the files sent whole, and `ranged` the bytes sent in ranges."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions, self.gated, self.allows_ranges = {}, set(), True
+        self.requests, self.downloaded, self.ranged = 0, [], 0
+
+    def publish(self, repo, folder, revision="main", **more):
+        """Returns the commit."""
+        found = (file for file in folder.rglob("*") if file.is_file())
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in found} | more
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.revisions.setdefault(repo, {}).update(
+            dict.fromkeys((revision, commit), (commit, files))
+        )
+        return commit
+
+    def handle_error(self, request, client_address):
+        """A client that is refused its range hangs up."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests += 1
+        match = ROUTE.fullmatch(urlsplit(self.path).path)
+        repo, kind, revision, name = map(unquote, match.groups("")) if match else [""] * 4
+        if repo not in hub.revisions:
+            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if (revision or "main") not in hub.revisions[repo]:
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        commit, files = hub.revisions[repo][revision or "main"]
+        if kind == "tree":
+            tree = [
+                {"type": "file", "path": n, "size": len(d), "oid": ""} for n, d in files.items()
+            ]
+            return self.answer(200, json.dumps(tree).encode())
+        if kind != "resolve":
+            return self.answer(200, json.dumps({"id": repo, "sha": commit}).encode())
+        if repo in hub.gated:
+            return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        data, span = files[name], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if span and hub.allows_ranges:
+            hub.ranged += len(part := data[int(span[1]) : int(span[2]) + 1])
+            return self.answer(
+                206, part, {"Content-Range": f"bytes {span[1]}-{span[2]}/{len(data)}"}
+            )
+        hub.downloaded += [name] * (self.command == "GET" and not span)
+        return self.answer(
+            200, data, {"X-Repo-Commit": commit, "ETag": f'"{blob_name(name, data)}"'}
+        )
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
