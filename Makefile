@@ -1,9 +1,6 @@
 # Every target installs what it needs, into folders of this checkout.
 PYTHON ?= python3
 SRC ?= samples/models
-OUT ?= served
-TP ?= 1
-FLAGS ?=
 
 PIP = -m pip install --quiet --disable-pip-version-check
 EDITABLE = --editable . --config-settings editable_mode=compat
@@ -15,23 +12,34 @@ LLAMA = .tools/llama.cpp/bin
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo convert test lint bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo test test-slow fuzz dist lint bench bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
 	$(TOOL) samples/models/tiny-q8_0.gguf $(OUT)/demo-gguf --target vllm --tp 2 --force
 	$(TOOL) verify $(OUT)/demo
 
-# The tool knows better than file times whether an output is up to date, so it is always asked.
-convert: .venv/ready
-	@found=; failed=0; for source in "$(SRC)"/*/ "$(SRC)"/*.gguf; do \
-	  [ -e "$$source" ] || continue; name=$$(basename "$$source" .gguf); found=1; \
-	  case "$$name" in *-00001-of-?????) name=$${name%-00001-of-*};; *-?????-of-?????) continue;; esac; \
-	  $(TOOL) convert "$$source" "$(OUT)/$$name" --tp $(TP) --force $(FLAGS) || failed=1; \
-	done; [ "$$found" ] || { echo "$(SRC) holds no folder or GGUF file" >&2; exit 2; }; exit $$failed
+NORMALIZE_CKPT = $(TOOL)
+include normalize_ckpt/convert.mk
+$(CONVERSIONS): | .venv/ready
 
 test: .venv-dev/ready .tools/transformers4/ready $(JUDGE)
 	$(DEV)/pytest
+
+test-slow: .venv-dev/ready
+	$(DEV)/pytest -m slow
+
+# One parser after another, each for FUZZ_SECONDS. What they find is left in build/fuzz.
+FUZZ_SECONDS ?= 600
+fuzz: .venv-dev/ready
+	$(DEV)/python $(PIP) atheris
+	for parser in safetensors gguf pickle; do \
+	  $(DEV)/python -m tests.fuzz $$parser -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
+	$(DEV)/python -m tests.fuzz.extremes
+
+dist: .venv-dev/ready
+	$(DEV)/python -m build
 
 lint: .venv-dev/ready
 	$(DEV)/ruff check .
@@ -53,7 +61,7 @@ bench-gpu: $(GPU)
 	$(GPU_PYTHON) -m benchmarks.gpu_jobs
 
 clean:
-	rm -rf .venv .venv-dev .venv-vllm .venv-gpu .tools build
+	rm -rf .venv .venv-dev .venv-vllm .venv-gpu .tools build dist
 
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,46 @@
+"""The fragment for users' Makefiles."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+
+from normalize_ckpt import verify
+from tests.support import ROOT
+from tests.support.samples import GGUF, MODEL, WEIGHTS, flip_a_bit
+
+TOOL = f"NORMALIZE_CKPT={shlex.quote(sys.executable)} -m normalize_ckpt"
+
+
+def make(folder, *arguments):
+    command = ["make", "-j4", "-C", folder, TOOL, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_only_what_changed_is_rebuilt(tmp_path):
+    samples, served = shutil.copytree(ROOT / "samples", tmp_path / "samples"), tmp_path / "served"
+
+    def rebuilt(*arguments):
+        done = make(samples / "pipeline", *arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.count("wrote "), "tar -C" in done.stdout
+
+    assert rebuilt() == (2, True)
+    (served / "make" / "tiny-q8_0" / "config.json").unlink()  # as after a kill
+    assert rebuilt() == (1, False)
+    flip_a_bit(samples / "models" / MODEL.name / WEIGHTS)
+    assert rebuilt() == (1, True)
+    assert rebuilt("convert/tiny-llama", "TP=1") == (1, False)
+    assert verify(served / "make" / "tiny-q8_0").ok
+
+
+def test_names_are_code_to_neither_make_nor_the_shell(tmp_path):
+    name = "-a b'\";$(shell touch x)`touch y`%:#=\\n+041\né*"
+    shutil.copytree(MODEL, (source := tmp_path / "it's here") / name)
+    rules = ["-f", ROOT / "normalize_ckpt" / "convert.mk", "convert", "OUT=o'u t"]
+    assert make(tmp_path, *rules, f"SRC={source.name}").returncode == 0
+    assert verify(tmp_path / "o'u t" / name).ok
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["it's here", "o'u t"]
+    assert "holds no folder" in make(tmp_path, *rules, "SRC=typo").stderr
+    shutil.copy(GGUF, source / f"{name}.gguf")
+    assert "the same name" in make(tmp_path, *rules, f"SRC={source.name}").stderr

@@ -1,0 +1,69 @@
+"""The product as users install it: outside the checkout, with only what it declares."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from normalize_ckpt import __version__, convert
+from tests.support import ROOT
+from tests.support.samples import ADAPTER, hashes
+
+pytestmark = pytest.mark.slow
+CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def call(folder, *command):
+    return subprocess.check_output(command, cwd=folder, env=CLEAN, text=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in call(ROOT, "git", "ls-files", "-co", "--exclude-standard", "-z").split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
+        call(folder, *git, *step)
+    return folder
+
+
+def wheel(repository):
+    call(repository, sys.executable, "-m", "build")  # the wheel is built from the sdist
+    assert list(repository.glob("dist/*.tar.gz"))
+    [file] = repository.glob("dist/*.whl")
+    with zipfile.ZipFile(file) as archive:
+        assert "normalize_ckpt/py.typed" in archive.namelist()
+        assert all(name.startswith("normalize_ckpt") for name in archive.namelist())
+    return file
+
+
+def git_url(repository):
+    return f"git+{repository.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_a_read_only_install_runs_the_main_job(repository, tmp_path, out, package):
+    call(tmp_path, sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    call(tmp_path, venv / "bin" / "pip", "install", "--quiet", package(repository))
+    assert not list(venv.glob("lib/*/site-packages/torch"))
+    call(tmp_path, "chmod", "-R", "a-w", venv)
+    try:
+        before = {file: file.lstat().st_mtime_ns for file in venv.rglob("*")}
+        tool = venv / "bin" / "normalize-ckpt"
+        assert call(tmp_path, tool, "--version") == f"normalize-ckpt {__version__}\n"
+        assert call(tmp_path, tool, "--make-fragment").startswith(str(venv))
+        call(tmp_path, "make", "-n", "-f", call(tmp_path, tool, "--make-fragment")[:-1], "convert")
+        call(tmp_path, tool, ADAPTER, out, "--target", "vllm", "--tp", "2")
+        # Modes do not stop root.
+        assert {file: file.lstat().st_mtime_ns for file in venv.rglob("*")} == before
+    finally:
+        call(tmp_path, "chmod", "-R", "u+w", venv)
+    convert(ADAPTER, tmp_path / "here", tp=2)
+    assert hashes(out) == hashes(tmp_path / "here")
