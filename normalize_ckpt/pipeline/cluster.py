@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -161,13 +162,12 @@ def _results(
     sizes: dict[Any, int], progress: Progress | None, total: int
 ) -> Iterator[tuple[Any, Any]]:
     """Each task's reference and result. It is taken out of `sizes` when it ends."""
-    import ray
-
-    done = 0
-    while sizes:
-        for reference in ray.wait(list(sizes), timeout=TICK_SECONDS)[0]:
-            done += sizes.pop(reference)
-            yield reference, ray.get(reference)
+    # Not ray.wait, within which SIGTERM would lose its exit code.
+    done, futures = 0, {reference.future(): reference for reference in sizes}
+    while futures:
+        for future in wait(futures, TICK_SECONDS, FIRST_COMPLETED).done:
+            done += sizes.pop(reference := futures.pop(future))
+            yield reference, future.result()
         if progress:
             progress(done, total)
 
