@@ -1,6 +1,7 @@
 # Every target installs what it needs, into folders of this checkout.
 PYTHON ?= python3
 SRC ?= samples/models
+WORKERS ?= 2
 
 PIP = -m pip install --quiet --disable-pip-version-check
 EDITABLE = --editable . --config-settings editable_mode=compat
@@ -24,7 +25,7 @@ include normalize_ckpt/convert.mk
 $(CONVERSIONS): | .venv/ready
 
 test: .venv-dev/ready .tools/transformers4/ready $(JUDGE)
-	$(DEV)/pytest
+	OMP_NUM_THREADS=1 $(DEV)/pytest --numprocesses $(WORKERS)
 
 test-slow: .venv-dev/ready
 	$(DEV)/pytest -m slow
@@ -48,6 +49,7 @@ lint: .venv-dev/ready
 
 bench: .venv-dev/ready $(if $(shell command -v micromamba),$(LLAMA))
 	$(DEV)/python -m benchmarks.decoders
+	$(DEV)/python -m benchmarks.check
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory
 
 bench-disk: .venv-dev/ready

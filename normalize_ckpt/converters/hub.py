@@ -27,7 +27,7 @@ LARGEST_SIDE_FILE = 64 << 20  # smaller ones are downloaded whole
 TIMEOUT_SECONDS = 30
 PARTIAL_CONTENT = 206
 # The readers of DCP and DeepSpeed open these by themselves.
-OPENED_DIRECTLY = re.compile(r"latest|\.metadata|.*\.distcp")
+LATEST, DCP = "latest", re.compile(r"\.metadata|.*\.distcp")
 LOG_IN = "log in with `hf auth login`"
 # The first that fits. A gated repository is a kind of missing one.
 REFUSALS = (
@@ -62,10 +62,12 @@ def opened(hub_id: HubId, whole: bool) -> Iterator[Path]:
         ]
         REMOTE.update({file.path: file for file in files})
         try:
-            if (chosen := root / hub_id.path).is_dir() and not any(chosen.glob("*.safetensors")):
-                for file in files:
-                    if OPENED_DIRECTLY.fullmatch(file.path.name) and chosen in file.path.parents:
-                        file.download()
+            chosen = root / hub_id.path
+            plain = any(chosen.glob("*.safetensors"))
+            for file in files:
+                wanted = file.path.name == LATEST or (not plain and DCP.fullmatch(file.path.name))
+                if wanted and chosen in file.path.parents:
+                    file.download()
             yield root
         finally:
             for file in files:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from normalize_ckpt import check, convert
+from tests.formats.test_trainers_consolidated import PARAMS, as_the_vendor_has_it
 from tests.support.models import (
     SIZES,
     assert_same_tensors,
@@ -69,9 +71,12 @@ def stray(folder):
     save_file({"state.0.exp_avg": torch.ones(3)}, folder / "optimizer.safetensors")
 
 
-def as_pth(folder):
-    torch.save(tensors_in(folder), folder / "final.pth")
-    (folder / WEIGHTS).unlink()
+def pickled(name, wrap=OrderedDict):
+    def change(folder):
+        torch.save(wrap(tensors_in(folder)), folder / name)
+        (folder / WEIGHTS).unlink()
+
+    return change
 
 
 def prefixed(prefix):
@@ -102,7 +107,14 @@ FAULTS = {
     "UTF-16": ("llama", encoded("utf-16"), "reencoded", REJECTS),
     "stale index": ("llama", stale_index, "index-stale", REJECTS),
     "optimizer": ("llama", stray, "stray-weights", REJECTS),
-    ".pth": ("llama", as_pth, "format-converted", REJECTS),
+    ".pth": ("llama", pickled("final.pth"), "format-converted", REJECTS),
+    ".bin": ("llama", pickled("pytorch_model.bin"), None, "serves"),
+    "a nested state dict": (
+        "llama",
+        pickled("pytorch_model.bin", lambda tensors: {"state_dict": tensors, "step": 5}),
+        "format-converted",
+        REJECTS,
+    ),
     # vLLM leaves these biases as it finds the memory, which the oracle has zeroed.
     "idle bias flag": ("mistral", configured(attention_bias=True), "config-completed", "serves"),
     # Only since 0.7.2, and only where transformers' own class can stand in.
@@ -275,6 +287,17 @@ def test_a_fault_beyond_repair(tmp_path, refused, verdict, name):
     refused(source, finding.message)
 
 
+def test_consolidated_weights_from_before_the_training(tmp_path, repaired, verdict):
+    source = with_tokenizer(save_tiny(tmp_path / "in", "mistral", num_key_value_heads=2))
+    save_file(as_the_vendor_has_it(source), source / "consolidated.safetensors")
+    (source / "params.json").write_text(json.dumps(PARAMS["mistral"] | {"rope_theta": 1e4}))
+    assert check(source).ok  # as the vendor ships it
+    edit_tensors(source / WEIGHTS, lambda ts: ts["model.layers.1.mlp.up_proj.weight"].neg_())
+    expected = logits(load(source))
+    assert verdict(source, expected) == "is wrong"
+    assert verdict(repaired(source, "consolidated-differs"), expected) == "serves"
+
+
 def test_a_training_runs_folder(base, tmp_path, refused):
     for step in (1000, 900):
         shutil.copytree(base, tmp_path / "run" / f"checkpoint-{step}")
@@ -373,3 +396,48 @@ def test_rank_files(base, out):
     for rank, code in {3: "ranks-wrong", 1: "file-missing"}.items():
         (out / f"model-rank-{rank}-part-0.safetensors").unlink()
         assert [finding.code for finding in check(out).findings] == [code]
+
+
+@pytest.mark.parametrize(
+    "kind", ["gemma2", "gemma3", "mixtral", "qwen2-moe", "qwen3-moe", "gpt-oss"]
+)
+def test_families_that_have_a_table_and_no_rank_files(tmp_path, refused, kind):
+    source = with_tokenizer(save_tiny(tmp_path / "in", kind))
+    assert check(source).ok
+    added(model__extra=(1,))(source)
+    assert check(source).exit_code == 5
+    respelled("down_proj" if kind != "mixtral" else "w2", "down_projs.0")(source)
+    refused(source, "lacks model.layers.0.")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "llama"},
+        {"model_type": ...},
+        {"layer_types": ["full_attention"] * 3},
+        {"pad_token_id": 300},
+        {"rms_norm_eps": "1e-6"},
+        {"dtype": "bf16"},
+        {"hidden_act": "swiglu"},
+    ],
+    ids=str,
+)
+def test_a_field_that_no_shape_bears_out(tmp_path, verdict, changes):
+    expected = logits(load(source := with_tokenizer(save_tiny(tmp_path / "in", "qwen2"))))
+    edit_json(source / CONFIG, **changes)
+    assert [(f.code, *f.subjects) for f in check(source).findings] == [("config-invalid", *changes)]
+    assert verdict(source, expected) != "serves"
+
+
+def test_dropping_trained_layers_is_never_offered_as_a_repair(base):
+    edit_json(with_tokenizer(base) / CONFIG, num_hidden_layers=1)
+    [finding] = check(base).findings
+    assert (finding.repairable, "depth" in finding.fix) == (False, True)
+
+
+def test_a_model_that_is_published_with_its_adapters(base, out):
+    added(model__layers__0__mlp__up_proj__lora_A__vision__weight=(2, 128))(base)
+    edit_json(base / CONFIG, architectures=["Phi4MMForCausalLM"], model_type="phi4mm")
+    convert(base, out)
+    assert_same_tensors(tensors_in(out), tensors_in(base))

@@ -98,6 +98,13 @@ def test_one_gguf_file_of_a_repository(hub, out, same_as, refused, tmp_path):
     assert same_as(GGUF)
 
 
+@pytest.mark.parametrize("name", ["zero3", "accelerate"])
+def test_a_trainers_checkpoint(hub, out, same_as, name):
+    hub.publish("org/run", source := ROOT / "tests" / "fixtures" / "trainers" / name)
+    convert("org/run", out, target="hf")
+    assert same_as(source, target="hf")
+
+
 def test_refusals_come_before_the_weights(hub, out, refused, monkeypatch):
     refused("org/tiny", "org/tiny", "3", tp=3)
     usage = shutil.disk_usage(ROOT)._replace(free=1000)
