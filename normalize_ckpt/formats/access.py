@@ -5,10 +5,10 @@ weights must open them here.
 """
 
 import io
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
-
-READ_AHEAD = 64 << 10  # a request costs far more than this many bytes
 
 
 class Remote(Protocol):
@@ -29,9 +29,12 @@ def open_raw(path: Path) -> io.RawIOBase:
 
 
 def open_binary(path: Path) -> BinaryIO:
-    return io.BufferedReader(open_raw(path), READ_AHEAD) if path in REMOTE else path.open("rb")
+    return io.BufferedReader(open_raw(path)) if path in REMOTE else path.open("rb")
 
 
 def read_at(file: BinaryIO, offset: int, length: int) -> bytes:
+    """A buffered read would fetch a whole block, which is megabytes on a cluster's file system."""
+    with suppress(AttributeError, io.UnsupportedOperation):  # on Windows, or on a server
+        return os.pread(file.fileno(), length, offset)
     file.seek(offset)
     return file.read(length)
