@@ -183,7 +183,7 @@ def inspect(**given: Any) -> int:
 @click.argument("folder", type=PATH)
 @output_options
 def verify(**given: Any) -> int:
-    """Check a folder's files against its SHA256SUMS, or a cached snapshot's hashes."""
+    """Check a folder's files against its SHA256SUMS or the Hub's hashes."""
     return run(normalize_ckpt.verify, display.show_verification, given)
 
 
