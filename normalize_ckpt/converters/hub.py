@@ -26,7 +26,7 @@ from normalize_ckpt.mappings.files import INDEX, WEIGHTS
 LARGEST_SIDE_FILE = 64 << 20  # smaller ones are downloaded whole
 TIMEOUT_SECONDS = 30
 PARTIAL_CONTENT = 206
-# The readers of DCP and DeepSpeed open these by themselves.
+# Planning a DCP reads the header of every chunk, which would take a request each.
 LATEST, DCP = "latest", re.compile(r"\.metadata|.*\.distcp")
 LOG_IN = "log in with `hf auth login`"
 # The first that fits. A gated repository is a kind of missing one.

@@ -1,6 +1,7 @@
 """The places where people keep adapters."""
 
 import re
+import shlex
 from pathlib import Path
 
 from normalize_ckpt.converters import gguf
@@ -162,9 +163,10 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
         )
         return []
     if places[0] == folder:
+        quoted = shlex.quote(str(folder))
         raise InputError(
             f"{folder} holds a full model and an adapter, and nothing says if it is merged already",
-            f"pass --already-merged if it is (torchtune saves so), or --lora {folder} if it is not",
+            f"pass --already-merged if it is (torchtune saves so), or --lora {quoted} if it is not",
             "adapter-beside-model",
         )
     wrong = f"an engine would serve the base model, and ignore {VERL_FOLDER}"

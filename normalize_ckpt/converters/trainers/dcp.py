@@ -1,6 +1,5 @@
 """Torch distributed checkpoints: `.metadata` lists the chunks, each a small zip in a `.distcp`."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of,
 from normalize_ckpt.converters.trainers.folders import home_of, matching, require_all, several
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError, coded
+from normalize_ckpt.formats.access import open_binary, read_at
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.pickles import Record, unpickle
 from normalize_ckpt.formats.refusals import cut_short, expecting, past_limit, unsupported
@@ -86,14 +86,14 @@ def read_dcp(folder: Path) -> Checkpoint | None:
 def _is_pickle(path: Path) -> bool:
     if not path.is_file():
         return False
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         return file.read(1) == b"\x80"
 
 
 def _read_index(index: Path, allowance: int) -> tuple[dict[str, Entry], dict[str, list[Place]]]:
     """The model's tensors by name, and their chunks by file."""
     sniff(index)
-    with index.open("rb") as file:
+    with open_binary(index) as file:
         metadata = unpickle(file, index, allowance=allowance).state
     described = metadata["state_dict_metadata"]
     records = find_state_dict(index, _nested(index, metadata), _is_weight)
@@ -151,7 +151,7 @@ def _chunks_in(path: Path, places: list[Place], known: Preambles) -> Iterator[tu
     sniff(path)
     if (end := max(place.offset + place.length for place in places)) > path.stat().st_size:
         raise cut_short(path, f"{METADATA} says that it reaches to {end:,}")
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         for place in places:
             yield place.entry.key, _chunk_at(file, path, place, known)
 
@@ -160,9 +160,9 @@ def _chunk_at(file: BinaryIO, path: Path, place: Place, known: Preambles) -> Chu
     """Most zips begin exactly like one that was parsed before, which saves nearly all the time."""
     offset, length, (key, dtype, _), start, shape = place
     preamble = known.get(kind := (dtype, shape, length))
-    if preamble and os.pread(file.fileno(), len(preamble), offset) == preamble:
+    if preamble and read_at(file, offset, len(preamble)) == preamble:
         return Chunk(start, shape, Extent(path, offset + len(preamble), prod(shape) * dtype.size))
-    if os.pread(file.fileno(), 2, offset) != b"PK":
+    if read_at(file, offset, 2) != b"PK":
         raise unsupported(path, f"a chunk of {key} is not in torch.save's format", CONSOLIDATE)
     archive = read_archive(file, Extent(path, offset, length))
     tensor = archive.tensor(key, archive.root)
@@ -170,5 +170,5 @@ def _chunk_at(file: BinaryIO, path: Path, place: Place, known: Preambles) -> Chu
         raise misfit(path, key, f"are not of the type and shape that {METADATA} gives")
     chunk = chunk_of(start, shape, tensor)
     if isinstance(chunk.data, Extent) and chunk.data.offset - offset <= LONGEST_PREAMBLE:
-        known[kind] = os.pread(file.fileno(), chunk.data.offset - offset, offset)
+        known[kind] = read_at(file, offset, chunk.data.offset - offset)
     return chunk

@@ -20,6 +20,7 @@ from normalize_ckpt.converters.trainers.folders import (
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Finding, some
+from normalize_ckpt.formats.access import open_binary
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.refusals import expecting, unsupported
 from normalize_ckpt.formats.state_dicts import find_state_dict
@@ -77,7 +78,7 @@ def _step_in(folder: Path) -> Path | None:
         return folder
     steps = [match[0] for match in matching(folder, STEP) if matching(folder / match[0], STATES)]
     if (latest := folder / "latest").is_file():
-        with latest.open("rb") as file:
+        with open_binary(latest) as file:
             tag = file.read(80).decode(errors="replace").strip()
         if tag.isprintable() and matching(folder / inside(latest, tag), STATES):
             return folder / tag
