@@ -1,6 +1,7 @@
 """The places where people keep adapters."""
 
 import re
+import shlex
 from pathlib import Path
 
 from normalize_ckpt.converters import gguf
@@ -21,7 +22,7 @@ from normalize_ckpt.converters.weight_files import (
     find_weights,
     read_tensors,
 )
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.gguf import read_gguf
 from normalize_ckpt.formats.jsonfile import read_object
@@ -63,10 +64,9 @@ def declared_base(path: Path) -> Path:
             return folder / name
     try:
         return locate(name, settings.get("revision"))
-    except InputError as error:
-        download = error.fix.partition(";")[2]
-        message = f"{path} is an adapter, and its base model {name} is not on this machine"
-        fix = f"{PASS_BASE}{';' * bool(download)}{download}"
+    except NormalizeError as error:
+        message = f"{path} is an adapter, and its base model cannot be had: {error.message}"
+        fix = f"{PASS_BASE}, or {error.fix}"
         raise InputError(message, fix, "base-missing", [name]) from error
 
 
@@ -163,9 +163,10 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
         )
         return []
     if places[0] == folder:
+        quoted = shlex.quote(str(folder))
         raise InputError(
             f"{folder} holds a full model and an adapter, and nothing says if it is merged already",
-            f"pass --already-merged if it is (torchtune saves so), or --lora {folder} if it is not",
+            f"pass --already-merged if it is (torchtune saves so), or --lora {quoted} if it is not",
             "adapter-beside-model",
         )
     wrong = f"an engine would serve the base model, and ignore {VERL_FOLDER}"
