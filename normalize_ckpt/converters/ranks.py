@@ -21,7 +21,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor
 
 if TYPE_CHECKING:
-    from normalize_ckpt.formats.rank_record import Record
+    from normalize_ckpt.rank_record import Record
 
 FORMAT = "vLLM rank files"
 NAME = re.compile(r"model-rank-(\d{1,4})-part-\d+\.safetensors")
@@ -62,7 +62,7 @@ def read_record(folder: Path) -> "Record | None":
     """What says where each weight lies, beside rank files whose layout was traced."""
     if not (file := folder / vllm.RANK_RECORD).exists():
         return None
-    from normalize_ckpt.formats.rank_record import read_record
+    from normalize_ckpt.rank_record import read_record
 
     try:
         return read_record(read_object(file))

@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normalize_ckpt import rank_record
 from normalize_ckpt.converters.side_files import object_in
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
-from normalize_ckpt.formats import rank_record
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from normalize_ckpt import rank_record
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.findings import count, some
-from normalize_ckpt.formats import rank_record
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.vllm import GPUS, RANK_RECORD
 from normalize_ckpt.model import Model

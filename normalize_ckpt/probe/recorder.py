@@ -98,7 +98,7 @@ class Recorder(TorchDispatchMode):
             self._copy(args[0], result)
         elif name == "cat":
             axis, parts = next(iter(args[1:]), 0), [part for part in args[0] if part.numel()]
-            places = result.split([part.shape[axis] for part in parts], axis)
+            places = result.split([part.size(axis) for part in parts], axis)
             for part, place in zip(parts, places, strict=True):
                 self._copy(part, place)
         elif name == "stack":
@@ -121,7 +121,7 @@ class Recorder(TorchDispatchMode):
             return target
         content: Content = self.memory.read(source, window(target))
         if not source.is_meta and not (content and identity(source) == identity(target)):
-            values = () if content or source.is_complex() else source.unique()
+            values = [] if content or source.is_complex() else source.unique()
             self.memory.fill(target, float(values[0]) if len(values) == 1 else Opaque("copy", None))
         if content:
             before = dtype_of(source)

@@ -18,11 +18,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from normalize_ckpt.formats.rank_record import encode
 from normalize_ckpt.probe import stage
 from normalize_ckpt.probe.memory import UntraceableError
 from normalize_ckpt.probe.rank import Rank, configure, preload, read_headers, trace_rank
 from normalize_ckpt.probe.whole import assemble
+from normalize_ckpt.rank_record import encode
 from normalize_ckpt.trace import Header
 
 # Errors that come of the make-believe, and say nothing about the model.

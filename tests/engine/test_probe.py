@@ -12,7 +12,7 @@ from normalize_ckpt import EnvironmentFailure, UsageError, check, convert
 from normalize_ckpt.pipeline import examine, probing
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.plan import make_plan
-from scripts.coverage.trial import try_architecture
+from scripts.coverage.trial import generate, try_architecture
 from tests.support import judge
 from tests.support.models import (
     assert_same_tensors,
@@ -44,6 +44,12 @@ def experts(tmp_path_factory):
     """24 units of each expert on a rank, which sm90 pads to 32 and sm100 to 128."""
     folder = tmp_path_factory.mktemp("experts")
     return with_tokenizer(save_tiny(folder, "qwen3-moe", norm_topk_prob=True))
+
+
+@pytest.fixture(scope="module")
+def untabled(tmp_path_factory):
+    generate("OlmoeForCausalLM", folder := tmp_path_factory.mktemp("untabled"))
+    return with_tokenizer(folder)
 
 
 def found(result):
@@ -108,18 +114,18 @@ def test_rank_files_are_checked_by_their_record(experts, out):
         assert found(check(out))[0] == ["record-invalid"]
 
 
-def test_a_missing_expert_is_found_where_vllm_would_serve_noise(experts, tmp_path, refused):
-    assert found(check(experts)) == ([], ["tensors-unjudged"])
-    assert found(check(experts, **ASK)) == ([], [])
-    source = shutil.copytree(experts, tmp_path / "in")
+def test_a_missing_expert_is_found_where_vllm_would_serve_noise(untabled, tmp_path, refused):
+    assert found(check(untabled)) == ([], ["tensors-unjudged"])
+    assert found(check(untabled, **ASK)) == ([], [])
+    source = shutil.copytree(untabled, tmp_path / "in")
     name = "model.layers.1.mlp.experts.2.up_proj.weight"
     edit_tensors(source / "model.safetensors", lambda tensors: tensors.pop(name))
     assert found(check(source, **ASK)) == (["engine-rejects"], [])
     refused(source, "layers.1.mlp.experts", "w13_weight", "--layout hf", layout="ranks", **SM90)
 
 
-def test_a_weight_of_which_vllm_would_take_a_corner_is_refused(experts, tmp_path, refused):
-    source, name = shutil.copytree(experts, tmp_path / "in"), "model.layers.0.self_attn.o_proj"
+def test_a_weight_of_which_vllm_would_take_a_corner_is_refused(untabled, tmp_path, refused):
+    source, name = shutil.copytree(untabled, tmp_path / "in"), "model.layers.0.self_attn.o_proj"
     wider = {f"{name}.weight": torch.ones(128, 130, dtype=torch.bfloat16)}
     edit_tensors(source / "model.safetensors", lambda tensors: tensors | wider)
     refused(source, "only part of", name, layout="ranks", **SM90)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from normalize_ckpt import rank_record
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.formats import rank_record
 from normalize_ckpt.layout import Piece, Slot, View, dense
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.evaluate import Evaluator
