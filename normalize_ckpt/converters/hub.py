@@ -6,13 +6,12 @@ usual readers choose the files, and can refuse a model before any of its weights
 
 import io
 import os
-import re
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
@@ -21,13 +20,12 @@ from normalize_ckpt.converters.hub_ids import HubId
 from normalize_ckpt.errors import EnvironmentFailure, InputError, NormalizeError
 from normalize_ckpt.formats.access import REMOTE
 from normalize_ckpt.formats.checksums import inside
+from normalize_ckpt.formats.jsonfile import json_bytes, read_object
 from normalize_ckpt.mappings.files import INDEX, WEIGHTS
 
 LARGEST_SIDE_FILE = 64 << 20  # smaller ones are downloaded whole
 TIMEOUT_SECONDS = 30
 PARTIAL_CONTENT = 206
-# Planning a DCP reads the header of every chunk, which would take a request each.
-LATEST, DCP = "latest", re.compile(r"\.metadata|.*\.distcp")
 LOG_IN = "log in with `hf auth login`"
 # The first that fits. A gated repository is a kind of missing one.
 REFUSALS = (
@@ -42,14 +40,27 @@ REFUSALS = (
 )
 
 
+class Opened(NamedTuple):
+    """A repository's folder. Unless it is `current`, its commit is the cache's."""
+
+    root: Path
+    current: bool
+
+
 @contextmanager
-def opened(hub_id: HubId, whole: bool) -> Iterator[Path]:
-    """The repository's folder. Where the Hub is out of reach, it is the cache's snapshot."""
-    if not (listing := _listing(hub_id)):
+def opened(hub_id: HubId, whole: bool, ask: bool) -> Iterator[Opened]:
+    """Where the Hub is out of reach, or not to be asked, it shows the cache's commit."""
+    listing = _listing(hub_id) if ask else None
+    current = listing is not None
+    if listing:
+        _remember(hub_id, *listing)
+    else:
         snapshot = hub_id.snapshot()
         assert snapshot
-        yield snapshot
-        return
+        if not (known := _remembered(hub_id, snapshot.name)).is_file():
+            yield Opened(snapshot, current)
+            return
+        listing = snapshot.name, read_object(known)
     commit, sizes = listing
     # Beside the cache, so that the nodes of a cluster that see the one see the other.
     (home := Path(constants.HF_ASSETS_CACHE, "normalize-ckpt")).mkdir(parents=True, exist_ok=True)
@@ -62,16 +73,31 @@ def opened(hub_id: HubId, whole: bool) -> Iterator[Path]:
         ]
         REMOTE.update({file.path: file for file in files})
         try:
-            chosen = root / hub_id.path
-            plain = any(chosen.glob("*.safetensors"))
-            for file in files:
-                wanted = file.path.name == LATEST or (not plain and DCP.fullmatch(file.path.name))
-                if wanted and chosen in file.path.parents:
-                    file.download()
-            yield root
+            yield Opened(root, current)
         finally:
             for file in files:
                 REMOTE.pop(file.path, None)
+
+
+def _remembered(hub_id: HubId, commit: str) -> Path:
+    folder = Path(constants.HF_ASSETS_CACHE, "normalize-ckpt-listings")
+    return folder / f"{hub_id.folder_name}--{commit}.json"
+
+
+def _remember(hub_id: HubId, commit: str, sizes: dict[str, int]) -> None:
+    """We fetch only some files, so the cache alone would pass a part off as the whole."""
+    if not (path := _remembered(hub_id, commit)).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(json_bytes(sizes))
+        draft.replace(path)
+
+
+def fetch_chunks(folder: Path) -> None:
+    """Planning a DCP reads the header of every chunk, which would take a request each."""
+    if not any(file.suffix in (".safetensors", ".gguf") for file in folder.glob("*")):
+        for file in (*folder.glob("*.distcp"), *folder.glob("*/*.distcp")):
+            if isinstance(remote := REMOTE.get(file), HubFile):
+                remote.download()
 
 
 def _listing(hub_id: HubId) -> tuple[str, dict[str, int]] | None:

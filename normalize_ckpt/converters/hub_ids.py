@@ -40,7 +40,7 @@ class HubId(NamedTuple):
 
     def put_in(self, text: str, folder: Path) -> str:
         """`text`, with this id for `folder`. vLLM takes the revision as a flag."""
-        if self.revision and text.startswith("vllm serve"):
+        if self.revision and text.startswith(f"vllm serve {folder} "):
             return f"{text.replace(str(folder), self.repo)} --revision {shlex.quote(self.revision)}"
         return text.replace(str(folder), str(self))
 

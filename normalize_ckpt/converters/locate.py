@@ -1,7 +1,8 @@
 """From what a user typed to a path on this machine."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 from normalize_ckpt.converters.hub_ids import SCHEME, HubId, parse_id, snapshot_in
 from normalize_ckpt.errors import InputError, NormalizeError
+from normalize_ckpt.findings import Finding
 from normalize_ckpt.paths import expanded
 
 Value = TypeVar("Value")
@@ -24,13 +26,19 @@ class Visit:
     def __init__(self, stack: ExitStack, whole: bool) -> None:
         self._stack, self._whole = stack, whole
         self._folders: dict[HubId, Path] = {}
+        self.origins: dict[Path, Finding] = {}
 
-    def path_of(self, hub_id: HubId) -> Path:
-        from normalize_ckpt.converters.hub import opened
+    def path_of(self, hub_id: HubId, ask: bool) -> Path:
+        from normalize_ckpt.converters import hub
 
-        if hub_id not in self._folders:
-            self._folders[hub_id] = self._stack.enter_context(opened(hub_id, self._whole))
-        return self._folders[hub_id] / hub_id.path
+        if (repository := hub_id._replace(path="")) not in self._folders:
+            root, current = self._stack.enter_context(hub.opened(repository, self._whole, ask))
+            self._folders[repository] = root
+            where = "the Hub" if current else "the Hugging Face cache, which may be out of date"
+            message = f"{repository} is no path here: took commit {root.name[:12]} from {where}"
+            self.origins[root] = Finding("from-hub", message, (str(repository),), not current)
+        hub.fetch_chunks(path := self._folders[repository] / hub_id.path)
+        return path
 
     def named(self, value: Value) -> Value:
         """With ids in place of our folders, which do not outlast the call."""
@@ -79,14 +87,15 @@ def locate(text: str, revision: str | None = None) -> Path:
         refuse_url(text)
     if (path := expanded(text)).exists():
         return snapshot_in(path, "main") or path
-    if hub_id and (visit := _visit.get()) and _means_hub(text, Path()):
-        found: Path | None = visit.path_of(hub_id)
+    ask = _means_hub(text, Path())
+    if hub_id and (visit := _visit.get()) and (ask or hub_id.snapshot()):
+        found: Path | None = visit.path_of(hub_id, ask)
     else:
         found = hub_id.cached() if hub_id else None
     if found and found.exists():
         return found
     fix = "check the path"
-    if hub_id and _visit.get() and not _means_hub(text, Path()):
+    if hub_id and _visit.get() and not ask:
         fix += f"; for a model on the Hub, write {SCHEME}{text}"
     raise InputError(f"{text} does not exist", fix)
 
@@ -94,7 +103,7 @@ def locate(text: str, revision: str | None = None) -> Path:
 def _means_hub(text: str, folder: Path) -> bool:
     """A bare name, or a path into a folder that is there, is taken for a slip of the keyboard."""
     first, slash, _ = text.partition("/")
-    return text.startswith(SCHEME) or bool(slash and not (folder / first).exists())
+    return text.startswith(SCHEME) or bool(slash and not os.path.lexists(folder / first))
 
 
 def anchored(text: str, folder: Path) -> str:
@@ -103,7 +112,19 @@ def anchored(text: str, folder: Path) -> str:
         return text
     if parse_id(text) and _means_hub(text, folder):
         return text if _means_hub(text, Path()) else SCHEME + text
-    return str(folder / expanded(text))
+    return as_local(folder / expanded(text))
+
+
+def as_local(path: os.PathLike[str]) -> str:
+    """Text that cannot be taken for a Hub id."""
+    text = os.fspath(path)
+    return f"./{text}" if parse_id(text) and _means_hub(text, Path()) else text
+
+
+def origins(paths: Iterable[Path]) -> list[Finding]:
+    """Says which of these inputs came from the Hub, since a mistyped path can look like an id."""
+    paths, known = list(paths), visit.origins if (visit := _visit.get()) else {}
+    return [note for root, note in known.items() if any(p.is_relative_to(root) for p in paths)]
 
 
 def display_name(path: Path) -> str:

@@ -120,9 +120,11 @@ def _live(model: Model, scratch: Path, max_memory: int | None) -> Any:
         run_job(str(model.path), str(folder), Options(target="hf", dtype=DType.F32))
     # PEFT saves an offloaded base anew. It does so beside a folder that has "--" in its name, else
     # over the files themselves, and it takes every path for a relative one.
-    (link := scratch / "base--link").symlink_to(
-        (folder if folder.is_dir() else folder.parent).absolute()
-    )
+    (link := scratch / "base--link").mkdir()
+    read = [f for source in model.sources if source.role != "adapter" for f in source.files]
+    for file in read if folder == model.path else folder.iterdir():  # and none that we passed over
+        if not (link / file.name).exists() and file.parent in (folder, folder.parent):
+            (link / file.name).symlink_to(file.absolute())
     placing: dict[str, Any] = {"device_map": "auto", "offload_folder": str(scratch / "offload")}
     if max_memory:
         placing["max_memory"] = {"cpu": max_memory}

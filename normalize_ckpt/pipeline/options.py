@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.converters.load import Request
+from normalize_ckpt.converters.locate import as_local
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.engine import Version, parse_version
@@ -136,7 +137,7 @@ def _version(value: object) -> Version | None:
 def path_text(what: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         raise UsageError(f"the {what} cannot be {value!r}", "give a path")
-    return os.fspath(value)
+    return value if isinstance(value, str) else as_local(value)
 
 
 def _several(value: Any) -> list[Any]:

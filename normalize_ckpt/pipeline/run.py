@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from normalize_ckpt.converters.locate import refuse_url
+from normalize_ckpt.converters.locate import origins, refuse_url
 from normalize_ckpt.converters.tokenizer import needs_remote_code
 from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import Finding, count
@@ -63,6 +63,7 @@ class Conversion:
         described = json_bytes(manifest.manifest_of(self.plan))
         self._files = self.plan.files | {manifest.NAME: described}
         self._findings = list(self._model.findings)  # what follows is no part of the manifest
+        self._findings += origins(source.path for source in self._model.sources)
         self._restamp_downloads()
         self._needed = not self.destination.holds(self._fingerprint())
         if self._needed:

@@ -93,6 +93,9 @@ def test_verls_subfolder(base, adapter, merges, refused):
     (base / "lora_train_meta.json").write_text('{"r": 4, "lora_alpha": 6}')
     merges(base)
     merges(base, lora=[inner])  # once, not twice
+    convert(base, clean := base.with_name("clean"), no_merge=True)
+    (base / "lora_train_meta.json").write_text('{"r": 4, "lora_alpha": 12}')
+    assert convert(base, clean, no_merge=True, force=True).status == "written"
 
 
 def test_full_shards_beside_an_adapter(pristine, base, adapter, merges, refused):

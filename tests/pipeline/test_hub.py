@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def hub(monkeypatch, tmp_path_factory):
     yield server
     server.shutdown()
     server.server_close()
-    assert not list(home.glob("assets/*/*"))
+    assert not list(home.glob("assets/normalize-ckpt/*"))
 
 
 @pytest.fixture
@@ -196,3 +197,34 @@ def test_ids_in_a_batch(hub, out, same_as):
     (file := out.with_name("jobs.toml")).write_text("".join(jobs))
     missing, found = batch(file).jobs
     assert (missing.error["exit_code"], found.report.status, same_as(MODEL)) == (3, "written", True)
+
+
+def test_an_adapter_inside_the_repository(hub, out, same_as, refused, monkeypatch, tmp_path):
+    shutil.copytree(ADAPTER, shutil.copytree(MODEL, tmp_path / "verl") / "lora_adapter")
+    hub.publish("org/verl", tmp_path / "verl")
+    report = convert("org/verl", out, lora=["org/verl/lora_adapter"])
+    assert same_as(MODEL, lora=[ADAPTER])  # once
+    assert "org/verl is no path here" in findings(report)["from-hub"].message
+    shutil.rmtree(out)
+    shutil.rmtree(next(hub.cache.glob("models--org--verl/snapshots/*/lora_adapter")))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refused("org/verl", "lora_adapter", error=EnvironmentFailure)
+
+
+def test_a_base_beside_the_adapter(hub, out, same_as, tmp_path):
+    shutil.copytree(MODEL, tmp_path / "run" / "base")
+    adapter = shutil.copytree(ADAPTER, tmp_path / "run" / "steps" / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="../base")
+    hub.publish("org/run", tmp_path / "run")
+    convert("org/run/steps/adapter", out)
+    assert same_as(MODEL, lora=[ADAPTER])
+
+
+def test_what_is_plainly_a_path_is_never_an_id(hub, refused, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    refused(Path("org/tiny"), "does not exist")
+    Path("jobs.toml").write_text('[[job]]\nsrc = "./org/tiny"\ndst = "out"')
+    assert not batch("jobs.toml").ok
+    Path("org").symlink_to("unmounted")
+    refused("org/tiny", "does not exist")
+    assert not hub.requests

@@ -1,5 +1,6 @@
 """The places where people keep adapters."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -24,6 +25,7 @@ from normalize_ckpt.converters.weight_files import (
 )
 from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.findings import some
+from normalize_ckpt.formats.access import REMOTE
 from normalize_ckpt.formats.gguf import read_gguf
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.sniff import sniff
@@ -61,7 +63,8 @@ def declared_base(path: Path) -> Path:
         raise InputError(message, PASS_BASE, "base-missing")
     for folder in (Path(), *path.absolute().parents[:3]):
         if (folder / name / "config.json").exists():
-            return folder / name
+            plain = Path(os.path.normpath(folder / name))  # a stand-in is known by its plain path
+            return plain if plain / "config.json" in REMOTE else folder / name
     try:
         return locate(name, settings.get("revision"))
     except NormalizeError as error:
@@ -77,10 +80,15 @@ def read_settings(folder: Path) -> Settings:
             'write the values used in training there, in the form {"r": 8, "lora_alpha": 16}',
         )
     fields = read_object(folder / NAME)
-    for file in (folder / VERL_SETTINGS, folder.parent / VERL_SETTINGS):
-        if not fields.get("lora_alpha") and file.exists():  # verl used to export an alpha of 0
+    for file in _settings_files(folder)[1:]:
+        if not fields.get("lora_alpha"):  # verl used to export an alpha of 0
             fields["lora_alpha"] = read_object(file).get("lora_alpha")
     return Settings(folder / NAME, fields)
+
+
+def _settings_files(folder: Path) -> list[Path]:
+    files = (folder / NAME, folder / VERL_SETTINGS, folder.parent / VERL_SETTINGS)
+    return list(filter(Path.exists, files))
 
 
 def weight_files_of(path: Path) -> WeightFiles:
@@ -100,7 +108,7 @@ def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
         return _read_gguf(path, weight, model)
     folder, files = path if path.is_dir() else path.parent, weight_files_of(path)
     tokenizer = tokenizer_files(folder)
-    paths = [*files.paths, *tokenizer.values(), *filter(Path.exists, [folder / NAME])]
+    paths = [*files.paths, *tokenizer.values(), *_settings_files(folder)]
     adapter = Adapter(
         Source.of("adapter", path, paths), read_settings(folder), weight, files=tokenizer
     )
@@ -177,7 +185,9 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
 def _split_state_dict(model: Model, folder: Path) -> Adapter:
     places = (folder, folder / VERL_FOLDER, folder / "actor" / VERL_FOLDER)
     settings = read_settings(next((place for place in places if (place / NAME).exists()), folder))
-    adapter = Adapter(Source.of("adapter", model.path, [settings.path]), settings)
+    adapter = Adapter(
+        Source.of("adapter", model.path, _settings_files(settings.path.parent)), settings
+    )
     trained = [name for name in model.weights if role_of(name) or TRAINED_COPY.search(name)]
     adapter.add({name: model.weights.pop(name) for name in trained})
     _strip_peft_names(model)
