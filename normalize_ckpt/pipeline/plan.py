@@ -61,7 +61,7 @@ def make_plan(source: str, options: Options) -> Plan:
     merge = measure_merge(model)
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
-    files = {name: file for name, file in model.files.items() if name != vllm.RANK_RECORD}
+    files = dict(model.files)
     if layout == "ranks":
         layouts, more = traced.adopt(model) if traced else (_table_layouts(model, options.tp), {})
         jobs = rank_jobs(layouts, options.max_shard_size)
