@@ -41,6 +41,13 @@ class Piece(NamedTuple):
         start, stop = self.span("source")
         return stop - start == prod(self.shape) and self.source.strides == self.target.strides
 
+    def transposes(self) -> bool:
+        """Whether the axis that runs fastest in the target is not the one in the source."""
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        return (
+            bool(axes) and len({min(axes, key=view.strides.__getitem__) for view in self[1:]}) > 1
+        )
+
     def clip(self, side: Side, start: int, stop: int) -> Iterator["Piece"]:
         """The parts of this piece whose elements on `side` lie in [start, stop)."""
         low, high = self.span(side)

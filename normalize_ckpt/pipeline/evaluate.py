@@ -111,6 +111,8 @@ class Evaluator:
             return self._window(tensor)[1]
         source, piece = here[0]
         window = self._sources._window(source)[1]
+        if prod(piece.shape) > window and piece.transposes():  # each step reads all of the source
+            return min(PANEL_BYTES // tensor.dtype.size, piece.span("target")[1] - start)
         lines = window // piece.source.strides[0] * piece.target.strides[0]
         return min(lines or window, window, piece.span("target")[1] - start)
 
