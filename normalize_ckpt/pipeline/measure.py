@@ -9,7 +9,7 @@ from normalize_ckpt.kernels.device import Floats
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.evaluate import Evaluator, blaming, numbers
 from normalize_ckpt.report import Merge
-from normalize_ckpt.tensors import Tensor, cast, constant
+from normalize_ckpt.tensors import Stored, Tensor, cast
 
 SAMPLED_WEIGHTS = 29  # a prime, so as not to land on the same projection of each layer
 SAMPLED_VALUES = 1 << 14
@@ -35,7 +35,7 @@ def measure_merge(model: Model) -> Merge | None:
             return Merge(len(names), 0.0, 1.0)
 
         def survived(dtype: DType) -> float:
-            before, after = _rounded(evaluator, both, dtype)
+            before, after = _rounded(both, dtype)
             return max(0.0, 1 - _length(after - before - change) / _length(change))
 
         dtype = model.weights[names[0]].dtype
@@ -52,17 +52,20 @@ def measure_merge(model: Model) -> Merge | None:
 
 def _sample(evaluator: Evaluator, weight: Tensor) -> Floats:
     """Values from the middle, in float32 and not yet rounded."""
-    values = np.empty(min(weight.size, SAMPLED_VALUES), np.float32)
-    start = (weight.size - len(values)) // 2
-    evaluator.fill(cast(weight, DType.F32), start, values.view(np.uint8))
-    return values
+    exact = weight if isinstance(weight, Stored) else cast(weight, DType.F32)
+    size = min(weight.size, SAMPLED_VALUES)
+    data = evaluator.fill(
+        exact, (weight.size - size) // 2, np.empty(size * exact.dtype.size, np.uint8)
+    )
+    return numbers(data, exact.dtype).astype(np.float32)
 
 
-def _rounded(evaluator: Evaluator, values: Floats, dtype: DType) -> Floats:
-    if dtype is not DType.BF16:  # numpy lets float16 overflow, where our kernels refuse
+def _rounded(values: Floats, dtype: DType) -> Floats:
+    """In numpy, since compiling a kernel would delay the job."""
+    if dtype is not DType.BF16:
         return values.astype(dtype.label).astype(np.float32)
-    short = cast(constant(DType.F32, (values.size,), values.tobytes()), dtype)
-    return numbers(evaluator.read(short, 0, short.size), dtype).reshape(values.shape)
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
 
 
 def _length(values: Floats) -> float:
