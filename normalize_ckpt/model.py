@@ -31,7 +31,12 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(role: str, path: Path, files: Iterable[Path]) -> "Source":
-        return Source(role, path, {file: stamp(file) for file in files})
+        source = Source(role, path, {})
+        source.add(files)
+        return source
+
+    def add(self, files: Iterable[Path]) -> None:
+        self.files.update({file: stamp(file) for file in files})
 
 
 class Tie(NamedTuple):
@@ -86,6 +91,12 @@ class Model:
         """Where the language model's sizes are."""
         nested = self.config.get("text_config")
         return nested if isinstance(nested, dict) else self.config
+
+    @property
+    def distinct_weights(self) -> dict[str, Tensor]:
+        """Without a tied head, as the hf layout has them."""
+        head = self.tie.head if self.tie else None
+        return {name: weight for name, weight in self.weights.items() if name != head}
 
     @property
     def declared_dtype(self) -> DType | None:

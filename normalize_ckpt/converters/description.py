@@ -57,7 +57,7 @@ def _side_files(model: Model, folder: Path, source: Source) -> dict[str, Path]:
             side_files.require_arrived({name: file})
             if name in LOADED_JSON - {"tokenizer.json"}:  # which is read in part, later
                 read_object(file)
-            source.files.update(Source.of("", folder, [file]).files)
+            source.add([file])
             files[name] = file
     return files
 
@@ -81,7 +81,7 @@ def _read_config(model: Model, path: Path, source: Source, fallback: Config | No
             return fallback
         fix = "pass --base with the folder of a model that has this one's config and tokenizer"
         raise InputError(f"{path.parent} has no {CONFIG}", fix, "config-missing", [CONFIG])
-    source.files.update(Source.of("", path, [path]).files)
+    source.add([path])
     config = read_object(path)
     config.pop(CHOSEN_WEIGHTS, None)
     if encoding := foreign_encoding(path):

@@ -55,20 +55,20 @@ def _peek(folder: Path | None) -> Config | None:
 
 
 def _read_weights(model: Model, base: Path | None) -> trainers.Checkpoint | None:
-    path, stamps = model.path, model.sources[0].files
+    path, source = model.path, model.sources[0]
     config = _peek(path) if path.is_dir() else None
     chosen = (config or {}).get(CHOSEN_WEIGHTS)
     files = find_weights(path / inside(path / CONFIG, chosen) if type(chosen) is str else path)
     if files:
-        stamps |= Source.of("", path, filter(Path.exists, files.paths)).files
+        source.add(filter(Path.exists, files.paths))
         model.weights = read_tensors(files)
     gathered = model.weights and all(w.size for n, w in model.weights.items() if "weight" in n)
     if not gathered and path.is_dir():
         if checkpoint := trainers.read_checkpoint(path, config or _peek(base)):
-            stamps |= Source.of("", path, checkpoint.paths).files
+            source.add(checkpoint.paths)
             return _adopt(model, checkpoint)
         if not files and (files := find_pickle(path)):
-            stamps |= Source.of("", path, files.paths).files
+            source.add(files.paths)
             model.weights = read_tensors(files)
     if not files:
         raise leftovers.no_weights(path)

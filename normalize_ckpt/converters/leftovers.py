@@ -55,10 +55,10 @@ def judge_folder(model: Model, files: WeightFiles) -> None:
         wrong = f"{files.stale.name} lists shards that are not there"
         done = f"ignored {files.stale.name}, which is left from another save"
         model.repair("index-stale", wrong, done, [files.stale.name])
-    elif not any(folder.glob("consolidated*.safetensors")):
-        _judge_choice(model, files)
     if any(folder.glob("consolidated*.safetensors")):
         _compare_consolidated(model)
+    elif not files.stale:
+        _judge_choice(model, files)
     others = other_weights(folder, files.shards)
     if others := [
         name for name in others if not name.startswith(("adapter_model", "lora_adapter"))

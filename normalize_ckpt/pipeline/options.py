@@ -15,8 +15,6 @@ from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.engine import Version, parse_version
 from normalize_ckpt.sizes import parse_size
 
-PathLike = str | os.PathLike[str]
-Lora = PathLike | tuple[PathLike, float]
 DEFAULT_SHARD_BYTES = 5_000_000_000
 GPU_ARCHS = ("sm80", "sm90", "sm100")
 SWITCHES = (

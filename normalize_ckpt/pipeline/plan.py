@@ -66,7 +66,7 @@ def make_plan(source: str, options: Options) -> Plan:
         layouts, more = traced.adopt(model) if traced else (_table_layouts(model, options.tp), {})
         jobs = rank_jobs(layouts, options.max_shard_size)
     else:
-        names = sorted(model.weights.keys() - {model.tie and model.tie.head}, key=natural)
+        names = sorted(model.distinct_weights, key=natural)
         jobs, more = hf_jobs(_slots(model, names), options.max_shard_size)
     files.update(more)
     files[CONFIG] = json_bytes(model.config)

@@ -146,7 +146,7 @@ class Conversion:
     def _restamp_downloads(self) -> None:
         """A download takes the place of its stand-in. Both are of one commit."""
         for source in self._model.sources:
-            source.files.update({file: stamp(file) for file in source.files.keys() & REMOTE})
+            source.add(source.files.keys() & REMOTE)
 
     def _write(self, staging: Staging, writer: Writer, progress: Progress | None) -> None:
         (folder, store), jobs = staging, self.plan.jobs

@@ -30,10 +30,8 @@ def _largest_bits(band: Bytes, size: int) -> int:
 
 
 def scan_values(model: Model, progress: Progress | None) -> None:
-    weights = {n: w for n, w in model.weights.items() if w.dtype in NOT_FINITE}
+    weights = {n: w for n, w in model.distinct_weights.items() if w.dtype in NOT_FINITE}
     weights = {n: w for n, w in weights.items() if not n.endswith(MAY_BE_INFINITE)}
-    if model.tie:
-        weights.pop(model.tie.head, None)
     crew = Crew(sum(weight.nbytes for weight in weights.values()), progress)
 
     def work(names: Iterator[str]) -> dict[str, int]:

@@ -92,8 +92,7 @@ def bytes_per_gpu(model: Model, tp: int) -> int:
         dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
         layout = vllm.rank_layout(architecture, 0, tp, dtype, bool(model.tie))
         return sum(slot.nbytes for slot in layout.values())
-    head = model.tie and model.tie.head
-    return sum(weight.nbytes for name, weight in model.weights.items() if name != head) // tp
+    return sum(weight.nbytes for weight in model.distinct_weights.values()) // tp
 
 
 def _axes(model: Model) -> dict[str, Axis]:

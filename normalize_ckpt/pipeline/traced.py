@@ -51,9 +51,7 @@ class Traced(NamedTuple):
 
 
 def headers_of(model: Model) -> dict[str, Header]:
-    """As the hf layout would have them."""
-    head = model.tie and model.tie.head
-    return {name: Header(w.dtype, w.shape) for name, w in model.weights.items() if name != head}
+    return {name: Header(w.dtype, w.shape) for name, w in model.distinct_weights.items()}
 
 
 def trace_model(model: Model, options: Options, python: str) -> Traced:

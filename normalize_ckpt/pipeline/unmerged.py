@@ -80,21 +80,18 @@ def _beyond_lora(loaded: Loaded, engine: Engine) -> Iterator[tuple[str, list[str
         if adapter.settings.get("layer_replication"):
             yield "vLLM does not replicate layers", ["layer_replication"]
     recipes = {n: w for n in model.unmerged if isinstance(w := model.weights[n], Computed)}
+    fused = any(adapter.settings.get("target_parameters") for adapter in loaded.adapters)
     groups = {
         "vLLM takes no whole tensors or trained tokens": sorted(model.replaced),
         "vLLM has no DoRA": [n for n, w in recipes.items() if any(d.magnitude for d in w.deltas)],
         "vLLM adds no bias": [name for name in recipes if name.endswith(".bias")],
         "vLLM leaves the vision tower as it is": list(filter(vendors.TOWER.match, recipes)),
         "how vLLM would read factors of fused experts is not known": [
-            name for name in model.unmerged if ".experts." in name and _has_fused_factors(loaded)
+            name for name in model.unmerged if ".experts." in name and fused
         ],
         f"vLLM takes no rank above {RANKS[-1]}": list(recipes) * (rank_of(model) > RANKS[-1]),
     }
     yield from ((f"{why}: {some(names)}", names) for why, names in groups.items() if names)
-
-
-def _has_fused_factors(loaded: Loaded) -> bool:
-    return any(adapter.settings.get("target_parameters") for adapter in loaded.adapters)
 
 
 def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model, target.Flags]:

@@ -76,7 +76,7 @@ def _per_expert(targets: Targets, experts: str, parts: tuple[str, ...]) -> Itera
 
 
 def _square_is_flipped(targets: Targets, module: str) -> bool:
-    inputs_first = INPUTS_FIRST.get(str(targets.model.config.get("model_type")), False)
+    inputs_first = INPUTS_FIRST.get(targets.model.model_type, False)
     version = tuple(map(int, re.findall(r"\d+", targets.adapter.settings.get("peft_version", ""))))
     if inputs_first is None or not (inputs_first or version):
         why = f"the experts of {module} are square, and which way round its factors go is unknown"

@@ -7,9 +7,10 @@ from typing import Any
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.files import ADAPTER_CONFIG
 from normalize_ckpt.model import Config
 
-NAME = "adapter_config.json"
+NAME = ADAPTER_CONFIG
 THROUGH_PEFT = "merge it with PEFT's merge_and_unload, and convert the result"
 # Field: the types that it may have, where it is set.
 READ: dict[str, tuple[type, ...]] = {

@@ -58,7 +58,7 @@ class PeftMerger:
 
     def merged_weights(self, module: str, factors: Factors) -> Iterator[tuple[str, Tensor]]:
         targets = self._targets
-        model_type = str(targets.model.config.get("model_type"))
+        model_type = targets.model.model_type
         alike = (m for m in self._modules if essence(m, model_type) == essence(module, model_type))
         if (empty := self._modules.get(module, self._modules.get(next(alike, "?")))) is None:
             raise targets.refusal(f"transformers' model has no module {module}")
