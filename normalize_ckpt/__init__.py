@@ -69,6 +69,8 @@ def convert(
     engine_python: _Path | None = None,
     gpu_arch: str | None = None,
     tp: int = 1,
+    pp: int = 1,
+    ep: bool = False,
     layout: str | None = None,
     base: _Path | None = None,
     lora: _Path | Sequence[_Path | tuple[_Path, float]] = (),
@@ -77,9 +79,11 @@ def convert(
     residual_base: bool = False,
     dtype: str = "auto",
     dequantize: bool = False,
+    text_only: bool = False,
     drop: str | Sequence[str] = (),
     rename: str | Sequence[str | tuple[str, str]] | Mapping[str, str] = (),
     pad_vocab: int | None = None,
+    pad_for_tp: bool = False,
     device: str = "auto",
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -137,6 +141,8 @@ def check(
     engine_python: _Path | None = None,
     gpu_arch: str | None = None,
     tp: int | None = None,
+    pp: int | None = None,
+    ep: bool | None = None,
     base: _Path | None = None,
     deep: bool = False,
     progress: Progress | None = None,
@@ -151,11 +157,10 @@ def check(
 
     given = {"target": target, "engine_version": engine_version, "base": base}
     given |= {"engine_python": engine_python, "gpu_arch": gpu_arch}
-    options = check_options(
-        (convert.__kwdefaults__ or {}) | given | {"tp": 1 if tp is None else tp}
-    )
+    sizes = {name: n for name, n in {"tp": tp, "pp": pp, "ep": ep}.items() if n is not None}
+    options = check_options((convert.__kwdefaults__ or {}) | given | sizes)
     with visiting_hub(whole=deep) as hub, os_failures(source := path_text("source", src)):
-        return hub.named(check_source(source, options, tp, deep, progress))
+        return hub.named(check_source(source, options, sizes, deep, progress))
 
 
 def inspect(src: _Path) -> Description:

@@ -7,13 +7,14 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from sys import intern
 from typing import Any, NamedTuple, get_args
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Slot, View
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Operation, Step, Trace
 
 FORMAT_VERSION = 1
@@ -64,12 +65,15 @@ def encode(trace: Trace) -> Json:
         for (stem, header), experts in stacks.items()
         for run in _runs((expert, 0) for expert in experts)
     )
-    tensors = ((name, _tensor(trace, name)) for name in trace.ranks[0])
+    stages = [
+        _by_layer((name, _tensor(ranks, trace.steps.get(name, ()), name)) for name in ranks[0])
+        for ranks in trace.parallel.by_stage(trace.ranks)
+    ]
     return {
         "format_version": FORMAT_VERSION,
-        "tp": len(trace.ranks),
+        "parallel": trace.parallel._asdict(),
         "weights": _by_layer(weights),
-        "tensors": _by_layer(tensors),
+        "stages": stages,
     }
 
 
@@ -104,10 +108,10 @@ def _experts(run: list[Any]) -> Json:
     return {} if run[0] is None else {"experts": run[:2]}
 
 
-def _tensor(trace: Trace, name: str) -> Json:
-    slots, layer = [own[name] for own in trace.ranks], _without_layer(name)[1]
+def _tensor(layouts: Sequence[Layout], own_steps: Iterable[Step], name: str) -> Json:
+    slots, layer = [own[name] for own in layouts], _without_layer(name)[1]
     ranks = [_content(slot, layer) for slot in slots]
-    steps = [[step.operation, step.operand, step.dtype.name] for step in trace.steps.get(name, ())]
+    steps = [[step.operation, step.operand, step.dtype.name] for step in own_steps]
     return {
         "dtype": slots[0].dtype.name,
         **({"steps": steps} if steps else {}),
@@ -163,18 +167,21 @@ def _decode(record: Mapping[str, Any]) -> Trace:
         header = Header(DType[entry["dtype"]], _numbers(entry["shape"]))
         for layer in entry.get("layers", [0]):
             weights |= dict.fromkeys(_names(entry["name"], layer, entry), header)
-    if not 1 <= record["tp"] <= MOST_EXPERTS:
-        raise ValueError(f"it is for {record['tp']} ranks")
-    ranks: list[Layout] = [{} for _ in range(record["tp"])]
+    parallel = Parallel(**record["parallel"])
+    tp, pp = _numbers(parallel[:2])
+    if not 1 <= tp * pp <= MOST_EXPERTS or pp != len(record["stages"]):
+        raise ValueError(f"it is for {parallel}, and has {len(record['stages'])} stages")
+    ranks: list[Layout] = [{} for _ in range(parallel.size)]
     steps: dict[str, tuple[Step, ...]] = {}
-    for entry in record["tensors"]:
-        names = {n: entry["name"].replace(LAYER, str(n)) for n in entry.get("layers", [0])}
-        if own := tuple(map(_step, entry.get("steps", ()))):
-            steps |= dict.fromkeys(names.values(), own)
-        each = [_slots(DType[entry["dtype"]], c, names, weights) for c in entry["ranks"]]
-        for layout, slots in zip(ranks, each * len(ranks) if len(each) == 1 else each, strict=True):
-            layout |= slots
-    return Trace(weights, ranks, steps)
+    for layouts, entries in zip(parallel.by_stage(ranks), record["stages"], strict=True):
+        for entry in entries:
+            names = {n: entry["name"].replace(LAYER, str(n)) for n in entry.get("layers", [0])}
+            if own := tuple(map(_step, entry.get("steps", ()))):
+                steps |= dict.fromkeys(names.values(), own)
+            each = [_slots(DType[entry["dtype"]], c, names, weights) for c in entry["ranks"]]
+            for layout, slots in zip(layouts, each * tp if len(each) == 1 else each, strict=True):
+                layout |= slots
+    return Trace(weights, parallel, ranks, steps)
 
 
 def _numbers(values: Iterable[Any]) -> tuple[int, ...]:

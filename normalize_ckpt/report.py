@@ -60,6 +60,8 @@ class Report(Result):
     architecture: str | None
     layout: str
     tp: int
+    pp: int
+    ep: bool
     dtype: str | None
     device: str
     nbytes: int
@@ -102,6 +104,8 @@ class Diagnosis(Result):
     architecture: str | None
     engine_version: str | None
     tp: int
+    pp: int
+    ep: bool
     findings: tuple[Problem, ...]
     notes: tuple[Finding, ...]
     skipped: tuple[Finding, ...]

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Shape
+from normalize_ckpt.parallel import Parallel
 
 Operation = Literal["round", "add", "multiply", "exp"]
 
@@ -29,6 +30,7 @@ class Trace(NamedTuple):
     """
 
     weights: Mapping[str, Header]
+    parallel: Parallel
     ranks: list[Layout]
     steps: Mapping[str, tuple[Step, ...]]
 

@@ -115,7 +115,9 @@ def engine_options(command: Callable[..., int]) -> Callable[..., int]:
 @click.argument("dst", type=PATH)
 @engine_options
 @click.option("--tp", default=1, metavar="N", help="Tensor-parallel size. [1]")
-@click.option("--layout", metavar="hf|ranks", help="[ranks if --tp is above 1, else hf]")
+@click.option("--pp", default=1, metavar="N", help="Pipeline-parallel size. [1]")
+@click.option("--ep", is_flag=True, help="Give each rank whole experts.")
+@click.option("--layout", metavar="hf|ranks", help="[ranks for more than one GPU, else hf]")
 @click.option(
     "--lora",
     multiple=True,
@@ -130,9 +132,11 @@ def engine_options(command: Callable[..., int]) -> Callable[..., int]:
 )
 @click.option("--dtype", default="auto", metavar="NAME", help="bfloat16, float16, float32. [auto]")
 @click.option("--dequantize", is_flag=True, help="Decode quantized safetensors.")
+@click.option("--text-only", is_flag=True, help="Leave out a vision tower.")
 @click.option("--drop", multiple=True, metavar="GLOB", help="Leave out tensors; repeatable.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace a prefix; repeatable.")
 @click.option("--pad-vocab", type=int, metavar="N", help="Grow the vocabulary to a multiple of N.")
+@click.option("--pad-for-tp", is_flag=True, help="Add zero heads and units until --tp divides.")
 @click.option("--device", default="auto", metavar="NAME", help="cpu, cuda or cuda:N. [auto]")
 @click.option("--threads", type=int, metavar="N", help="[twice the usable cores]")
 @click.option("--max-memory", metavar="SIZE", help="Use fewer threads to stay below this.")
@@ -166,6 +170,8 @@ def batch(**given: Any) -> int:
 @click.option(
     "--tp", type=int, metavar="N", help="Tensor-parallel size. [that of rank files, or 1]"
 )
+@click.option("--pp", type=int, metavar="N", help="Pipeline-parallel size. [likewise]")
+@click.option("--ep", is_flag=True, default=None, help="Each rank has whole experts. [likewise]")
 @click.option("--deep", is_flag=True, help="Also read every value, for NaN and infinity.")
 @output_options
 def check(**given: Any) -> int:

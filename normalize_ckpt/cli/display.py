@@ -18,6 +18,7 @@ from normalize_ckpt import (
     Verification,
 )
 from normalize_ckpt.findings import count
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
 
@@ -79,7 +80,8 @@ def show_report(report: Report, quiet: bool) -> None:
 
 
 def _summary(report: Report) -> Iterator[str]:
-    layouts = {"ranks": f"rank files for TP {report.tp}", "hf": "hf layout", "adapter": "adapter"}
+    parallel = Parallel(report.tp, report.pp, report.ep)
+    layouts = {"ranks": f"rank files for {parallel}", "hf": "hf layout", "adapter": "adapter"}
     layout = layouts[report.layout]
     facts = (report.architecture, report.dtype, layout, show_size(report.nbytes))
     took = f", in {report.seconds:.1f} s on {report.device}" if report.status == "written" else ""
@@ -127,7 +129,7 @@ def show_diagnosis(result: Diagnosis, quiet: bool) -> None:
     if quiet:
         return
     engine = (
-        f"vLLM {result.engine_version} at TP {result.tp}"
+        f"vLLM {result.engine_version} at {Parallel(result.tp, result.pp, result.ep)}"
         if result.engine_version
         else "transformers"
     )

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     base: str | None = None
     lora: Sequence[tuple[str, float]] = ()
     dequantize: bool = False
+    text_only: bool = False
     drop: Sequence[str] = ()
     rename: Sequence[tuple[str, str]] = ()
     already_merged: bool = False

@@ -18,6 +18,7 @@ from normalize_ckpt.mappings import vllm
 from normalize_ckpt.mappings.architectures import architecture_of
 from normalize_ckpt.mappings.engine import Engine, parse_version
 from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def read_ranks(folder: Path) -> tuple[Model, list[dict[str, Tensor]]]:
     for rank, tensors in enumerate(ranks):
         with model.refusals.kept():
             if rank not in files:
-                name = vllm.RANK_FILE.format(rank=rank, part="*")
+                name = vllm.rank_file(Parallel(len(ranks)), rank, "*")
                 raise InputError(f"{folder} has no {name}", FETCH_AGAIN, "file-missing", [name])
             tensors |= read_tensors(WeightFiles(files[rank]))
     if not model.refusals:

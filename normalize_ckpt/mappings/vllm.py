@@ -8,11 +8,17 @@ from typing import NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Slot, corner
 from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD, LAYER, Architecture, Axis, Row
+from normalize_ckpt.parallel import Parallel
 
 OLDEST, NEWEST = (0, 20), (0, 35)  # the series whose rank files are known
 GPUS = ("sm90", "sm80", "sm100")  # the families that can be traced; the probe starts as the first
-RANK_FILE = "model-rank-{rank}-part-{part}.safetensors"
 RANK_RECORD = "rank-layout.json"  # beside rank files whose layout was traced
+
+
+def rank_file(parallel: Parallel, gpu: int, part: int | str) -> str:
+    stage, rank = divmod(gpu, parallel.tp)
+    place = f"pp-{stage}-tp-{rank}" if parallel.pp > 1 else f"rank-{rank}"
+    return f"model-{place}-part-{part}.safetensors"
 
 
 class Share(NamedTuple):

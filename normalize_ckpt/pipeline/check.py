@@ -1,8 +1,10 @@
 """Would a source serve as it is, and if not, what is the way out?"""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from normalize_ckpt.converters import adapters, ranks
 from normalize_ckpt.converters.load import whole
@@ -12,6 +14,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem
 from normalize_ckpt.mappings.engine import OVERLOOKED_BY_TRANSFORMERS, Engine
 from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline import target, unmerged
 from normalize_ckpt.pipeline.examine import engine_of, examine
 from normalize_ckpt.pipeline.options import Options
@@ -19,16 +22,18 @@ from normalize_ckpt.report import Diagnosis, Progress
 
 
 def check_source(
-    source: str, options: Options, tp: int | None, deep: bool, progress: Progress | None
+    source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
 ) -> Diagnosis:
-    """Without `tp`, rank files are taken at their own size."""
+    """`sizes` has tp, pp and ep, if they were given. Rank files have their own for the rest."""
     path, engine, for_vllm = locate(source), engine_of(options), options.target == "vllm"
     if whole(path) != path:
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     if ranks.count_ranks(path):
-        model = ranks.examine_ranks(path, tp, engine if for_vllm else None, options.gpu_arch)
-        options = replace(options, tp=tp or ranks.count_ranks(path))
+        model = ranks.examine_ranks(
+            path, sizes.get("tp"), engine if for_vllm else None, options.gpu_arch
+        )
+        options = replace(options, parallel=Parallel(ranks.count_ranks(path))._replace(**sizes))
         command = target.serve_command(path, target.serve_flags(model, "ranks", options), False)
     elif for_vllm and options.request.base and adapters.is_adapter(path, prefer=True):
         model, flags = unmerged.judge_adapter(source, options, engine)
@@ -52,8 +57,9 @@ def check_source(
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    sizes, nbytes = _fit(model, options.tp) if for_vllm else ((), None)
-    usable = replace(options, tp=options.tp if not sizes or options.tp in sizes else 1)
+    valid, nbytes = _fit(model, options.tp) if for_vllm else ((), None)
+    tp = options.tp if not valid or options.tp in valid else 1
+    usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
     findings = tuple(
         replace(p, command=shlex.join([*words, *own.get(p.code, ())])) if p.repairable else p
@@ -65,10 +71,12 @@ def check_source(
         architecture=model.architecture,
         engine_version=engine.label if for_vllm else None,
         tp=options.tp,
+        pp=options.parallel.pp,
+        ep=options.parallel.ep,
         findings=findings,
         notes=tuple(f for f in model.findings if f.warning and f.code not in told),
         skipped=tuple(model.doubts),
-        tp_sizes=sizes,
+        tp_sizes=valid,
         bytes_per_gpu=nbytes,
         command=command if for_vllm and not findings else None,
     )
@@ -92,10 +100,10 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
         "--engine-version": engine.label if options.engine_version else None,
         "--engine-python": options.engine_python,
         "--gpu-arch": options.gpu_arch,
-        "--tp": options.tp if options.tp > 1 else None,
         "--base": options.request.base,
     }
-    return words + [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    words += [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    return words + options.parallel.as_flags()
 
 
 def _fit(model: Model, tp: int) -> tuple[tuple[int, ...], int | None]:

@@ -13,12 +13,14 @@ from normalize_ckpt.converters.locate import as_local
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.engine import Version, parse_version
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.sizes import parse_size
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 GPU_ARCHS = ("sm80", "sm90", "sm100")
 SWITCHES = (
-    "no_merge", "already_merged", "residual_base", "dequantize", "verify_source", "dry_run", "force"
+    "ep", "no_merge", "already_merged", "residual_base", "dequantize", "text_only", "pad_for_tp",
+    "verify_source", "dry_run", "force",
 )  # fmt: skip
 
 
@@ -29,10 +31,11 @@ class Options:
     engine_version: Version | None = None
     engine_python: str | None = None
     gpu_arch: str | None = None
-    tp: int = 1
+    parallel: Parallel = field(default_factory=Parallel)
     layout: str | None = None
     dtype: DType | None = None
     pad_vocab: int | None = None
+    pad_for_tp: bool = False
     no_merge: bool = False
     device: str = "auto"
     threads: int | None = None
@@ -43,6 +46,10 @@ class Options:
     dry_run: bool = False
     force: bool = False
 
+    @property
+    def tp(self) -> int:
+        return self.parallel.tp
+
 
 def check_options(given: dict[str, Any]) -> Options:
     """From the keywords of `convert`."""
@@ -52,10 +59,14 @@ def check_options(given: dict[str, Any]) -> Options:
     if given["no_merge"] and (given["target"] == "hf" or given["layout"] or given["pad_vocab"]):
         message = "--no-merge writes an adapter for vLLM, which has no layout or vocabulary"
         raise UsageError(message, "leave out --target hf, --layout and --pad-vocab")
-    target, tp = _choice("target", given["target"], ("vllm", "hf")), _positive("tp", given["tp"])
+    target = _choice("target", given["target"], ("vllm", "hf"))
+    tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
+    parallel = Parallel(tp, pp, bool(given["ep"]))
     layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))
-    if target == "hf" and (tp > 1 or layout == "ranks" or given["engine_version"]):
-        message = "--tp, --layout ranks and --engine-version mean nothing to --target hf"
+    if target == "hf" and (parallel != Parallel() or layout == "ranks" or given["engine_version"]):
+        message = (
+            "--tp, --pp, --ep, --layout ranks and --engine-version mean nothing to --target hf"
+        )
         raise UsageError(message, "use --target vllm")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
         raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N")
@@ -65,6 +76,7 @@ def check_options(given: dict[str, Any]) -> Options:
         base=given["base"] and path_text("base", given["base"]),
         lora=[split_lora(item, Path()) for item in _several(given["lora"])],
         dequantize=bool(given["dequantize"]),
+        text_only=bool(given["text_only"]),
         drop=[str(pattern) for pattern in _several(given["drop"])],
         rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
         already_merged=bool(given["already_merged"]),
@@ -77,12 +89,13 @@ def check_options(given: dict[str, Any]) -> Options:
         engine_version=_version(given["engine_version"]),
         engine_python=given["engine_python"] and path_text("engine-python", given["engine_python"]),
         gpu_arch=given["gpu_arch"] and _choice("gpu-arch", given["gpu_arch"], GPU_ARCHS),
-        tp=tp,
+        parallel=parallel,
         layout=layout,
         dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
         pad_vocab=None
         if given["pad_vocab"] is None
         else _positive("pad-vocab", given["pad_vocab"]),
+        pad_for_tp=bool(given["pad_for_tp"]),
         no_merge=bool(given["no_merge"]),
         device=str(given["device"]),
         threads=None if given["threads"] is None else _positive("threads", given["threads"]),

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout
-from normalize_ckpt.mappings.vllm import RANK_FILE
+from normalize_ckpt.mappings.vllm import rank_file
+from normalize_ckpt.parallel import Parallel
 
 # SHA-256 is serial within a file, so all but small models get enough files to fill the cores.
 SMALL_MODEL, FEWEST_PARTS, SMALLEST_PART = 512 << 20, 16, 64 << 20
@@ -43,13 +44,15 @@ def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
     return [sorted(group, key=lambda name: -layout[name].dtype.size) for group in groups]
 
 
-def rank_jobs(layouts: Sequence[Layout], max_shard_size: int) -> list[Job]:
-    def job(part: int, names: list[str]) -> Job:
-        files = (RANK_FILE.format(rank=rank, part=part) for rank in range(len(layouts)))
-        return Job({f: {n: own[n] for n in names} for f, own in zip(files, layouts, strict=True)})
+def rank_jobs(layouts: Sequence[Layout], parallel: Parallel, max_shard_size: int) -> list[Job]:
+    def job(gpus: Sequence[int], part: int, names: list[str]) -> Job:
+        return Job({rank_file(parallel, g, part): {n: layouts[g][n] for n in names} for g in gpus})
 
-    groups = _groups(layouts[0], len(layouts), max_shard_size)
-    return [job(part, names) for part, names in enumerate(groups)]
+    return [
+        job(gpus, part, names)
+        for gpus in parallel.by_stage(range(parallel.size))
+        for part, names in enumerate(_groups(layouts[gpus[0]], parallel.tp, max_shard_size))
+    ]
 
 
 def hf_jobs(layout: Layout, max_shard_size: int) -> tuple[list[Job], dict[str, bytes]]:

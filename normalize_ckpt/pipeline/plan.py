@@ -64,7 +64,7 @@ def make_plan(source: str, options: Options) -> Plan:
     files = dict(model.files)
     if layout == "ranks":
         layouts, more = traced.adopt(model) if traced else (_table_layouts(model, options.tp), {})
-        jobs = rank_jobs(layouts, options.max_shard_size)
+        jobs = rank_jobs(layouts, options.parallel, options.max_shard_size)
     else:
         names = sorted(model.distinct_weights, key=natural)
         jobs, more = hf_jobs(_slots(model, names), options.max_shard_size)

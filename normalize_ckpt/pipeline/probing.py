@@ -19,6 +19,7 @@ from normalize_ckpt.layout import Slot
 from normalize_ckpt.mappings.files import CONFIG, PROCESSORS
 from normalize_ckpt.mappings.vllm import GPUS
 from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Trace
 
 PROBE = Path(__file__).parent.parent / "probe"
@@ -36,7 +37,7 @@ class Question(NamedTuple):
     model: Model
     weights: Mapping[str, Header]
     dtype: str
-    tp: int
+    parallel: Parallel
     gpu: str | None
 
 
@@ -116,7 +117,7 @@ def ask(install: Install, question: Question) -> Answer:
         "model.safetensors": header_bytes(slots),
     }
     gpus = [question.gpu] if question.gpu else list(GPUS)
-    options = {"dtype": question.dtype, "tp": question.tp, "gpus": gpus}
+    options = {"dtype": question.dtype, "parallel": question.parallel, "gpus": gpus}
     cached = _cache_file(install, options, files)
     with suppress(OSError, ValueError, KeyError, TypeError):
         return _traced(json.loads(cached.read_bytes()), gpus[0])

@@ -107,7 +107,7 @@ class Conversion:
             destination=self.destination.shown,
             architecture=self._model.architecture,
             layout=plan.layout,
-            tp=self._options.tp,
+            **self._options.parallel._asdict(),
             dtype=dtype.label if dtype else None,
             device=self._device,
             nbytes=plan.nbytes,

@@ -11,6 +11,7 @@ from normalize_ckpt.mappings.architectures import FAMILIES, Axis, architecture_o
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.options import Options
 
 SERVE_FILE = "vllm.yaml"
@@ -27,7 +28,7 @@ class NoRanksError(Exception):
 
 
 def wants_ranks(options: Options) -> bool:
-    return options.layout == "ranks" or (not options.layout and options.tp > 1)
+    return options.layout == "ranks" or (not options.layout and options.parallel.size > 1)
 
 
 def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
@@ -106,8 +107,17 @@ def _axes(model: Model) -> dict[str, Axis]:
     return {axis: Axis(n, 1, nouns[axis]) for axis, n in found if isinstance(n, int) and n > 0}
 
 
+def parallel_flags(parallel: Parallel) -> Flags:
+    flags: Flags = {"tensor-parallel-size": parallel.tp}
+    if parallel.pp > 1:
+        flags["pipeline-parallel-size"] = parallel.pp
+    if parallel.ep:
+        flags["enable-expert-parallel"] = True
+    return flags
+
+
 def serve_flags(model: Model, layout: str, options: Options) -> Flags:
-    flags: Flags = {"tensor-parallel-size": options.tp}
+    flags = parallel_flags(options.parallel)
     if layout == "ranks":
         flags["load-format"] = "sharded_state"
     if (layout == "ranks" or options.dtype) and model.declared_dtype:

@@ -57,7 +57,9 @@ def headers_of(model: Model) -> dict[str, Header]:
 def trace_model(model: Model, options: Options, python: str) -> Traced:
     install, dtype = probing.find_install(python), model.declared_dtype
     assert dtype
-    question = probing.Question(model, headers_of(model), dtype.label, options.tp, options.gpu_arch)
+    question = probing.Question(
+        model, headers_of(model), dtype.label, options.parallel, options.gpu_arch
+    )
     answer, engine = probing.ask(install, question), f"vLLM {install.versions['vllm']}"
     if not (trace := answer.trace):
         verb = "would not load it as it is" if answer.rejected else "could not be followed"
@@ -66,7 +68,9 @@ def trace_model(model: Model, options: Options, python: str) -> Traced:
         why = f"{engine} shapes its tensors to suit the GPU, and --gpu-arch was not given"
         raise NoRanksError(why, "pass --gpu-arch sm80, sm90 or sm100, or use --layout hf")
     for name, steps in trace.steps.items():
-        sizes = (model.weights[w].size for own in trace.ranks for w, _ in own[name].pieces)
+        sizes = (
+            model.weights[w].size for own in trace.ranks if name in own for w, _ in own[name].pieces
+        )
         if any(step.operation == "exp" for step in steps) and max(sizes) > LARGEST_EXP:
             raise NoRanksError(f"{name} is the exponential of a large tensor")
     return Traced(trace, install.versions, answer.gpus, answer.defaults)

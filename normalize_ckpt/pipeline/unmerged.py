@@ -43,7 +43,7 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     model = loaded.model
     model.problems, model.doubts = [], []
     model.findings = [f for f in model.findings if f.code in ("merged", "files-left-out")]
-    flags: target.Flags = {"tensor-parallel-size": options.tp, "enable-lora": True}
+    flags = target.parallel_flags(options.parallel) | {"enable-lora": True}
     if model.refusals:
         return loaded, flags
     with model.refusals.kept():

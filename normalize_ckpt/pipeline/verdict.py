@@ -39,7 +39,7 @@ class _Asking:
     def ask(self, about: Model, weights: Mapping[str, Header], gpu: str | None) -> probing.Answer:
         dtype = about.declared_dtype if about.format == ranks.FORMAT else None
         label = dtype.label if dtype else "auto"
-        question = probing.Question(about, weights, label, self.options.tp, gpu)
+        question = probing.Question(about, weights, label, self.options.parallel, gpu)
         return probing.ask(self.install, question)
 
     def give_up(self, why: str) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.findings import some
 from normalize_ckpt.layout import Layout
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.probe import stage
 from normalize_ckpt.probe.memory import Memory, UntraceableError, Weight, identity, weight_in
 from normalize_ckpt.probe.recorder import Recorder
@@ -51,10 +52,12 @@ def read_headers(folder: Path) -> dict[str, Header]:
     return {name: Header(DType[e["dtype"]], tuple(e["shape"])) for name, e in entries.items()}
 
 
-def configure(folder: str, dtype: str, tp: int) -> Any:
+def configure(folder: str, dtype: str, parallel: Parallel) -> Any:
     config = resolve_name("vllm.engine.arg_utils:EngineArgs")(
         model=folder,
-        tensor_parallel_size=tp,
+        tensor_parallel_size=parallel.tp,
+        pipeline_parallel_size=parallel.pp,
+        enable_expert_parallel=parallel.ep,
         dtype=dtype,
         trust_remote_code=False,
         skip_tokenizer_init=True,
@@ -67,14 +70,14 @@ def configure(folder: str, dtype: str, tp: int) -> Any:
 
 
 @torch.no_grad()
-def trace_rank(config: Any, rank: int, weights: Mapping[str, Header]) -> Rank:
+def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str, Header]) -> Rank:
     recorder = Recorder()
     loader = resolve_name(f"{LOADERS}.default_loader:DefaultModelLoader")(config.load_config)
     loader.get_all_weights = lambda *_: _hollow_weights(weights, recorder.memory)
     with (
         resolve_name("vllm.config:set_current_vllm_config")(config),
         resolve_name("vllm.utils.torch_utils:set_default_torch_dtype")(config.model_config.dtype),
-        stage.as_rank(rank, config.parallel_config.tensor_parallel_size),
+        stage.as_rank(rank, parallel.tp, parallel.pp),
         recorder,
     ):
         model = resolve_name(f"{LOADERS}.utils:initialize_model")(config)

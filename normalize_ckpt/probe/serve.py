@@ -1,6 +1,7 @@
 """Answers questions, each in a fork: vLLM is imported once, and nothing else carries over.
 
-A question has the `folder` with the config and the weights' header, `dtype`, `tp` and `gpus`.
+A question has the `folder` with the config and the weights' header, `dtype`, `parallel`
+and `gpus`.
 The answer is a `trace` for the first GPU family, with the others for which it `holds`, and the
 parameters left at their `defaults`. Or else the engine `rejects` the model, or it is `untraceable`.
 """
@@ -18,6 +19,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.probe import stage
 from normalize_ckpt.probe.memory import UntraceableError
 from normalize_ckpt.probe.rank import Rank, configure, preload, read_headers, trace_rank
@@ -54,34 +56,38 @@ def serve(questions: Iterable[str], answers: TextIO) -> None:
             answers.flush()
 
 
-def _answer(folder: str, dtype: str, tp: int, gpus: list[str]) -> dict[str, Any]:
-    question = _Question(folder, dtype, tp, read_headers(Path(folder)))
+def _answer(folder: str, dtype: str, parallel: list[Any], gpus: list[str]) -> dict[str, Any]:
+    question = _Question(folder, dtype, Parallel(*parallel), read_headers(Path(folder)))
+    size, leaders = question.parallel.size, range(0, question.parallel.size, question.parallel.tp)
     try:
         started = time.process_time()
         first = question.trace(gpus[0], 0)
-        tasks = [(gpus[0], rank) for rank in range(1, tp)] + [(gpu, 0) for gpu in gpus[1:]]
-        with _mapper(parallel=time.process_time() - started > WORTH_A_FORK and tp > 2) as each:
+        tasks = [(gpus[0], rank) for rank in range(1, size)]
+        tasks += [(gpu, rank) for gpu in gpus[1:] for rank in leaders]
+        with _mapper(parallel=time.process_time() - started > WORTH_A_FORK and size > 2) as each:
             tried = dict(zip(tasks, each(question.attempt, tasks), strict=True))
         # A rank that failed is run again here, for its error.
-        ranks = [first, *(tried[task] or question.trace(*task) for task in tasks[: tp - 1])]
-        trace = assemble(question.weights, ranks)
+        ranks = [first, *(tried[task] or question.trace(*task) for task in tasks[: size - 1])]
+        trace = assemble(question.weights, question.parallel, ranks)
     except Exception as error:
         traceback.print_exc()
         return _failure(error, folder)
-    holds = [gpu for gpu in gpus[1:] if tried[gpu, 0] == first]
-    defaults = sorted(set.intersection(*(set(rank.defaults) for rank in ranks)))
+    holds = [gpu for gpu in gpus[1:] if all(tried[gpu, r] == ranks[r] for r in leaders)]
+    stages = ([set(rank.defaults) for rank in own] for own in question.parallel.by_stage(ranks))
+    defaults = sorted({name for own in stages for name in set.intersection(*own)})
     return {"trace": encode(trace), "holds": holds, "defaults": defaults}
 
 
 class _Question(NamedTuple):
     folder: str
     dtype: str
-    tp: int
+    parallel: Parallel
     weights: dict[str, Header]
 
     def trace(self, gpu: str, rank: int) -> Rank:
         stage.become(gpu)
-        return trace_rank(configure(self.folder, self.dtype, self.tp), rank, self.weights)
+        config = configure(self.folder, self.dtype, self.parallel)
+        return trace_rank(config, self.parallel, rank, self.weights)
 
     def attempt(self, task: tuple[str, int]) -> Rank | None:
         try:

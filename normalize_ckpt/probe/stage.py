@@ -138,12 +138,12 @@ def become(gpu: str) -> None:
 
 
 @contextmanager
-def as_rank(rank: int, tp: int) -> Iterator[None]:
+def as_rank(rank: int, tp: int, pp: int) -> Iterator[None]:
     """torch's fake process group has a rank and a size, and opens no socket."""
     state = import_module("vllm.distributed.parallel_state")
     store = resolve_name("torch.testing._internal.distributed.fake_pg:FakeStore")
     new_group = dist.new_group
-    dist.init_process_group("fake", store=store(), rank=rank, world_size=tp)
+    dist.init_process_group("fake", store=store(), rank=rank, world_size=tp * pp)
     try:
         with (
             patch.object(dist, "new_group", lambda ranks, **_: new_group(ranks, backend="fake")),
@@ -151,8 +151,8 @@ def as_rank(rank: int, tp: int) -> Iterator[None]:
                 state, "in_the_same_node_as", lambda group, *_, **__: [True] * group.size()
             ),
         ):
-            state.init_distributed_environment(tp, rank, "env://", rank, "fake")
-            state.initialize_model_parallel(tp, 1)
+            state.init_distributed_environment(tp * pp, rank, "env://", rank, "fake")
+            state.initialize_model_parallel(tp, pp)
         yield
     finally:
         state.destroy_model_parallel()

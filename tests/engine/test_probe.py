@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from normalize_ckpt import EnvironmentFailure, UsageError, check, convert
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline import examine, probing
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.plan import make_plan
@@ -88,7 +89,7 @@ def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, m
     monkeypatch.setitem(probing._running, PYTHON, "asking this would fail")
     assert "traced" in codes(convert(experts, tmp_path / "again", tp=2, gpu_arch="sm90"))
     assert contents(tmp_path / "again") == contents(out)
-    plan = make_plan(str(experts), Options(tp=2, gpu_arch="sm90"))
+    plan = make_plan(str(experts), Options(parallel=Parallel(2), gpu_arch="sm90"))
     assert pickle.loads(pickle.dumps(plan)).jobs == plan.jobs
     older = convert(experts, tmp_path / "older", tp=2, gpu_arch="sm90", engine_version="0.34")
     assert older.layout == "hf"
@@ -101,15 +102,15 @@ def test_rank_files_are_checked_by_their_record(experts, out):
     assert str(experts.parent) not in (out / RECORD).read_text()
     assert found(check(out)) == found(check(out, engine_python=PYTHON)) == ([], [])
     assert found(check(out, engine_version="0.34")) == ([], ["ranks-unjudged"])
-    tensors = read_json(out / RECORD)["tensors"]
+    [tensors] = read_json(out / RECORD)["stages"]
     [stack] = (entry for entry in tensors if entry["name"].endswith("w13_weight"))
     stack["ranks"].reverse()  # as if another release had dealt the halves out the other way
-    edit_json(out / RECORD, tensors=tensors)
+    edit_json(out / RECORD, stages=[tensors])
     assert found(check(out, engine_python=PYTHON)) == (["ranks-wrong"], [])
     edit_tensors(out / "model-rank-1-part-0.safetensors", lambda t: t.pop("model.norm.weight"))
     assert found(check(out)) == (["ranks-wrong"], [])
     stack["ranks"][0]["pieces"][0]["from"][0] += 10**6
-    for damage in ({"tensors": tensors}, {"weights": None}, {"format_version": 2}):
+    for damage in ({"stages": [tensors]}, {"weights": None}, {"format_version": 2}):
         edit_json(out / RECORD, **damage)
         assert found(check(out))[0] == ["record-invalid"]
 

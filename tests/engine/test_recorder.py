@@ -11,6 +11,7 @@ from normalize_ckpt import rank_record
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Piece, Slot, View, dense
 from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.evaluate import Evaluator
 from normalize_ckpt.pipeline.traced import bound
 from normalize_ckpt.probe.geometry import through
@@ -87,7 +88,9 @@ def test_a_trace_gives_what_the_loader_does(name, make):
     real = {weight: torch.randn(8, 6).bfloat16() for weight in WEIGHTS}
     LOADERS[name](expected := make(8, 6), **real)
     slot, steps, _ = traced(LOADERS[name], make)
-    trace = rank_record.decode(rank_record.encode(Trace(WEIGHTS, [{"p": slot}], {"p": steps})))
+    trace = rank_record.decode(
+        rank_record.encode(Trace(WEIGHTS, Parallel(), [{"p": slot}], {"p": steps}))
+    )
     data = {weight: values.view(torch.uint8).numpy().tobytes() for weight, values in real.items()}
     model = Model(ROOT, {}, {weight: constant(*WEIGHTS[weight], data[weight]) for weight in data})
     dtype, shape, pieces, _ = bound(model, trace.ranks[0], trace)["p"]
@@ -130,7 +133,9 @@ def test_the_record_of_a_large_mixture_is_small():
             half = View(512 * rank, (1,))
             pieces = [(n, Piece((512,), half, View(512 * i, (1,)))) for i, n in enumerate(names)]
             layout[f"layers.{layer}.stack"] = Slot(DType.BF16, (256, 96, 16), tuple(pieces))
-    record = rank_record.Record(Trace(weights, ranks, {}), {"vllm": "0.35.0"}, ("sm90",), "")
+    record = rank_record.Record(
+        Trace(weights, Parallel(len(ranks)), ranks, {}), {"vllm": "0.35.0"}, ("sm90",), ""
+    )
     assert len(weights) > 40_000
     assert len(record.as_bytes()) < 3_000
     again = rank_record.decode(rank_record.encode(record.trace))

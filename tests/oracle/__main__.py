@@ -61,10 +61,11 @@ def run_rank(job, configs, rank, scratch):
     doing = "joining"
     try:
         config, store = configs[0], (scratch / "store").as_uri()
-        tp = config.parallel_config.tensor_parallel_size
+        sizes = config.parallel_config
+        tp, pp = sizes.tensor_parallel_size, sizes.pipeline_parallel_size
         with set_current_vllm_config(config):
-            distributed.init_distributed_environment(tp, rank, store, rank, "gloo")
-            distributed.initialize_model_parallel(tp, 1)
+            distributed.init_distributed_environment(tp * pp, rank, store, rank, "gloo")
+            distributed.initialize_model_parallel(tp, pp)
         doing = "building the reference"
         references = list(map(build, configs[1:]))
         doing = "loading"
@@ -93,8 +94,8 @@ def run_job(job):
         configs.append(configure(job["against"], job["flags"] | {"load-format": "auto"}))
     with tempfile.TemporaryDirectory() as name:
         fork, scratch = multiprocessing.get_context("fork"), Path(name)
-        tp = configs[0].parallel_config.tensor_parallel_size
-        ranks = [fork.Process(target=run_rank, args=(job, configs, r, scratch)) for r in range(tp)]
+        gpus = range(configs[0].parallel_config.world_size)
+        ranks = [fork.Process(target=run_rank, args=(job, configs, r, scratch)) for r in gpus]
         gc.freeze()  # or each rank would copy every page that the collector visits
         for process in ranks:
             process.start()

@@ -23,6 +23,21 @@ SIZES = {
     "pad_token_id": 0,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+LATENT = {
+    "num_key_value_heads": 8,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 128,  # vLLM builds latent attention only with the published head sizes
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
 KINDS = {
     "llama": ("llama", {}),
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
@@ -54,6 +69,16 @@ KINDS = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 48}),
     "qwen3-moe-square": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 64}),
+    "qwen3-moe-sparse": (
+        "qwen3_moe",
+        EXPERTS | {"moe_intermediate_size": 96, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    ),
+    "deepseek-v2": ("deepseek_v2", LATENT | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v2-lite": ("deepseek_v2", LATENT | {"q_lora_rank": None, "n_group": 1}),
+    "deepseek-v3": ("deepseek_v3", LATENT),
+    "phi3": ("phi3", {"original_max_position_embeddings": 128}),
+    "glm": ("glm", {"head_dim": 16}),
+    "glm4": ("glm4", {"head_dim": 32}),
     "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 128}),
 }
 
@@ -72,6 +97,7 @@ def tiny(kind="llama", dtype=torch.bfloat16, seed=0, **changes):
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model.named_parameters())
+    randomize(pair for pair in model.named_buffers() if pair[0].endswith("correction_bias"))
     return model.to(dtype).eval()
 
 

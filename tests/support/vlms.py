@@ -5,9 +5,9 @@ import transformers
 
 from tests.support.models import SIZES, randomize, with_tokenizer
 
-TOWER = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 14}
-CLIP = TOWER | {"num_attention_heads": 2, "num_hidden_layers": 2, "image_size": 28}
-QWEN = TOWER | {"num_heads": 2, "depth": 2, "out_hidden_size": 128}
+TOWER = {"hidden_size": 64, "intermediate_size": 96, "patch_size": 14}
+CLIP = TOWER | {"num_attention_heads": 4, "num_hidden_layers": 3, "image_size": 28}
+QWEN = TOWER | {"num_heads": 4, "depth": 2, "out_hidden_size": 128}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "head_dim": 16}
 VLMS = {
@@ -25,10 +25,11 @@ VLMS = {
 }
 
 
-def tiny_vlm(kind):
+def tiny_vlm(kind, tower=None, outer=None, **changes):
     torch.manual_seed(0)
     text, vision = VLMS[kind]
-    config = transformers.AutoConfig.for_model(kind, text_config=SIZES | text, vision_config=vision)
+    parts = {"text_config": SIZES | text | changes, "vision_config": vision | (tower or {})}
+    config = transformers.AutoConfig.for_model(kind, **parts, **(outer or {}))
     model = transformers.AutoModelForImageTextToText.from_config(config)
     randomize(model.named_parameters())
     return model.eval()

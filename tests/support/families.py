@@ -1,0 +1,50 @@
+"""A tiny checkpoint of each family that has rank tables, and of each form that changes them."""
+
+import shutil
+
+import torch
+import transformers
+
+from normalize_ckpt import convert
+from tests.support import FIXTURES, models, unavailable, vlms
+
+# transformers cannot write these: the first two are remote code.
+STORED = {"chatglm": "chatglm", "glm-4v": "glm4v_9b", "chameleon": "chameleon"}
+TEXT = [
+    *("llama", "llama-tied", "llama-biased", "mistral", "mistral-tied", "granite", "granite-tied"),
+    *("qwen2", "qwen2-tied", "qwen3", "qwen3-tied"),
+    *("phi3", "gemma2", "gemma3", "gpt2", "glm", "glm4"),
+]
+MIXTURES = [
+    *("mixtral", "qwen2-moe", "qwen3-moe", "qwen3-moe-sparse"),
+    *("deepseek-v2", "deepseek-v2-lite", "deepseek-v3", "gpt-oss"),
+]
+VISION = ["llava", "qwen2_5_vl", "gemma3-vision"]
+KINDS = [*TEXT, *MIXTURES, *VISION, *STORED]
+
+
+def save(folder, kind, **changes):
+    """Under the names that its vendor publishes, so that vLLM's default loader takes it."""
+    if kind in STORED:
+        if not (stored := FIXTURES / "hf" / STORED[kind]).is_dir():
+            unavailable("the fixtures are absent; set NORMALIZE_CKPT_FIXTURES")
+        shutil.copytree(stored, folder, copy_function=shutil.copyfile)
+        return folder
+    saved = folder.with_name(f"{folder.name}-saved")
+    if kind in VISION:
+        model = vlms.tiny_vlm(kind.removesuffix("-vision"), **changes)
+        vlms.save_vlm(model.to(torch.bfloat16), saved)
+    else:
+        models.save_tiny(saved, kind, **changes)
+    convert(saved, folder, target="hf")
+    for name in ("SHA256SUMS", "normalize-ckpt.json", ".normalize-ckpt-state.json"):
+        (folder / name).unlink()
+    shutil.rmtree(saved)
+    return folder
+
+
+def reference(folder, kind):
+    """transformers' model, in float32."""
+    vision = kind in (*VISION, "chameleon")
+    auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    return models.load(folder, auto)
