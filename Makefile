@@ -8,12 +8,15 @@ EDITABLE = --editable . --config-settings editable_mode=compat
 TOOL = .venv/bin/normalize-ckpt
 DEV = .venv-dev/bin
 GPU_PYTHON ?= .venv-gpu/bin/python
+# Older releases of vLLM, which `make test-engines` holds the tool against.
+ENGINES ?= 0.20.0 0.21.0 0.22.1 0.23.0 0.24.0 0.25.1 0.26.0 0.27.1 0.28.0 0.29.0 0.30.0 0.31.0 \
+  0.32.0 0.33.0 0.34.0
 LLAMA = .tools/llama.cpp/bin
 # vLLM's wheel, the tests' judge, installs only here. Elsewhere its tests skip, and say so.
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo test test-slow fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo test test-slow test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
@@ -29,6 +32,9 @@ test: .venv-dev/ready .tools/transformers4/ready $(JUDGE)
 
 test-slow: .venv-dev/ready
 	$(DEV)/pytest -m slow
+
+test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)
+	ENGINES="$(ENGINES)" OMP_NUM_THREADS=1 $(DEV)/pytest -m engines
 
 # One parser after another, each for FUZZ_SECONDS. What they find is left in build/fuzz.
 FUZZ_SECONDS ?= 600
@@ -90,6 +96,19 @@ clean:
 .tools/transformers4/ready: | .venv-dev/ready
 	$(DEV)/python $(PIP) --no-deps --upgrade --target $(@D) \
 	  transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
+	touch $@
+
+# The Python source of another vLLM release, and a `python` that prefers it to the judge's own.
+.tools/vllm-%/ready: | .venv-vllm/ready
+	rm -rf $(@D)
+	.venv-vllm/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
+	  --only-binary :all: --dest $(@D) vllm==$*
+	unzip -q $(@D)/*.whl 'vllm/*.py' '*.dist-info/METADATA' -d $(@D)
+	rm $(@D)/*.whl
+	printf '%s\n' '#!/bin/sh' 'here=$$(cd -P "$$(dirname "$$0")" && pwd)' \
+	  'export PYTHONPATH="$$here$${PYTHONPATH:+:$$PYTHONPATH}"' \
+	  'exec "$${here%/*/*}/.venv-vllm/bin/python" "$$@"' > $(@D)/python
+	chmod +x $(@D)/python
 	touch $@
 
 .venv-gpu/ready: setup.cfg

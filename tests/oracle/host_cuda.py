@@ -18,8 +18,9 @@ import torch
 # Imported by vLLM, but only to launch kernels, serve requests or decode images.
 UNUSED_MODULES = (
     "xgrammar|llguidance|torchvision|mistral_common|vllm.tokenizers.mistral"
-    "|vllm._C_stable_libtorch|vllm.vllm_flash_attn._vllm_fa2_C"
+    "|vllm._C|vllm._moe_C|vllm._C_stable_libtorch|vllm.vllm_flash_attn._vllm_fa2_C"
     "|fastapi|starlette|partial_json_parser|ijson|jsonschema"
+    "|gguf|blake3|outlines_core|lmformatenforcer|diskcache|setproctitle"
 )
 UNUSED_CALLS = (
     "vllm.triton_utils.triton.Config",
@@ -74,6 +75,7 @@ def pretend_cuda(sm: int) -> None:
     warnings.simplefilter("ignore", FutureWarning)
     transformers.utils.is_torchvision_available()  # caches "no" before the hook says "yes"
     transformers.utils.is_mistral_common_available()
+    transformers.utils.import_utils.is_gguf_available()
     sys.meta_path.insert(0, EmptyModules())
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -103,7 +105,7 @@ def pretend_cuda(sm: int) -> None:
     # vLLM inspects model classes in a subprocess, which would not have this platform.
     patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()).start()
     for name in UNUSED_CALLS:
-        patch(name).start()
+        patch_if_present(name)
     # GPU installs always have FlashInfer, and its MoE kernels pad the experts.
     for kernel in ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe"):
         patch_if_present(f"vllm.utils.flashinfer.has_flashinfer_{kernel}", lambda: True)

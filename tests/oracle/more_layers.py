@@ -1,7 +1,6 @@
 """Stand-ins for the GPU kernels of attention and of experts."""
 
 import os
-from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -75,7 +74,7 @@ def pretend_more_layers():
 
     os.environ.update(VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_USE_FUSED_MOE_GROUPED_TOPK="0")
     type(current_platform).get_attn_backend_cls = staticmethod(backend)
-    patch(f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend").start()
+    patch_if_present(f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend")
     for name, stand_in in {
         "attention.Attention.forward": attend,
         "attention.MLAAttention.forward": attend,

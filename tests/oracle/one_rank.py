@@ -3,11 +3,15 @@
 Loading stops after `load_weights`, which is the state that sharded_state files have to fill.
 """
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+
+TYING = "vllm.model_executor.model_loader.weight_tying"  # drops a redundant lm_head
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
@@ -21,7 +25,6 @@ def build(config: Any) -> nn.Module:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.model_executor.model_loader.weight_tying import maybe_retie_word_embeddings
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     loader = get_model_loader(config.load_config)
@@ -43,7 +46,8 @@ def build(config: Any) -> nn.Module:
 
             loader.iterate_over_files = checked
         loader.load_weights(model, config.model_config)
-    maybe_retie_word_embeddings(model, config.model_config)  # drops a redundant lm_head
+    if find_spec(TYING):  # older releases lack it
+        import_module(TYING).maybe_retie_word_embeddings(model, config.model_config)
     return model.eval()
 
 

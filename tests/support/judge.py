@@ -11,14 +11,19 @@ from tests.support import ROOT
 PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 
 
+def python_of(release):
+    """What `make .tools/vllm-RELEASE/ready` leaves."""
+    return ROOT / ".tools" / f"vllm-{release}" / "python"
+
+
 class RejectedError(AssertionError):
     pass
 
 
 class Judge:
-    def __init__(self, scratch):
+    def __init__(self, scratch, python=PYTHON):
         self._logits = scratch / "logits.safetensors"
-        command, pipe = [PYTHON, "-m", "tests.oracle"], subprocess.PIPE
+        command, pipe = [python, "-m", "tests.oracle"], subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
 
     def serve(self, folder, against=None, tokens=None, adapter=None, **overrides):
