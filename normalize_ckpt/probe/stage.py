@@ -62,7 +62,7 @@ class Hollow(Loader):
         return ModuleSpec(name, self, is_package=True) if wanted else None
 
     def create_module(self, spec: ModuleSpec) -> Any:
-        return MagicMock()
+        return MagicMock(nvmlDeviceGetCount=lambda: 0)  # older releases count GPUs at import
 
     def exec_module(self, module: ModuleType) -> None:
         pass
