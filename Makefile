@@ -98,15 +98,21 @@ clean:
 	  transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
 	touch $@
 
+# Older releases of vLLM import names that the judge's transformers has lost. All accept this one.
+.tools/transformers5/ready: | .venv-vllm/ready
+	.venv-vllm/bin/python $(PIP) --no-deps --no-compile --upgrade --target $(@D) \
+	  transformers==5.16.1 huggingface_hub==1.33.0 httpx==0.28.1 httpcore==1.0.9
+	touch $@
+
 # The Python source of another vLLM release, and a `python` that prefers it to the judge's own.
-.tools/vllm-%/ready: | .venv-vllm/ready
+.tools/vllm-%/ready: | .tools/transformers5/ready
 	rm -rf $(@D)
 	.venv-vllm/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
 	  --only-binary :all: --dest $(@D) vllm==$*
 	unzip -q $(@D)/*.whl 'vllm/*.py' '*.dist-info/METADATA' -d $(@D)
 	rm $(@D)/*.whl
 	printf '%s\n' '#!/bin/sh' 'here=$$(cd -P "$$(dirname "$$0")" && pwd)' \
-	  'export PYTHONPATH="$$here$${PYTHONPATH:+:$$PYTHONPATH}"' \
+	  'export PYTHONPATH="$$here:$${here%/*}/transformers5$${PYTHONPATH:+:$$PYTHONPATH}"' \
 	  'exec "$${here%/*/*}/.venv-vllm/bin/python" "$$@"' > $(@D)/python
 	chmod +x $(@D)/python
 	touch $@
