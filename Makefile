@@ -16,7 +16,7 @@ LLAMA = .tools/llama.cpp/bin
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo test test-slow test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo test test-slow test-sglang test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
@@ -35,6 +35,9 @@ test-slow: .venv-dev/ready
 
 test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)
 	ENGINES="$(ENGINES)" OMP_NUM_THREADS=1 $(DEV)/pytest -m engines
+
+test-sglang: .venv-dev/ready .tools/sglang-1.0.1/ready
+	OMP_NUM_THREADS=1 $(DEV)/pytest -m sglang
 
 # One parser after another, each for FUZZ_SECONDS. What they find is left in build/fuzz.
 FUZZ_SECONDS ?= 600
@@ -115,6 +118,12 @@ clean:
 	  'export PYTHONPATH="$$here:$${here%/*}/transformers5$${PYTHONPATH:+:$$PYTHONPATH}"' \
 	  'exec "$${here%/*/*}/.venv-vllm/bin/python" "$$@"' > $(@D)/python
 	chmod +x $(@D)/python
+	touch $@
+
+# The judge of --target sglang, with the transformers that it pins. The rest is .venv-vllm's.
+.tools/sglang-1.0.1/ready: | .venv-vllm/ready
+	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --upgrade --target $(@D) \
+	  sglang==1.0.1 transformers==5.19.0
 	touch $@
 
 .venv-gpu/ready: setup.cfg

@@ -1,5 +1,6 @@
 """Makes the unmodified SGLang wheel believe in a CUDA device, while tensors stay in host memory."""
 
+import json
 import logging
 import re
 import sys
@@ -14,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 # Imported by SGLang, but only to launch kernels, serve requests or decode images.
 UNUSED_MODULES = (
-    "triton|sgl_kernel|flashinfer|torchvision|fastapi|starlette|uvicorn|IPython|gguf|xgrammar"
-    "|partial_json_parser|jsonschema|tvm_ffi|cutlass|cuda|setproctitle|sentencepiece|tiktoken|dill|referencing|blake3|meteorjson"
+    "triton|sgl_kernel|flashinfer|tvm_ffi|cutlass|cuda|torchvision|fastapi|starlette|uvicorn"
+    "|IPython|gguf|xgrammar|partial_json_parser|jsonschema|referencing|meteorjson|setproctitle"
+    "|sentencepiece|tiktoken|dill|blake3"
 )
 COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 UNUSED_CALLS = (
@@ -35,6 +37,7 @@ class EmptyModules(Loader):
         module = MagicMock(__version__="99.0.0")
         module.Object = type("Object", (), {})  # tvm_ffi's, which SGLang's classes inherit from
         module.StructuralTag = dict  # xgrammar's, which pydantic needs a schema for
+        module.loads = json.loads  # meteorjson's
         return module
 
     def exec_module(self, module):

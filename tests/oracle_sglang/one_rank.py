@@ -4,6 +4,7 @@ The whole of `load_model` runs, post-processing included: sharded_state is loade
 """
 
 import hashlib
+import inspect
 from unittest.mock import patch
 
 import torch
@@ -11,10 +12,12 @@ from safetensors import safe_open
 from sglang.srt import runtime_context as context
 from sglang.srt.configs import model_execution as roles
 from sglang.srt.configs.device_config import DeviceConfig
-from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.moe import initialize_moe_config
+from sglang.srt.model_executor.model_runner_components.load_model_utils import (
+    build_model_selection_load_config,
+)
 from sglang.srt.model_loader import get_model_loader, loader
 
 
@@ -85,6 +88,10 @@ def load(config):
     empty = torch.empty  # zeroed, so that padding compares equal
     zeroed = patch("torch.empty", lambda *a, **k: empty(*a, **k).zero_())
     with zeroed, roles.model_role_scope(roles.ModelRole.TARGET):
-        chosen = get_model_loader(LoadConfig(context.get_model().load_format), config)
+        chosen = get_model_loader(build_model_selection_load_config(None), config)
         model = chosen.load_model(model_config=config, device_config=DeviceConfig("cuda", 0))
+    # The model runner asks this before its first forward pass.
+    staged = "pp_proxy_tensors" in inspect.signature(model.forward).parameters
+    if context.get_parallel().pp_size > 1 and not staged:
+        raise ValueError(f"{type(model).__name__} has no pipeline stages")
     return {name: describe(tensor) for name, tensor in tensors_of(model)}
