@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock, patch
 
@@ -36,7 +36,12 @@ IDLE = (
     f"{LAYERS}.fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup",
 )
 # vLLM requires FlashInfer, whose kernels decide how experts are padded.
-FLASHINFER = ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe")
+FLASHINFER = ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe", "swiglustep_activation")
+# Some releases load a whole processor, tokenizer and all, only for the mean and deviation of pixels.
+PIXEL_READERS = (
+    "vllm.model_executor.models.vision.get_processor",
+    f"{LAYERS}.fusion.mm_input_norm.cached_get_processor",
+)
 FACTS = {
     "get_device_name": "no GPU",
     "get_device_total_memory": 80 << 30,
@@ -96,12 +101,26 @@ def set_up() -> None:
         "torch.library.register_fake": lambda *_, **__: lambda function: function,
         # A subprocess would not be on this stage.
         "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
-        **{f"vllm.utils.flashinfer.has_flashinfer_{name}": lambda: True for name in FLASHINFER},
         **{name: MagicMock() for name in IDLE},
+        **dict.fromkeys(PIXEL_READERS, _images_only),
     }
     for name, stand_in in stand_ins.items():
         with suppress(AttributeError, ImportError):
             patch(name, stand_in).start()
+    # Releases define these in several places, and modules hold their own references to them.
+    import_module(f"{LAYERS}.fused_moe")
+    for module in _modules():
+        for name in vars(module).keys() & {f"has_flashinfer_{kernel}" for kernel in FLASHINFER}:
+            setattr(module, name, lambda: True)
+
+
+def _modules() -> list[ModuleType]:
+    return [module for name, module in sys.modules.items() if name.startswith("vllm.")]
+
+
+def _images_only(folder: str, **_: Any) -> SimpleNamespace:
+    auto = resolve_name("transformers.models.auto.image_processing_auto:AutoImageProcessor")
+    return SimpleNamespace(image_processor=auto.from_pretrained(folder, trust_remote_code=False))
 
 
 def _platform() -> Any:
@@ -126,8 +145,7 @@ def become(gpu: str) -> None:
     if (capability := list(divmod(int(gpu.removeprefix("sm")), 10))) == _capability:
         return
     _capability[:] = capability
-    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.")]
-    members = [member for module in modules for member in vars(module).values()]
+    members = [member for module in _modules() for member in vars(module).values()]
     members += [
         inner for kind in members if issubclass(type(kind), type) for inner in vars(kind).values()
     ]

@@ -9,7 +9,6 @@ import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import transformers
 
@@ -47,8 +46,7 @@ def main():
 
 
 def run(names, work, python):
-    with patch.object(judge, "PYTHON", python):
-        oracle = judge.Judge(work)
+    oracle = judge.Judge(work, python)
     with closing(oracle), probing.kept_running(python):
         for name in names:
             shutil.rmtree(work / name, ignore_errors=True)

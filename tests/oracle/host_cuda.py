@@ -10,6 +10,7 @@ import warnings
 from contextlib import suppress
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock, patch
 
@@ -67,6 +68,12 @@ def patch_if_present(name: str, *stand_in: Any) -> None:
         patch(name, *stand_in).start()
 
 
+def image_part(folder: str, **_: Any) -> Any:
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return SimpleNamespace(image_processor=AutoImageProcessor.from_pretrained(folder))
+
+
 def pretend_cuda(sm: int) -> None:
     """Install a platform that answers like a GPU of compute capability `sm`."""
     import transformers.utils
@@ -102,10 +109,17 @@ def pretend_cuda(sm: int) -> None:
 
     torch.ops._C = Kernels()
     patch("torch.library.register_fake", lambda *_, **__: lambda f: f).start()
+    # GPU installs always have FlashInfer, and its MoE kernels pad the experts.
+    for kernel in ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe"):
+        patch_if_present(f"vllm.utils.flashinfer.has_flashinfer_{kernel}", lambda: True)
+    patch_if_present("vllm.utils.torch_utils.PIN_MEMORY", False)
+    # Asking would start one more interpreter for each rank.
+    neighbours = "vllm.distributed.parallel_state.in_the_same_node_as"
+    patch(neighbours, lambda group, *_, **__: [True] * group.size()).start()
     # vLLM inspects model classes in a subprocess, which would not have this platform.
     patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()).start()
     for name in UNUSED_CALLS:
         patch_if_present(name)
-    # GPU installs always have FlashInfer, and its MoE kernels pad the experts.
-    for kernel in ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe"):
-        patch_if_present(f"vllm.utils.flashinfer.has_flashinfer_{kernel}", lambda: True)
+    # A whole processor needs torchvision, for videos. These two only look at its image part.
+    for name in ("models.vision.get_processor", "layers.fusion.mm_input_norm.cached_get_processor"):
+        patch_if_present(f"vllm.model_executor.{name}", image_part)

@@ -79,6 +79,7 @@ def pretend_more_layers():
         "attention.Attention.forward": attend,
         "attention.MLAAttention.forward": attend,
         "fused_moe.UnquantizedFusedMoEMethod.is_monolithic": False,
+        "fused_moe.experts.trtllm_bf16_moe.has_flashinfer_swiglustep_activation": lambda: True,
         "fused_moe.routed_experts.RoutedExperts.forward_modular": mix_experts,
         "fused_moe.router.fused_topk_router.FusedTopKRouter._compute_routing": pick_experts,
         "fused_moe.router.gate_linear.GateLinear.forward": score_experts,
