@@ -15,7 +15,7 @@ import numpy as np
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
-from normalize_ckpt.mappings.architectures import architecture_of
+from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.model import Model
 
 POOL = np.random.default_rng(0).uniform(-0.04, 0.04, 1 << 22).astype(np.float32)

@@ -48,6 +48,22 @@ class Piece(NamedTuple):
             bool(axes) and len({min(axes, key=view.strides.__getitem__) for view in self[1:]}) > 1
         )
 
+    def moved(self, distance: int) -> "Piece":
+        return self._replace(target=View(self.target.offset + distance, self.target.strides))
+
+    def simplified(self) -> "Piece":
+        """The same copy in the fewest axes, in the target's order."""
+        axes: list[tuple[int, int, int]] = []
+        for target, source, size in sorted(
+            zip(self.target.strides, self.source.strides, self.shape, strict=True)
+        ):
+            if axes and (target, source) == (axes[-1][0] * axes[-1][2], axes[-1][1] * axes[-1][2]):
+                axes[-1] = (*axes[-1][:2], axes[-1][2] * size)
+            elif size > 1:
+                axes.append((target, source, size))
+        targets, sources, shape = zip(*(axes[::-1] or [(1, 1, 1)]), strict=True)
+        return Piece(shape, View(self.source.offset, sources), View(self.target.offset, targets))
+
     def clip(self, side: Side, start: int, stop: int) -> Iterator["Piece"]:
         """The parts of this piece whose elements on `side` lie in [start, stop)."""
         low, high = self.span(side)
@@ -91,8 +107,35 @@ class Slot(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
 
+    def simplified(self) -> "Slot":
+        """In a form in which two slots that were cut differently can be compared."""
+        merged: list[tuple[str, Piece]] = []
+        for name, piece in sorted(self.pieces, key=lambda pair: pair[1].target.offset):
+            joined = merged and merged[-1][0] == name and _joined(merged[-1][1], piece.simplified())
+            merged[len(merged) - bool(joined) :] = [(name, joined or piece.simplified())]
+        return self._replace(pieces=tuple(merged))
+
+
+def _joined(first: Piece, second: Piece) -> Piece | None:
+    """If the second goes on where the first ends, along their outermost axis."""
+    shape = (first.shape[0] + second.shape[0], *first.shape[1:])
+    both = first._replace(shape=shape)
+    return both if both._narrow(0, first.shape[0], second.shape[0]) == second else None
+
 
 Layout = dict[str, Slot]  # what one rank's files hold
+
+
+def differing(ours: Layout, theirs: Layout) -> Iterator[str]:
+    """The tensors that only one has, or that would hold other values."""
+    yield from ours.keys() ^ theirs.keys()
+    for name in ours.keys() & theirs.keys():
+        if ours[name] != theirs[name] and ours[name].simplified() != theirs[name].simplified():
+            yield name
+
+
+def same_layouts(ours: Sequence[Layout], theirs: Sequence[Layout]) -> bool:
+    return not any(any(differing(*pair)) for pair in zip(ours, theirs, strict=True))
 
 
 def dense(shape: Sequence[int]) -> Shape:

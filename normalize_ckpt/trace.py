@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Layout, Shape
+from normalize_ckpt.layout import Layout, Shape, differing
 from normalize_ckpt.parallel import Parallel
 
 Operation = Literal["round", "add", "multiply", "exp"]
@@ -39,7 +39,7 @@ class Trace(NamedTuple):
         return [name for name in self.weights if name not in taken]
 
     def differences(self, other: "Trace") -> list[str]:
-        """The tensors that would hold other values, of two traces with the same names."""
+        """The tensors that would hold other values, or that only one has."""
         pairs = zip(self.ranks, other.ranks, strict=True)
-        moved = {name for ours, theirs in pairs for name in ours if ours[name] != theirs[name]}
+        moved = {name for pair in pairs for name in differing(*pair)}
         return sorted(moved | {name for name, _ in self.steps.items() ^ other.steps.items()})

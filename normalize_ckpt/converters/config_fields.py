@@ -4,7 +4,7 @@ from typing import Any
 
 from normalize_ckpt.dtypes import FLOATS
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.mappings.gguf.families import TABLES
+from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.model import DTYPE_KEYS, Config, Model
 
 NUMBERS = ("rms_norm_eps", "rope_theta", "max_position_embeddings", "attention_dropout")
@@ -14,7 +14,7 @@ ACTIVATIONS = ("silu", "swish", "gelu", "relu", "quick_gelu")  # and their varia
 
 def require_sound_fields(model: Model) -> None:
     """Only for the families that we know, and whose code is not the checkpoint's own."""
-    family, config = TABLES.get(model.architecture or ""), model.config
+    family, config = family_of(model), model.config
     if not family or "auto_map" in config:
         return
     wanted = {

@@ -4,6 +4,7 @@ import shlex
 
 from normalize_ckpt.converters import ties
 from normalize_ckpt.converters.config_fields import require_sound_fields
+from normalize_ckpt.converters.vocabulary import repair_vocabulary
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.dtypes import FLOATS
 from normalize_ckpt.errors import InputError
@@ -12,19 +13,16 @@ from normalize_ckpt.formats.stored import is_zero
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings import vendors
 from normalize_ckpt.mappings.architectures import (
-    FAMILIES,
-    HEAD,
     MOST_LAYERS,
     Architecture,
-    architecture_of,
+    Family,
 )
-from normalize_ckpt.mappings.gguf.families import TABLES
-from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, generates, head_of, is_pooled
+from normalize_ckpt.mappings.families import family_of
+from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
 RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
-SPARSE_STEPS = ("decoder_sparse_step", "moe_layer_freq")
 
 
 def require_values(model: Model) -> None:
@@ -34,18 +32,21 @@ def require_values(model: Model) -> None:
 
 
 def conform(model: Model, strict: bool) -> None:
-    """With `strict`, a tensor that the architecture has no place for is refused."""
-    _repair_vocabulary(model)
+    """With `strict`, a tensor that the architecture has no place for is refused.
+
+    Otherwise a checkpoint with code of its own need not follow the table of its class's name.
+    """
+    repair_vocabulary(model)
     require_sound_fields(model)
-    if model.architecture in FAMILIES and not model.packed:
-        return _conform_to_table(model, strict)
+    family = family_of(model)
+    if family and not model.packed and (strict or "auto_map" not in model.config):
+        return _conform_to_table(model, family, strict)
     with model.refusals.kept():
         ties.require_head(model)
         _require_layers(model)
-        if model.format != "gguf" and not _fits_wider_table(model):  # GGUF's reader has seen to it
-            what = "a quantized model" if model.packed else f"this {model.architecture or 'model'}"
-            message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
-            model.doubt("tensors-unjudged", message)
+        what = "a quantized model" if model.packed else f"this {model.architecture or 'model'}"
+        message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
+        model.doubt("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
     plain = (
         not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
@@ -55,21 +56,21 @@ def conform(model: Model, strict: bool) -> None:
     return _settle_extras(model, rotary + towers * alone, strict)
 
 
-def _conform_to_table(model: Model, strict: bool) -> None:
+def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
     if model.model_type == "mistral":
         _clear_idle_biases(model)
-    architecture = architecture_of(model)
-    assert architecture
+    architecture = Architecture(family, model)
     shapes = {row.name: row.shape for row in architecture.rows()}
-    missing = _hold_against(model, shapes)
-    _settle_extras(model, [name for name in model.weights if name not in shapes], strict, missing)
+    missing = _hold_against(model, shapes, architecture.head)
+    extras = [n for n in model.weights if n not in shapes and not architecture.is_spare(n)]
+    _settle_extras(model, extras, strict, missing)
 
 
-def _hold_against(model: Model, shapes: dict[str, Shape]) -> list[str]:
+def _hold_against(model: Model, shapes: dict[str, Shape], head: str) -> list[str]:
     """Returns the names that are missing."""
     missing = [name for name in shapes if name not in model.weights]
-    if missing == [HEAD]:
-        model.refusals += [ties.missing_head(model)] * (not is_pooled(model))
+    if missing == [head]:
+        model.refusals += [ties.missing_head(model, head)] * (not is_pooled(model))
     elif missing:
         message = f"{model.path} lacks {some(missing)}, which {model.architecture} needs"
         model.refusals.append(InputError(message, RIGHT_SHARDS, "tensor-missing", missing))
@@ -85,23 +86,6 @@ def _hold_against(model: Model, shapes: dict[str, Shape]) -> list[str]:
     return missing
 
 
-def _fits_wider_table(model: Model) -> bool:
-    """These tables know only the usual form of each family, so a surplus is no proof of a fault."""
-    family, config = TABLES.get(model.architecture or ""), model.config
-    unusual = config.get("mlp_only_layers") or any(config.get(key, 1) != 1 for key in SPARSE_STEPS)
-    if not family or model.packed or unusual:
-        return False
-    try:
-        shapes = {row.name: row.shape for row in Architecture(family, model).rows()}
-    except InputError:  # the config leaves a size to its class
-        return False
-    if next(iter(shapes)) not in model.weights:  # another prefix, which loaders may well take
-        return False
-    if "auto_map" not in config:
-        _hold_against(model, {n: s for n, s in shapes.items() if n != HEAD or n in model.weights})
-    return shapes == {n: w.shape for n, w in model.weights.items() if not STALE_ROTARY.search(n)}
-
-
 def _clear_idle_biases(model: Model) -> None:
     """transformers' Mistral ignores these keys, which vLLM obeys."""
     keys = [key for key in ("attention_bias", "mlp_bias") if model.config.get(key)]
@@ -114,7 +98,7 @@ def _clear_idle_biases(model: Model) -> None:
 def _require_layers(model: Model) -> None:
     """Remote code and searched architectures may have layers without weights."""
     depth, embedding = model.text_config.get("num_hidden_layers"), embedding_of(model) or ""
-    if {"auto_map", "block_configs", "is_encoder_decoder"} & model.config.keys():
+    if any(map(model.config.get, ("auto_map", "block_configs", "is_encoder_decoder"))):
         return
     stack = embedding.replace("embed_tokens.weight", "layers.")
     inside = (name.removeprefix(stack) for name in model.weights if name.startswith(stack))
@@ -123,30 +107,6 @@ def _require_layers(model: Model) -> None:
         if present and (absent := [f"{stack}{i}" for i in range(depth) if str(i) not in present]):
             message = f"{model.path} has no tensor of {some(absent)}"
             raise InputError(message, RIGHT_SHARDS, "tensor-missing", absent)
-
-
-def _repair_vocabulary(model: Model) -> None:
-    """Some classes add rows of their own, and then the head has another number."""
-    embedding, head = (model.weights.get(find(model) or "") for find in (embedding_of, head_of))
-    declared = model.text_config.get("vocab_size")
-    if not embedding or len(embedding.shape) != 2 or (rows := embedding.shape[0]) == declared:
-        return
-    plain = (
-        generates(model)
-        and declared
-        and not {"auto_map", "pad_vocab_size_multiple"} & model.config.keys()
-    )
-    if model.architecture in FAMILIES or (plain and head and head.shape == embedding.shape):
-        set_vocabulary(model, rows)
-        wrong = f"vocab_size is {declared}, but the embedding has {rows} rows"
-        done = f"set vocab_size to the embedding's {rows} rows; it was {declared}"
-        model.repair("vocab-size-set", wrong, done, ["vocab_size"])
-
-
-def set_vocabulary(model: Model, rows: int) -> None:
-    for config in (model.config, model.text_config):
-        if "vocab_size" in config or config is model.text_config:
-            config["vocab_size"] = rows
 
 
 def _settle_extras(

@@ -14,9 +14,11 @@ from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.layout import Layout
-from normalize_ckpt.mappings import vllm
-from normalize_ckpt.mappings.architectures import architecture_of
 from normalize_ckpt.mappings.engine import Engine, parse_version
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.files import RANK_RECORD, rank_file
+from normalize_ckpt.mappings.vllm.schemes import GPUS, OLDEST
+from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.tensors import Tensor
@@ -48,7 +50,7 @@ def read_ranks(folder: Path) -> tuple[Model, list[dict[str, Tensor]]]:
     for rank, tensors in enumerate(ranks):
         with model.refusals.kept():
             if rank not in files:
-                name = vllm.rank_file(Parallel(len(ranks)), rank, "*")
+                name = rank_file(Parallel(len(ranks)), rank, "*")
                 raise InputError(f"{folder} has no {name}", FETCH_AGAIN, "file-missing", [name])
             tensors |= read_tensors(WeightFiles(files[rank]))
     if not model.refusals:
@@ -61,7 +63,7 @@ def read_ranks(folder: Path) -> tuple[Model, list[dict[str, Tensor]]]:
 
 def read_record(folder: Path) -> "Record | None":
     """What says where each weight lies, beside rank files whose layout was traced."""
-    if not (file := folder / vllm.RANK_RECORD).exists():
+    if not (file := folder / RANK_RECORD).exists():
         return None
     from normalize_ckpt.rank_record import read_record
 
@@ -80,7 +82,7 @@ def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str 
         model.flaw("tp-mismatch", wrong, f"serve them with TP {len(ranks)}, or {FROM_SOURCE}")
     if not engine:
         model.flaw("format-unsupported", "transformers does not load rank files", FROM_SOURCE)
-    elif engine.version[:2] < vllm.OLDEST:
+    elif engine.version[:2] < OLDEST:
         wrong = f"{engine} has another rank layout than these files may have"
         model.doubt("ranks-unjudged", wrong)
     elif not model.refusals:
@@ -88,7 +90,7 @@ def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str 
             if record := read_record(folder):
                 _compare_with_record(model, record, engine, gpu)
             else:
-                _compare_with_table(model, len(ranks), engine)
+                _compare_with_table(model, len(ranks), engine, gpu)
             conform_side_files(model)
     model.problems = [
         replace(p, fix=FROM_SOURCE, repairable=False) if p.repairable else p for p in model.problems
@@ -97,7 +99,7 @@ def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str 
 
 
 def _compare_with_record(model: Model, record: "Record", engine: Engine, gpu: str | None) -> None:
-    require_layouts(model, record.trace.ranks, vllm.RANK_RECORD)
+    require_layouts(model, record.trace.ranks, RANK_RECORD)
     version, fits = record.versions["vllm"], ", ".join(record.gpus)
     ask = "pass --engine-python to find out whether they fit"
     if parse_version(version) != engine.version:
@@ -107,12 +109,12 @@ def _compare_with_record(model: Model, record: "Record", engine: Engine, gpu: st
     if gpu and gpu not in record.gpus:
         wrong = f"the rank files are for {fits}, not {gpu}; vLLM may only warn of that"
         model.flaw("gpu-mismatch", wrong, f"{FROM_SOURCE}, with --gpu-arch {gpu}")
-    elif not gpu and len(record.gpus) < len(vllm.GPUS):
+    elif not gpu and len(record.gpus) < len(GPUS):
         model.warn("gpu-specific", f"the rank files are for GPUs of the family {fits} only")
 
 
-def _compare_with_table(model: Model, tp: int, engine: Engine) -> None:
-    architecture, dtype = architecture_of(model), model.declared_dtype
+def _compare_with_table(model: Model, tp: int, engine: Engine, gpu: str | None) -> None:
+    architecture, dtype = architecture_of(replace(model, weights={})), model.declared_dtype
     if (
         not architecture
         or not dtype
@@ -121,8 +123,12 @@ def _compare_with_table(model: Model, tp: int, engine: Engine) -> None:
     ):
         model.doubt("ranks-unjudged", f"no rank layout is known for this model on {engine}")
         return
-    tied = bool(model.config.get("tie_word_embeddings"))
-    layouts = [vllm.rank_layout(architecture, rank, tp, dtype, tied) for rank in range(tp)]
+    tied = bool(architecture.settings.get("tie_word_embeddings"))
+    try:
+        layouts, _ = Case(architecture, Parallel(tp), dtype, tied).layouts(engine, gpu)
+    except NoRanksError as error:
+        model.doubt("ranks-unjudged", error.why)
+        return
     require_layouts(model, layouts, "the config")
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.mappings.architectures import EMBEDDING, FAMILIES, HEAD
+from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD
+from normalize_ckpt.mappings.families import ends_of, family_of
 from normalize_ckpt.mappings.names import (
     BESIDE_LM_HEAD,
     OTHER_HEADS,
@@ -25,15 +26,16 @@ def _declared(model: Model) -> bool | None:
     flags = [config[TIED] for config in (model.config, model.text_config) if TIED in config]
     if len(set(map(bool, flags))) > 1:  # classes differ in which they obey, and savers follow them
         return head_of(model) in (None, model.tie and model.tie.head)
-    return any(flags) if flags or model.architecture in FAMILIES else None
+    if flags or not (family := family_of(model)):
+        return any(flags) if flags else None
+    return bool(family.defaults.get(TIED))
 
 
 def find_tie(model: Model) -> None:
     """Give both sides of a tied pair a weight, so that an adapter can change either."""
     if (declared := _declared(model)) is False or not generates(model):
         return
-    head = head_of(model)
-    embedding = EMBEDDING if model.architecture in FAMILIES else embedding_of(model)
+    embedding, head = ends_of(model)
     if not embedding and head == HEAD and "model.norm.weight" in model.weights:
         embedding = None if _tall(model) != [head] else EMBEDDING
     if not embedding or any("lm_head." in name for name in model.packed):
@@ -84,7 +86,7 @@ def settle_tie(model: Model, same: Same) -> None:
         return
     wrong = f"{TIED} is true, but {tie.head} differs from the embedding and would be ignored"
     model.repair("untied", wrong, done, tie[:2])
-    if model.architecture not in FAMILIES:
+    if not family_of(model):
         message = "an engine that always ties this family would ignore the separate head"
         model.warn("untied-unproved", message, tie[:2])
 
@@ -121,10 +123,10 @@ def require_head(model: Model) -> None:
             raise missing_head(model)
 
 
-def missing_head(model: Model) -> InputError:
+def missing_head(model: Model, head: str = HEAD) -> InputError:
     return InputError(
-        f"{model.path} lacks {HEAD}, and its config does not tie that to the embedding",
+        f"{model.path} lacks {head}, and its config does not tie that to the embedding",
         f"restore it; or, if the head is the embedding, set {TIED} to true in the config",
         "head-missing",
-        [HEAD],
+        [head],
     )

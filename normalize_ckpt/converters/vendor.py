@@ -4,7 +4,7 @@ from normalize_ckpt.converters.renaming import rename_all
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.mappings import vendors
-from normalize_ckpt.mappings.architectures import FAMILIES
+from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.names import VALUE_HEAD, generates, is_pooled
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor, reshaped, strided
@@ -34,7 +34,7 @@ def settle_training_parts(model: Model) -> None:
 
 def restore_vendor_form(model: Model) -> None:
     """A quantized model is left alone, since its config lists modules by name."""
-    if not model.packed and "auto_map" not in model.config:
+    if not model.packed and (family_of(model) or "auto_map" not in model.config):
         _restore_prefixes(model)
         _restore_vision_level(model)
         _split_experts(model)
@@ -46,7 +46,7 @@ def _wanted_prefixes(model: Model, found: str) -> vendors.Prefixes | None:
     if name.endswith("ForConditionalGeneration") or "Omni" in name:
         return vendors.PREFIXES.get(model.model_type)
     text_only = name.endswith("ForCausalLM") and "text_config" not in model.config
-    return vendors.PLAIN if name in FAMILIES or (text_only and "language_model" in found) else None
+    return vendors.PLAIN if family_of(model) or (text_only and "language_model" in found) else None
 
 
 def _restore_prefixes(model: Model) -> None:

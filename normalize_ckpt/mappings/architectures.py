@@ -1,38 +1,51 @@
-"""Architectures, as tables of shapes in named axes."""
+"""An architecture is a table of shapes in named axes. `families` has the tables."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.model import Config, Model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-LAYER = "model.layers.{}."
 MOST_LAYERS = 10_000  # and experts: a damaged config must not make an endless table
 
-# An axis is so many units of some width. Both are config keys or numbers, or sums of them.
+# An axis is so many units of some width. Both are settings or numbers, or sums or products of them.
+Spelling = tuple[str, str, str]
 COMMON_AXES = {
     "hidden": ("hidden_size", "1", "hidden units"),
     "q": ("num_attention_heads", "head_dim", "attention heads"),
     "kv": ("num_key_value_heads", "head_dim", "key/value heads"),
+    "heads": ("num_attention_heads", "1", "attention heads"),
+    "kv_heads": ("num_key_value_heads", "1", "key/value heads"),
     "head": ("1", "head_dim", "head"),
     "ffn": ("intermediate_size", "1", "MLP units"),
     "vocab": ("vocab_size", "1", "vocabulary rows"),
+    "experts": ("num_experts", "1", "experts"),
+    "expert": ("moe_intermediate_size", "1", "units of an expert"),
+}
+Derive = Callable[["Settings"], Any]
+COMMON_DERIVED: dict[str, Derive] = {
+    "num_key_value_heads": lambda s: s.number("num_attention_heads"),
+    "head_dim": lambda s: s.number("hidden_size") // s.number("num_attention_heads"),
 }
 
 
 class Module(NamedTuple):
-    """`bias` is True, False, or the config key that switches it on. It has the first axis.
+    """`bias` is True, False, or the setting that switches it on. It has the axis of the outputs.
 
-    `q+kv` is one axis after the other. A name with `{}` stands for each expert. The names of a
-    `bare` parameter take no `.weight`.
+    `q+kv` is one axis after the other. A name with `{expert}` stands for each expert. The names of
+    a `bare` parameter take no `.weight`. A matrix stored `inputs_first` has its outputs last.
     """
 
     axes: str
-    gguf: str
+    gguf: str = ""
     bias: bool | str = False
     bare: bool = False
+    inputs_first: bool = False
 
 
 Modules = Mapping[str, Module]
@@ -43,62 +56,87 @@ TOP = {
 }
 
 
+class Tower(NamedTuple):
+    """A vision encoder. `top` has its projector too."""
+
+    top: Modules
+    layer: Modules
+    prefix: str
+    depth: str = "vision.num_hidden_layers"
+
+
 class Family(NamedTuple):
-    """`kv_heads` and `head_dim` are the defaults of its config class, where they are constants.
+    """`defaults` are its config class's. `derived` settings follow from others where they are null.
 
     `varying` gives the modules that only some layers have. `spellings` has its own names for
-    config keys.
+    settings. `root` comes before the names of the language model; a checkpoint may lack
+    `optional_root`. `unlisted` matches weights that belong to it but have no table, and `spare`
+    gives a pattern of those that checkpoints carry and that serving does without.
     """
 
     model_type: str
     layer: Modules
-    kv_heads: int | None = None
-    head_dim: int | None = None
-    axes: Mapping[str, tuple[str, str, str]] = {}
-    varying: Callable[[Config, int], Modules] | None = None
+    defaults: Mapping[str, Any] = {}
+    derived: Mapping[str, Derive] = {}
+    axes: Mapping[str, Spelling] = {}
+    varying: Callable[["Settings", int], Modules] | None = None
     spellings: Mapping[str, str] = {}
     top: Modules = TOP
-    prefix: str = LAYER
+    prefix: str = "model.layers.{layer}."
+    root: str = ""
+    optional_root: str = ""
+    tower: Tower | None = None
+    unlisted: str = ""
+    spare: Callable[["Settings"], str] | None = None
+
+    def root_lacking(self, model: Model) -> str:
+        root, names = self.optional_root, model.weights
+        return root if names and not any(name.startswith(root) for name in names) else ""
+
+    def ends(self, model: Model) -> tuple[str, str]:
+        """The names of the embedding and the head."""
+        embedding, head = (
+            f"{self.root}{name}.weight".removeprefix(self.root_lacking(model))
+            for name, module in self.top.items()
+            if module.axes == "vocab hidden"
+        )
+        return embedding, head
 
 
-NORMS = {
-    "input_layernorm": Module("hidden", "attn_norm"),
-    "post_attention_layernorm": Module("hidden", "ffn_norm"),
-}
-QK_NORMS = {
-    "self_attn.q_norm": Module("head", "attn_q_norm"),
-    "self_attn.k_norm": Module("head", "attn_k_norm"),
-}
+class Settings:
+    """A config as its class reads it. `vision.` leads to the tower's, and `outer.` to the top."""
 
+    def __init__(self, family: Family, model: Model) -> None:
+        self._family, self._model = family, model
 
-def attention(bias: bool | str = False, output_bias: bool | str = False) -> dict[str, Module]:
-    return {
-        "self_attn.q_proj": Module("q hidden", "attn_q", bias),
-        "self_attn.k_proj": Module("kv hidden", "attn_k", bias),
-        "self_attn.v_proj": Module("kv hidden", "attn_v", bias),
-        "self_attn.o_proj": Module("hidden q", "attn_output", output_bias),
-    }
+    def place(self, key: str) -> tuple[Config, str]:
+        """The part of the config that has this setting, or would, and its name there."""
+        section, _, name = key.rpartition(".")
+        sections = {"": self._model.text_config, "outer": self._model.config}
+        config = sections.get(section, self._model.config.get("vision_config"))
+        config = config if isinstance(config, dict) else {}
+        own = self._family.spellings.get(key, name)
+        return config, own if own in config or name not in config else name
 
+    def get(self, key: str) -> Any:
+        config, name = self.place(key)
+        value = config.get(name, self._family.defaults.get(key))
+        derive = self._family.derived.get(key) or COMMON_DERIVED.get(key)
+        return derive(self) if value is None and derive else value
 
-def mlp(
-    name: str = "mlp", axis: str = "ffn", suffix: str = "", bias: bool | str = False
-) -> dict[str, Module]:
-    return {
-        f"{name}.gate_proj": Module(f"{axis} hidden", f"ffn_gate{suffix}", bias),
-        f"{name}.up_proj": Module(f"{axis} hidden", f"ffn_up{suffix}", bias),
-        f"{name}.down_proj": Module(f"hidden {axis}", f"ffn_down{suffix}", bias),
-    }
+    def number(self, key: str, most: int | None = None, least: int = 1) -> int:
+        value = self.get(key)
+        if type(value) is int and least <= value <= (most or value):
+            return value
+        config, name = self.place(key)
+        found = f"is {config[name]!r}" if name in config else "is missing"
+        where = "vision_config" if key.startswith("vision.") else "config"
+        message = f"{self._model.path}: {name} {found} in the {where}"
+        raise InputError(message, "set it to the model's value, a positive whole number")
 
-
-ATTENTION = attention("attention_bias", "attention_bias")
-LLAMA = NORMS | ATTENTION | mlp(bias="mlp_bias")
-FAMILIES = {
-    "LlamaForCausalLM": Family("llama", LLAMA),
-    "MistralForCausalLM": Family("mistral", LLAMA, kv_heads=8),
-    "GraniteForCausalLM": Family("granite", LLAMA),
-    "Qwen2ForCausalLM": Family("qwen2", NORMS | attention(True) | mlp(), kv_heads=32),
-    "Qwen3ForCausalLM": Family("qwen3", NORMS | ATTENTION | mlp() | QK_NORMS, 32, 128),
-}
+    def total(self, spelled: str) -> int:
+        terms = (term.split("*") for term in spelled.split("+"))
+        return sum(prod(int(k) if k.isdigit() else self.number(k) for k in keys) for keys in terms)
 
 
 class Axis(NamedTuple):
@@ -114,82 +152,102 @@ class Axis(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One weight that a config calls for."""
+    """One weight that a config calls for. `stem` is its name with `{layer}` and `{expert}` in it.
+
+    `layer` counts within the tower, if the weight is `visual`.
+    """
 
     name: str
     gguf: str
     axes: tuple[str, ...]
     shape: Shape
+    stem: str = ""
+    layer: int | None = None
+    expert: int | None = None
+    visual: bool = False
+    inputs_first: bool = False
+
+
+class Place(NamedTuple):
+    """Modules whose names start with `prefix`."""
+
+    prefix: str
+    modules: Modules
+    layer: int | None = None
+    visual: bool = False
 
 
 class Architecture:
     """A family's table, with the sizes of one config."""
 
     def __init__(self, family: Family, model: Model) -> None:
-        self.family, self._model = family, model
-        self._defaults: dict[str, int] = {}
-        self.layers = self._number("num_hidden_layers", MOST_LAYERS)
-        hidden, heads = self._number("hidden_size"), self._number("num_attention_heads")
-        null = model.config.get("num_key_value_heads", 0) is None
-        self._defaults["num_key_value_heads"] = heads if null else family.kv_heads or heads
-        self._defaults["head_dim"] = family.head_dim or hidden // heads
-        spelled = (module.axes for *_, modules in self._places() for module in modules.values())
-        used = {*COMMON_AXES, *" ".join(spelled).replace("+", " ").split()}
+        self.family, self.model, self.settings = family, model, Settings(family, model)
+        self.layers = self.settings.number("num_hidden_layers", MOST_LAYERS)
+        self._places = list(self._find_places())
+        spelled = {module.axes for place in self._places for module in place.modules.values()}
+        used = {"head", *" ".join(spelled).replace("+", " ").split()}
         self.axes = {
-            name: Axis(self._sum(units), self._sum(width), noun)
+            name: Axis(self.settings.total(units), self.settings.total(width), noun)
             for name, (units, width, noun) in {**COMMON_AXES, **family.axes}.items()
             if name in used
         }
+        self.embedding, self.head = family.ends(model)
+        self._lacking = family.root_lacking(model)
 
     def size(self, axis: str) -> int:
         return sum(int(a) if a.isdigit() else self.axes[a].size for a in axis.split("+"))
 
     def rows(self, every_bias: bool = False) -> Iterator[Row]:
         """With `every_bias`, also the biases that this config switches off."""
-        for prefix, block, modules in self._places():
-            for name, (spelling, gguf, bias, bare) in modules.items():
-                axes, end = tuple(spelling.split()), "" if bare else ".weight"
-                shape = tuple(map(self.size, axes))
-                for i in range(self._number("num_experts", MOST_LAYERS) if "{}" in name else 1):
-                    yield Row(
-                        prefix + name.format(i) + end, block + gguf.format(i) + end, axes, shape
-                    )
-                if bias is True or (bias and (every_bias or self._model.config.get(bias))):
-                    yield Row(f"{prefix}{name}.bias", f"{block}{gguf}.bias", axes[:1], shape[:1])
+        for place in self._places:
+            for name, module in place.modules.items():
+                ends = {"" if module.bare else ".weight": tuple(module.axes.split())}
+                bias = module.bias
+                if bias is True or (bias and (every_bias or self.settings.get(bias))):
+                    ends[".bias"] = (module.axes.split()[-module.inputs_first],)
+                for end, axes in ends.items():
+                    yield from self._rows_of(place, name + end, module, end, axes)
+        for name, weight in self.model.weights.items() if self.family.unlisted else ():
+            if re.match(self.family.unlisted, name):
+                yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)
+
+    def _rows_of(
+        self, place: Place, name: str, module: Module, end: str, axes: tuple[str, ...]
+    ) -> Iterator[Row]:
+        stem, shape, layer = place.prefix + name, tuple(map(self.size, axes)), place.layer
+        own = stem.removeprefix(self._lacking).replace("{layer}", str(layer))
+        gguf = module.gguf and f"blk.{layer}." * (layer is not None) + module.gguf + end
+        turned = module.inputs_first and len(axes) > 1
+        if "{expert}" not in name:
+            yield Row(own, gguf, axes, shape, stem, layer, None, place.visual, turned)
+            return
+        for i in range(self.settings.number("num_experts", MOST_LAYERS)):
+            names = own.replace("{expert}", str(i)), gguf.replace("{expert}", str(i))
+            yield Row(*names, axes, shape, stem, layer, i)
+
+    def is_spare(self, name: str) -> bool:
+        return bool(self._spare and re.match(self._spare, name))
 
     def switches(self) -> dict[str, str]:
-        """The config key that switches each optional bias on, by its GGUF name."""
+        """The setting that switches each optional bias on, by its GGUF name."""
         return {
-            f"{block}{module.gguf}.bias": module.bias
-            for _, block, modules in self._places()
-            for module in modules.values()
+            f"blk.{place.layer}.{module.gguf}.bias": module.bias
+            for place in self._places
+            for module in place.modules.values()
             if isinstance(module.bias, str)
         }
 
-    def _places(self) -> Iterator[tuple[str, str, Modules]]:
-        """Groups of modules, with what their names start with here and in GGUF."""
+    @cached_property
+    def _spare(self) -> str:
+        return self.family.spare(self.settings) if self.family.spare else ""
+
+    def _find_places(self) -> Iterator[Place]:
         family = self.family
-        yield "", "", family.top
+        yield Place(family.root, family.top)
         for i in range(self.layers):
-            varying = family.varying(self._model.config, i) if family.varying else {}
-            yield family.prefix.format(i), f"blk.{i}.", {**family.layer, **varying}
-
-    def _sum(self, keys: str) -> int:
-        return sum(int(key) if key.isdigit() else self._number(key) for key in keys.split("+"))
-
-    def _number(self, key: str, most: int | None = None) -> int:
-        config = self._model.config
-        own = self.family.spellings.get(key, key)
-        spelled = own if own in config or key not in config else key
-        value = self._defaults.get(key) if config.get(spelled) is None else config[spelled]
-        if type(value) is not int or not 1 <= value <= (most or value):
-            found = f"is {config[spelled]!r}" if spelled in config else "is missing"
-            message = f"{self._model.path}: {spelled} {found} in the config"
-            raise InputError(message, "set it to the model's value, a positive whole number")
-        return value
-
-
-def architecture_of(model: Model) -> Architecture | None:
-    """For the families that have rank files, and whose every checkpoint is held to its table."""
-    family = FAMILIES.get(model.architecture or "")
-    return Architecture(family, model) if family else None
+            varying = family.varying(self.settings, i) if family.varying else {}
+            yield Place(family.root + family.prefix, {**family.layer, **varying}, i)
+        if tower := family.tower:
+            yield Place("", tower.top, visual=True)
+            for i in range(self.settings.number(tower.depth, MOST_LAYERS)):
+                yield Place(tower.prefix, tower.layer, i, visual=True)

@@ -50,7 +50,10 @@ def releases_with(table: Table, name: str) -> str:
 
 
 class Engine(NamedTuple):
+    """It is `guessed` if nobody said which release will serve, and none is installed."""
+
     version: Version = KNOWN[-1]
+    guessed: bool = False
 
     def __str__(self) -> str:
         return f"vLLM {self.label}"

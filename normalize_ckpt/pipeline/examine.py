@@ -17,7 +17,7 @@ def engine_of(options: Options) -> Engine:
     if options.engine_python:
         version = _version_for(options.engine_python, options)
     version = version or _version_beside()
-    return Engine(version) if version else Engine()
+    return Engine(version) if version else Engine(guessed=True)
 
 
 def python_with(engine: Engine, options: Options) -> str | None:
@@ -55,5 +55,5 @@ def examine(source: str, options: Options, engine: Engine) -> Loaded:
             with model.refusals.kept():
                 rule(model, options, engine)
         with model.refusals.kept():
-            target.require_divisible(model, options.tp)
+            target.require_divisible(model, options.parallel)
     return loaded

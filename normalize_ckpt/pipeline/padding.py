@@ -4,22 +4,20 @@ from contextlib import closing
 
 import numpy as np
 
-from normalize_ckpt.converters.conform import set_vocabulary
+from normalize_ckpt.converters.vocabulary import declared_vocabulary, set_vocabulary
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.architectures import FAMILIES
-from normalize_ckpt.mappings.names import embedding_of, head_of
+from normalize_ckpt.mappings.families import ends_of, family_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.evaluate import Evaluator, blaming
-from normalize_ckpt.tensors import Tensor, cast, constant, joined
+from normalize_ckpt.tensors import Gathered, Tensor, cast, constant, joined
 
 BAND_VALUES = 1 << 19
 
 
-def pad_vocabulary(model: Model, multiple: int) -> None:
-    embedding, head = embedding_of(model), head_of(model)
-    rows = model.text_config.get("vocab_size")
+def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> None:
+    (embedding, head), rows = ends_of(model), declared_vocabulary(model)
     if not embedding or model.weights[embedding].shape[:1] != (rows,):
         raise _refusal(model, "its embedding cannot be told, or has not vocab_size rows")
     assert isinstance(rows, int)
@@ -32,7 +30,7 @@ def pad_vocabulary(model: Model, multiple: int) -> None:
     for name in names:
         if id(weight := model.weights[name]) not in made:
             with blaming(model, name):
-                mean = _mean_row(weight)
+                mean = _blank_row(weight) if shapes_only else _mean_row(weight)
             made[id(weight)] = joined([weight, *[mean] * extra], (rows + extra, *weight.shape[1:]))
     model.weights |= {name: made[id(model.weights[name])] for name in names}
     set_vocabulary(model, rows + extra)
@@ -43,7 +41,7 @@ def pad_vocabulary(model: Model, multiple: int) -> None:
 def _require_paddable(model: Model, names: list[str], rows: int) -> None:
     if packed := [n for n in model.packed if "lm_head." in n or n in names]:
         raise _refusal(model, f"{min(packed)} is quantized", "pass --dequantize too")
-    weights, known = model.weights, model.architecture in FAMILIES
+    weights, known = model.weights, family_of(model)
     odd = [n for n in names if weights[n].dtype not in FLOATS or weights[n].shape[0] != rows]
     others = [n for n, w in weights.items() if rows in w.shape and n not in names and not known]
     if odd := odd + others:
@@ -52,6 +50,10 @@ def _require_paddable(model: Model, names: list[str], rows: int) -> None:
 
 def _refusal(model: Model, why: str, fix: str = "leave out --pad-vocab") -> InputError:
     return InputError(f"{model.path}: its vocabulary cannot be padded: {why}", fix)
+
+
+def _blank_row(weight: Tensor) -> Tensor:
+    return Gathered(weight.dtype, weight.shape[1:])
 
 
 def _mean_row(weight: Tensor) -> Tensor:

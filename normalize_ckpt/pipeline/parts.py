@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout
-from normalize_ckpt.mappings.vllm import rank_file
+from normalize_ckpt.mappings.vllm.files import rank_file
 from normalize_ckpt.parallel import Parallel
 
 # SHA-256 is serial within a file, so all but small models get enough files to fill the cores.

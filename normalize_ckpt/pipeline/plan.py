@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
@@ -13,23 +12,21 @@ from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
 from normalize_ckpt.findings import count
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout, Slot, whole
-from normalize_ckpt.mappings import vllm
-from normalize_ckpt.mappings.architectures import architecture_of
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
+from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import target, unmerged
+from normalize_ckpt.pipeline.arrangement import Arrangement
 from normalize_ckpt.pipeline.examine import engine_of, examine, python_with
 from normalize_ckpt.pipeline.measure import measure_merge
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.pipeline.padding import pad_vocabulary
 from normalize_ckpt.pipeline.parts import Job, hf_jobs, natural, rank_jobs
+from normalize_ckpt.pipeline.tabled import table_model
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
-
-if TYPE_CHECKING:
-    from normalize_ckpt.pipeline.traced import Traced
 
 
 @dataclass(frozen=True)
@@ -55,15 +52,16 @@ def make_plan(source: str, options: Options) -> Plan:
         return _plan_adapter(source, options, engine)
     model = examine(source, options, engine).model
     model.refusals.raise_any()
-    layout, traced = _choose_layout(model, options, engine)
-    if dtype := options.dtype or (layout == "ranks" and _rank_dtype(model)):
-        _cast_all(model, dtype, traced.kept_as_stored(dtype) if traced else None)
+    ranks = _arrange(model, options, engine)
+    layout = "ranks" if ranks else "hf"
+    if dtype := options.dtype or (ranks and _rank_dtype(model)):
+        _cast_all(model, dtype, ranks.kept_as_stored(dtype) if ranks else None)
     merge = measure_merge(model)
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
     files = dict(model.files)
-    if layout == "ranks":
-        layouts, more = traced.adopt(model) if traced else (_table_layouts(model, options.tp), {})
+    if ranks:
+        layouts, more = ranks.adopt(model)
         jobs = rank_jobs(layouts, options.parallel, options.max_shard_size)
     else:
         names = sorted(model.distinct_weights, key=natural)
@@ -77,35 +75,35 @@ def make_plan(source: str, options: Options) -> Plan:
     return Plan(model, options, layout, engine.label, flags, merge, jobs, files)
 
 
-def _choose_layout(model: Model, options: Options, engine: Engine) -> tuple[str, "Traced | None"]:
+def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | None:
+    """None stands for the hf layout."""
     if not target.wants_ranks(options):
-        return "hf", None
-    try:
-        target.require_splittable(model, engine)
-        asks = options.engine_python or not target.has_table(model, engine)
-        if asks and (python := python_with(engine, options)):
-            return "ranks", _trace(model, options, python)
-        target.require_table(model, engine)
-    except target.NoRanksError as error:
-        target.fall_back(model, options, error)
-        return "hf", None
-    return "ranks", None
-
-
-def _trace(model: Model, options: Options, python: str) -> "Traced":
-    """On a copy, since the model must stay as it is if the hf layout is chosen after all."""
-    from normalize_ckpt.pipeline.traced import trace_model
-
+        return None
+    # On a copy, since the model must stay as it is if the hf layout is chosen after all.
     trial = replace(model, config=deepcopy(model.config), weights=dict(model.weights), findings=[])
     trial.declare_dtype(options.dtype or _rank_dtype(model))
     if options.pad_vocab:
-        pad_vocabulary(trial, options.pad_vocab)
+        pad_vocabulary(trial, options.pad_vocab, shapes_only=True)
     try:
-        return trace_model(trial, options, python)
+        target.require_splittable(model, options.parallel, engine)
+        asks = options.engine_python or not target.has_table(model, engine)
+        if asks and (python := python_with(engine, options)):
+            return _trace(trial, options, python)
+        return table_model(trial, options, engine)
+    except NoRanksError as error:
+        target.fall_back(model, options, error)
+        return None
+
+
+def _trace(model: Model, options: Options, python: str) -> Arrangement:
+    from normalize_ckpt.pipeline.traced import trace_model
+
+    try:
+        return trace_model(model, options, python)
     except (EnvironmentFailure, UsageError) as error:
         if options.engine_python:
             raise
-        raise target.NoRanksError(error.message) from error  # nobody asked for this vLLM
+        raise NoRanksError(error.message) from error  # nobody asked for this vLLM
 
 
 def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
@@ -156,17 +154,3 @@ def _cast_all(model: Model, dtype: DType, kept: set[str] | None = None) -> None:
     model.declare_dtype(dtype)
     if changed:
         model.note("cast", f"cast {count(len(changed), 'tensor')} to {dtype.label}", changed)
-
-
-def _table_layouts(model: Model, tp: int) -> list[Layout]:
-    architecture, dtype = architecture_of(model), model.declared_dtype
-    assert architecture
-    assert dtype
-    tied = bool(model.tie)
-    layouts = [vllm.rank_layout(architecture, rank, tp, dtype, tied) for rank in range(tp)]
-    model.note("split", f"fused the projections, and split the model for {count(tp, 'rank')}")
-    vocabulary = architecture.axes["vocab"]
-    if (share := vllm.padded(vocabulary, 0, tp)) and share.size * tp != vocabulary.size:
-        message = f"padded the vocabulary from {vocabulary.size} to {share.size * tp} rows"
-        model.note("vocabulary-padded", f"{message}, {share.size} a rank")
-    return layouts

@@ -17,7 +17,7 @@ from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.mappings.files import CONFIG, PROCESSORS
-from normalize_ckpt.mappings.vllm import GPUS
+from normalize_ckpt.mappings.vllm.schemes import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Trace

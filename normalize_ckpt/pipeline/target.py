@@ -5,11 +5,15 @@ from pathlib import Path
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.findings import some
-from normalize_ckpt.mappings import vllm
-from normalize_ckpt.mappings.architectures import FAMILIES, Axis, architecture_of
+from normalize_ckpt.findings import count
+from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
+from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
+from normalize_ckpt.mappings.vllm.splits import indivisible
+from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.options import Options
@@ -18,13 +22,6 @@ SERVE_FILE = "vllm.yaml"
 LARGEST_LISTED_TP = 64
 # Engine flags by name, as vllm.yaml has them.
 Flags = dict[str, str | int]
-
-
-class NoRanksError(Exception):
-    """Why rank files cannot be written safely."""
-
-    def __init__(self, why: str, fix: str = "use --layout hf") -> None:
-        self.why, self.fix = why, fix
 
 
 def wants_ranks(options: Options) -> bool:
@@ -37,10 +34,12 @@ def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
     model.warn("layout-fallback", f"chose the hf layout, which vLLM splits itself: {error.why}")
 
 
-def require_splittable(model: Model, engine: Engine) -> None:
+def require_splittable(model: Model, parallel: Parallel, engine: Engine) -> None:
     """By a table or by a trace."""
-    if engine.version[:2] < vllm.OLDEST:
-        raise NoRanksError(f"the rank layout of vLLM before {_series(vllm.OLDEST)} is not known")
+    if engine.version[:2] < OLDEST:
+        raise NoRanksError(f"the rank layout of vLLM before {label(OLDEST)} is not known")
+    if engine.version[:2] < (first := first_series(parallel)):
+        raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
     if model.packed:
         raise NoRanksError("it is quantized, and --dequantize was not given")
     if is_pooled(model):
@@ -48,52 +47,51 @@ def require_splittable(model: Model, engine: Engine) -> None:
 
 
 def has_table(model: Model, engine: Engine) -> bool:
-    return model.architecture in FAMILIES and engine.version[:2] <= vllm.NEWEST
+    architecture, series = architecture_of(model), engine.version[:2]
+    return bool(architecture and series <= NEWEST and scheme_of(architecture, series))
 
 
-def require_table(model: Model, engine: Engine) -> None:
-    if not (family := FAMILIES.get(model.architecture or "")):
-        what = model.architecture or "a config without architectures"
-        fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
-        raise NoRanksError(f"no rank layout is known for {what} without --engine-python", fix)
-    absent = vllm.ABSENT.get(family.model_type, ())
-    if names := [name for name in model.weights if name.endswith(absent)]:
-        raise NoRanksError(f"vLLM's {model.architecture} has no place for {some(names)}")
-    if engine.version[:2] > vllm.NEWEST:
-        message = f"{engine} is newer than any known; the rank files are for {_series(vllm.NEWEST)}"
-        model.warn("engine-newer", message)
-
-
-def _series(version: tuple[int, int]) -> str:
-    return ".".join(map(str, version))
-
-
-def require_divisible(model: Model, tp: int) -> None:
-    axes = _axes(model) if tp > 1 else {}
-    if bad := vllm.indivisible(axes, tp):
-        sizes = list(map(str, valid_sizes(model)))
+def require_divisible(model: Model, parallel: Parallel) -> None:
+    if parallel == Parallel():
+        return
+    if bad := indivisible(_axes(model), parallel):
+        sizes = list(map(str, valid_sizes(model, parallel)))
         raise InputError(
-            f"{model.path}: TP {tp} does not divide its {bad[0].units} {bad[0].noun}",
+            f"{model.path}: TP {parallel.tp} does not divide its {bad[0].units} {bad[0].noun}",
             f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}",
             "tp-indivisible",
             [bad[0].noun],
         )
+    architecture = architecture_of(model)
+    layers = architecture.layers if architecture else model.text_config.get("num_hidden_layers")
+    if isinstance(layers, int) and 0 < layers < parallel.pp:
+        message = f"{model.path} has {count(layers, 'layer')}, too few for PP {parallel.pp}"
+        raise InputError(message, f"use --pp {layers} or less", "pp-too-deep", ["layers"])
+    experts = "experts" in architecture.axes if architecture else _names_experts(model)
+    if parallel.ep and not experts:
+        message = f"{model.path} has no experts, and vLLM refuses expert parallelism without them"
+        raise InputError(message, "leave out --ep", "ep-without-experts", ["experts"])
 
 
-def valid_sizes(model: Model) -> tuple[int, ...]:
-    """None, if the config does not tell."""
+def _names_experts(model: Model) -> bool:
+    return any("expert" in key and value for key, value in model.text_config.items())
+
+
+def valid_sizes(model: Model, parallel: Parallel) -> tuple[int, ...]:
+    """For TP, beside the other sizes of `parallel`. None, if the config does not tell."""
     axes, sizes = _axes(model), range(1, LARGEST_LISTED_TP + 1)
-    return tuple(tp for tp in sizes if axes and not vllm.indivisible(axes, tp))
+    return tuple(tp for tp in sizes if axes and not indivisible(axes, parallel._replace(tp=tp)))
 
 
-def bytes_per_gpu(model: Model, tp: int) -> int:
-    """Of weights. Without a table it is an even share of what is stored."""
-    if not model.packed and (architecture := architecture_of(model)):
+def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
+    """Of weights, on the fullest. Without a table it is an even share of what is stored."""
+    architecture = None if model.packed else architecture_of(model)
+    if architecture and (scheme := scheme_of(architecture, NEWEST)):
         dtype = model.declared_dtype or model.stored_dtype or DType.BF16
         dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
-        layout = vllm.rank_layout(architecture, 0, tp, dtype, bool(model.tie))
-        return sum(slot.nbytes for slot in layout.values())
-    return sum(weight.nbytes for weight in model.distinct_weights.values()) // tp
+        layouts = rank_layouts(architecture, Serving(scheme, parallel, dtype, bool(model.tie)), [0])
+        return max(sum(slot.nbytes for slot in layout.values()) for layout in layouts)
+    return sum(weight.nbytes for weight in model.distinct_weights.values()) // parallel.size
 
 
 def _axes(model: Model) -> dict[str, Axis]:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from normalize_ckpt.converters import hf, ranks
 from normalize_ckpt.findings import Problem, some
-from normalize_ckpt.mappings.architectures import HEAD, architecture_of
-from normalize_ckpt.mappings.vllm import GPUS
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.schemes import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import probing
+from normalize_ckpt.pipeline.arrangement import headers_of
 from normalize_ckpt.pipeline.options import Options
-from normalize_ckpt.pipeline.traced import headers_of, warn_of_gaps
+from normalize_ckpt.pipeline.traced import gaps
 from normalize_ckpt.trace import Header
 
 # The doubts that an answer from the engine settles.
@@ -51,7 +52,7 @@ class _Asking:
             return self.give_up(answer.why)
         model.doubts = [doubt for doubt in model.doubts if doubt.code not in SETTLED]
         if answer.trace:
-            return warn_of_gaps(model, self.engine, answer.trace.ignored(), answer.defaults)
+            return model.findings.extend(gaps(self.engine, answer.trace.ignored(), answer.defaults))
         message = f"{self.engine} would not load it soundly: {answer.why}"
         return model.problems.append(Problem("engine-rejects", message, (model.path.name,), fix))
 
@@ -92,5 +93,5 @@ def _by_table(model: Model) -> dict[str, Header]:
     architecture, dtype = architecture_of(model), model.declared_dtype
     if not architecture or not dtype or "quantization_config" in model.config:
         return {}
-    head = HEAD if model.config.get("tie_word_embeddings") else None
+    head = architecture.head if architecture.settings.get("tie_word_embeddings") else None
     return {row.name: Header(dtype, row.shape) for row in architecture.rows() if row.name != head}

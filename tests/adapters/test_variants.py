@@ -132,7 +132,7 @@ def test_a_merge_is_rounded_once(tmp_path, out, variant):
 def test_a_base_with_fused_experts(monkeypatch, tmp_path, out, variant, published_fused):
     if published_fused:  # as Qwen3.5's are
         monkeypatch.delitem(vendors.EXPERTS, "qwen3_moe")
-        monkeypatch.setattr("normalize_ckpt.converters.conform.TABLES", {})
+        monkeypatch.setattr("normalize_ckpt.converters.conform.family_of", lambda _: None)
     adapter, expected = prepare(tmp_path, variant)
     load(tmp_path / "base").save_pretrained(tmp_path / "fused", save_original_format=False)
     convert(adapter, out, base=tmp_path / "fused")

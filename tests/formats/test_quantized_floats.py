@@ -110,7 +110,7 @@ FUSED = {
 @pytest.mark.parametrize("case", FUSED)
 def test_fused_experts(monkeypatch, tmp_path, out, case):
     monkeypatch.setattr(vendors, "EXPERTS", {})  # so that they stay fused, as the references are
-    monkeypatch.setattr("normalize_ckpt.converters.conform.TABLES", {})
+    monkeypatch.setattr("normalize_ckpt.converters.conform.family_of", lambda _: None)
     assert_decodes(tmp_path / "in", out, FUSED[case](tmp_path / "in"))
 
 

@@ -4,8 +4,8 @@ from normalize_ckpt.converters.gguf.blocks import values_of
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.gguf import Blocks, Gguf
 from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.families import FAMILIES
 from normalize_ckpt.mappings.gguf.dialects import dialects_of
-from normalize_ckpt.mappings.gguf.families import TABLES
 from normalize_ckpt.mappings.gguf.storage import Storage, halves_apart, module_of, rotary
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor
@@ -26,7 +26,7 @@ def table_for(model: Model, adapter: Gguf) -> Architecture:
         if _storage(adapter, name) not in (None, PERMUTED) or module_of(name).endswith("_exps"):
             message = f"{adapter.path}: llama.cpp rearranged {name}, which only a model can undo"
             raise InputError(message, USE_PEFT)
-    return Architecture(TABLES[str(model.architecture)], model)
+    return Architecture(FAMILIES[str(model.architecture)], model)
 
 
 def _storage(adapter: Gguf, name: str) -> Storage | None:

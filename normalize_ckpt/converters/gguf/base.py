@@ -6,10 +6,10 @@ from pathlib import Path
 from normalize_ckpt.converters.description import read_description
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.families import FAMILIES
 from normalize_ckpt.mappings.gguf.config import contradictions, omissions
 from normalize_ckpt.mappings.gguf.dialects import Dialect
 from normalize_ckpt.mappings.gguf.draft import Draft
-from normalize_ckpt.mappings.gguf.families import TABLES
 from normalize_ckpt.model import Model
 
 RIGHT_BASE = "give --base the model that this file was made from, or leave it out"
@@ -19,7 +19,7 @@ SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddi
 def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
     base = read_description(folder, "base")
     names, text = (dialect.architecture, *dialect.kin), base.text_config
-    by_type = {TABLES[name].model_type: name for name in names}
+    by_type = {FAMILIES[name].model_type: name for name in names}
     if text is not base.config and (name := by_type.get(str(text.get("model_type")))):
         message = f"took the text model of {base.architecture}, since the file holds no more"
         shared = {key: base.config[key] for key in SHARED_KEYS if base.config.get(key) is not None}

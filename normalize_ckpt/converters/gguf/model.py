@@ -5,13 +5,13 @@ from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
-from normalize_ckpt.converters.conform import set_vocabulary
 from normalize_ckpt.converters.gguf.base import hold_against, read_base
 from normalize_ckpt.converters.gguf.blocks import floats_of
 from normalize_ckpt.converters.gguf.files import EMBEDDING, HEAD, require_model
 from normalize_ckpt.converters.gguf.tokenizer import add_tokenizer
 from normalize_ckpt.converters.gguf.weights import Weights
 from normalize_ckpt.converters.ties import TIED
+from normalize_ckpt.converters.vocabulary import set_vocabulary
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import coded
 from normalize_ckpt.findings import some

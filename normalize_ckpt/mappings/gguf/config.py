@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.families import FAMILIES
 from normalize_ckpt.mappings.gguf.dialects import Dialect
 from normalize_ckpt.mappings.gguf.draft import SCALING, Draft
-from normalize_ckpt.mappings.gguf.families import TABLES
 from normalize_ckpt.mappings.gguf.rope import FACTOR, KIND, ORIGINAL, scaled
 from normalize_ckpt.model import Config, Model
 
@@ -46,7 +46,7 @@ def fill(draft: Draft, dialect: Dialect) -> int:
 
 def table_of(draft: Draft, dialect: Dialect, vocabulary: int) -> Architecture:
     """Also records which biases the file has."""
-    family, sizes = TABLES[dialect.architecture], {"vocab_size": vocabulary}
+    family, sizes = FAMILIES[dialect.architecture], {"vocab_size": vocabulary}
     switches = Architecture(family, Model(draft.path, draft.config() | sizes, {})).switches()
     present = {key for name, key in switches.items() if name in draft.shapes}
     draft.recorded |= {key: key in present for key in switches.values()}

@@ -93,8 +93,8 @@ def gate_and_up(row: Row, _: Architecture) -> list[Part]:
 
 def keys_and_values(row: Row, table: Architecture) -> list[Part]:
     """Each head's key rows, then its value rows. GGUF keeps them apart, and the keys transposed."""
-    (heads, key, _), value, rank = table.axes["nope"], table.axes["v"].width, row.shape[1]
-    head = (key + value) * rank
+    (heads, both, _), value, rank = table.axes["keys_values"], table.axes["v"].width, row.shape[1]
+    key, head = both - value, both * rank
     return [
         _placed(row.gguf.replace("kv_b", "k_b"), (heads, rank, key), 0, (head, 1, rank)),
         _placed(row.gguf.replace("kv_b", "v_b"), (heads, value, rank), key * rank, (head, rank, 1)),

@@ -1,0 +1,74 @@
+"""The table of each architecture that has one."""
+
+from normalize_ckpt.mappings.architectures import Architecture, Family
+from normalize_ckpt.mappings.families import dense, mixtures, vision
+from normalize_ckpt.mappings.names import embedding_of, head_of
+from normalize_ckpt.model import Model
+
+FAMILIES = {
+    "LlamaForCausalLM": dense.LLAMA,
+    "MistralForCausalLM": dense.MISTRAL,
+    "GraniteForCausalLM": dense.GRANITE,
+    "Qwen2ForCausalLM": dense.QWEN2,
+    "Qwen3ForCausalLM": dense.QWEN3,
+    "Qwen3_5ForCausalLM": dense.QWEN3_5,
+    "Phi3ForCausalLM": dense.PHI3,
+    "Gemma2ForCausalLM": dense.GEMMA2,
+    "Gemma3ForCausalLM": dense.GEMMA3,
+    "GPT2LMHeadModel": dense.GPT2,
+    "GlmForCausalLM": dense.GLM,
+    "Glm4ForCausalLM": dense.GLM4,
+    "MixtralForCausalLM": mixtures.MIXTRAL,
+    "Qwen2MoeForCausalLM": mixtures.QWEN2_MOE,
+    "Qwen3MoeForCausalLM": mixtures.QWEN3_MOE,
+    "DeepseekV2ForCausalLM": mixtures.DEEPSEEK_V2,
+    "DeepseekV3ForCausalLM": mixtures.DEEPSEEK_V3,
+    "GptOssForCausalLM": mixtures.GPT_OSS,
+    "Gemma3ForConditionalGeneration": vision.GEMMA3,
+    "Qwen2_5_VLForConditionalGeneration": vision.QWEN2_5_VL,
+    "ChameleonForConditionalGeneration": vision.CHAMELEON,
+}
+LLAVA_TEXTS = {family.model_type: family for family in (dense.LLAMA, dense.MISTRAL, dense.QWEN2)}
+
+
+def _llava(model: Model) -> Family | None:
+    text, tower = (model.config.get(key) for key in ("text_config", "vision_config"))
+    if not isinstance(text, dict) or not isinstance(tower, dict):
+        return None
+    family = LLAVA_TEXTS.get(str(text.get("model_type", "llama")))
+    encoder = str(tower.get("model_type", "clip_vision_model"))
+    return vision.llava(family, encoder) if family and encoder in vision.ENCODERS else None
+
+
+def _chatglm(model: Model) -> Family | None:
+    """GLM-4V goes by either name. The first ChatGLM is another model under this one."""
+    if "ffn_hidden_size" not in model.config or model.config.get("quantization_bit"):
+        return None
+    tower = any(name.startswith(vision.GLM_TOWER) for name in model.weights)
+    sees = "vision_config" in model.config and (tower or not model.weights)
+    return vision.GLM_4V if sees else dense.CHATGLM
+
+
+# Architectures whose table depends on more than the name.
+CHOSEN = {
+    "LlavaForConditionalGeneration": _llava,
+    **dict.fromkeys(
+        ("ChatGLMModel", "ChatGLMForConditionalGeneration", "GLM4VForCausalLM"), _chatglm
+    ),
+}
+
+
+def family_of(model: Model) -> Family | None:
+    name = model.architecture or ""
+    return CHOSEN[name](model) if name in CHOSEN else FAMILIES.get(name)
+
+
+def architecture_of(model: Model) -> Architecture | None:
+    family = family_of(model)
+    return Architecture(family, model) if family else None
+
+
+def ends_of(model: Model) -> tuple[str | None, str | None]:
+    """The names of the embedding and the head, which a table knows even where they are absent."""
+    family = family_of(model)
+    return family.ends(model) if family else (embedding_of(model), head_of(model))

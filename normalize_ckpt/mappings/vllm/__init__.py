@@ -1,0 +1,1 @@
+"""How vLLM divides a model among its GPUs, and what it calls the parts."""

@@ -1,0 +1,11 @@
+"""The files of vLLM's sharded_state format."""
+
+from normalize_ckpt.parallel import Parallel
+
+RANK_RECORD = "rank-layout.json"  # ours: it says where each weight went
+
+
+def rank_file(parallel: Parallel, gpu: int, part: int | str) -> str:
+    stage, rank = divmod(gpu, parallel.tp)
+    place = f"pp-{stage}-tp-{rank}" if parallel.pp > 1 else f"rank-{rank}"
+    return f"model-{place}-part-{part}.safetensors"

@@ -1,0 +1,120 @@
+"""Whether the tables know a model's rank files, and for which releases and GPUs they would do."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.findings import some
+from normalize_ckpt.layout import Layout, same_layouts
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.schemes import (
+    GPUS,
+    NEWEST,
+    OLDEST,
+    STAGE_FILES_SINCE,
+    Series,
+    scheme_of,
+    schemes_of,
+)
+from normalize_ckpt.mappings.vllm.splits import shares_of
+from normalize_ckpt.parallel import Parallel
+
+
+class NoRanksError(Exception):
+    """Why rank files cannot be written safely."""
+
+    def __init__(self, why: str, fix: str = "use --layout hf") -> None:
+        self.why, self.fix = why, fix
+
+
+def gpu_unstated(engine: object) -> NoRanksError:
+    why = f"{engine} shapes its tensors to suit the GPU, and --gpu-arch was not given"
+    return NoRanksError(why, "pass --gpu-arch sm80, sm90 or sm100, or use --layout hf")
+
+
+def label(series: Series) -> str:
+    return ".".join(map(str, series))
+
+
+def first_series(parallel: Parallel) -> Series:
+    """The first that takes rank files for these sizes."""
+    return STAGE_FILES_SINCE if parallel.pp > 1 else OLDEST
+
+
+class Case(NamedTuple):
+    """A model as it is to be served, on whichever release and GPU."""
+
+    architecture: Architecture
+    parallel: Parallel
+    dtype: DType
+    tied: bool
+
+    def serving(self, series: Series, gpu: str) -> Serving:
+        """Raises `NoRanksError` if vLLM's class of this series is unknown, or would not fit."""
+        architecture, settings = self.architecture, self.architecture.settings
+        model = architecture.model
+        whose = f"{model.architecture} of vLLM {label(series)}"
+        if not (scheme := scheme_of(architecture, series)):
+            known = " or ".join(self._spans()) or "none"
+            fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
+            raise NoRanksError(f"no rank layout is known for {whose}, only for {known}", fix)
+        if absent := list(filter(re.compile(scheme.absent).match, model.weights)):
+            raise NoRanksError(f"{whose} has no place for {some(absent)}")
+        if scheme.ties == "must" and not self.tied:
+            raise NoRanksError(f"{whose} has no place for a head of its own")
+        if not scheme.reads_head_size and architecture.size("q") != architecture.size("hidden"):
+            raise NoRanksError(f"{whose} takes the heads to fill the hidden size exactly")
+        rounding = scheme.rounding(settings, gpu, self.dtype)
+        share = shares_of(architecture.axes, self.parallel, 0).get("expert")
+        rounding = rounding if share and share.room % rounding else 1
+        return Serving(scheme, self.parallel, self.dtype, self.tied, rounding)
+
+    def _spans(self) -> Iterator[str]:
+        schemes = schemes_of(self.architecture)
+        firsts = [*schemes, (NEWEST[0], NEWEST[1] + 1)]
+        for first, (major, after) in zip(schemes, firsts[1:], strict=True):
+            if schemes[first]:
+                yield f"{label(first)} to {label((major, after - 1))}"
+
+    def layouts(self, engine: Engine, gpu: str | None) -> tuple[list[Layout], tuple[str, ...]]:
+        """Also the GPU families that they fit. Neither release nor GPU is guessed if it matters."""
+        series = engine.version[:2]
+        servings = {each: self.serving(series, each) for each in GPUS}
+        serving = servings[gpu or GPUS[0]]
+        layouts = rank_layouts(self.architecture, serving)
+        if engine.guessed and (other := self._series_that_differs(serving, layouts, gpu)):
+            raise NoRanksError(
+                f"its rank files for vLLM {label(other)} differ from those for {label(series)}, "
+                "and --engine-version was not given",
+                "pass --engine-version with the release that will serve it, or use --layout hf",
+            )
+        # Another rounding may give the same size, but then the larger one is a multiple of it.
+        rooms = {each: self._room(own) for each, own in servings.items()}
+        gpus = sorted(
+            (g for g in GPUS if rooms[g] == self._room(serving)), key=lambda g: int(g[2:])
+        )
+        if not gpu and len(gpus) < len(GPUS):
+            raise gpu_unstated(engine)
+        return layouts, tuple(gpus)
+
+    def _room(self, serving: Serving) -> int:
+        share = shares_of(self.architecture.axes, self.parallel, 0).get("expert")
+        return share.room + -share.room % serving.rounding if share else 0
+
+    def _series_that_differs(
+        self, serving: Serving, layouts: list[Layout], gpu: str | None
+    ) -> Series | None:
+        first = first_series(self.parallel)
+        for series in sorted({max(first, s) for s in schemes_of(self.architecture)}, reverse=True):
+            try:
+                other = self.serving(series, gpu or GPUS[0])
+            except NoRanksError:
+                return series
+            if other != serving and not same_layouts(
+                rank_layouts(self.architecture, other), layouts
+            ):
+                return series
+        return None

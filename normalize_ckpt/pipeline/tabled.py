@@ -1,0 +1,43 @@
+"""Rank files whose layout comes from our tables."""
+
+from collections.abc import Iterator
+
+from normalize_ckpt.findings import Finding, some
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.schemes import NEWEST, schemes_of
+from normalize_ckpt.mappings.vllm.splits import padded
+from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, label
+from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline.arrangement import Arrangement, headers_of
+from normalize_ckpt.pipeline.options import Options
+from normalize_ckpt.trace import Trace
+
+
+def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
+    architecture, dtype = architecture_of(model), model.declared_dtype
+    if not architecture or not schemes_of(architecture):
+        what = model.architecture or "a config without architectures"
+        fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
+        raise NoRanksError(f"no rank layout is known for {what} without --engine-python", fix)
+    assert dtype
+    case = Case(architecture, options.parallel, dtype, bool(model.tie))
+    layouts, gpus = case.layouts(engine, options.gpu_arch)
+    trace = Trace(headers_of(model), options.parallel, layouts, {})
+    findings = list(_findings(architecture, trace, engine))
+    return Arrangement(trace, {"vllm": engine.label}, gpus, findings)
+
+
+def _findings(architecture: Architecture, trace: Trace, engine: Engine) -> Iterator[Finding]:
+    if engine.version[:2] > NEWEST:
+        message = f"{engine} is newer than any known; the rank files are for {label(NEWEST)}"
+        yield Finding("engine-newer", message, warning=True)
+    yield Finding("split", f"fused the projections, and split the model for {trace.parallel}")
+    vocabulary, tp = architecture.axes["vocab"], trace.parallel.tp
+    if (share := padded(vocabulary, 0, tp)) and share.room * tp != vocabulary.size:
+        message = f"padded the vocabulary from {vocabulary.size} to {share.room * tp} rows"
+        yield Finding("vocabulary-padded", f"{message}, {share.room} a rank")
+    if unused := trace.ignored():
+        message = f"left out {some(unused)}, which vLLM builds the model without"
+        yield Finding("unused-left-out", message, tuple(unused))
