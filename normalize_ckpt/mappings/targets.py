@@ -1,0 +1,52 @@
+"""The engines that an output can be for, and how each is started."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from normalize_ckpt.mappings import sglang
+from normalize_ckpt.mappings.vllm.files import rank_file
+from normalize_ckpt.parallel import Parallel
+
+# An engine's flags by name, as its YAML file has them.
+Flags = dict[str, str | int]
+
+
+class Target(NamedTuple):
+    """`name` is its package's too. `launch` comes before the folder, and `sizes` name TP and PP.
+
+    If it is `probed`, --engine-python can ask it. If it has `lora`, --no-merge can write for it.
+    """
+
+    name: str
+    title: str
+    launch: tuple[str, ...]
+    sizes: tuple[str, str]
+    spread_experts: Callable[[Parallel], Flags]
+    rank_file: Callable[[Parallel, int, int | str], str]
+    probed: bool = False
+    lora: bool = False
+
+    @property
+    def serve_file(self) -> str:
+        return f"{self.name}.yaml"
+
+
+VLLM = Target(
+    "vllm",
+    "vLLM",
+    ("vllm", "serve"),
+    ("tensor-parallel-size", "pipeline-parallel-size"),
+    lambda _: {"enable-expert-parallel": True},
+    rank_file,
+    probed=True,
+    lora=True,
+)
+SGLANG = Target(
+    "sglang",
+    "SGLang",
+    ("sglang", "serve", "--model-path"),
+    ("tp-size", "pp-size"),
+    lambda parallel: {"ep-size": parallel.tp},
+    sglang.rank_file,
+)
+TARGETS = {target.name: target for target in (VLLM, SGLANG)}

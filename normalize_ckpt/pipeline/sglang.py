@@ -1,0 +1,103 @@
+"""Would SGLang serve this model, and from which rank files? Each rule is a function in `RULES`."""
+
+import re
+
+from normalize_ckpt.converters.ties import TIED
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.sglang import CLASSES, RELEASE, Class, stage_layers
+from normalize_ckpt.mappings.targets import SGLANG
+from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.mappings.vllm.tables import NoRanksError
+from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline import compatibility
+from normalize_ckpt.pipeline.arrangement import Arrangement, headers_of
+from normalize_ckpt.pipeline.options import Options
+from normalize_ckpt.pipeline.tabled import findings_of
+from normalize_ckpt.trace import Trace
+
+KNOWN = Engine(RELEASE, name=SGLANG.name)
+
+
+def _class_of(model: Model) -> Class | None:
+    return CLASSES.get(model.architecture or "")
+
+
+def _unjudged(model: Model, options: Options, engine: Engine) -> None:
+    if not engine.is_known:
+        model.doubt("engine-unjudged", f"{engine} is not known, so it is taken for {KNOWN}")
+    if (name := model.architecture) and not _class_of(model):
+        model.doubt("architecture-unjudged", f"whether {engine} loads {name} is not known", [name])
+    if model.packed:
+        model.doubt("quantization-unjudged", f"which quantizations {engine} loads is not known")
+    if model.format == "gguf":
+        model.doubt("gguf-unjudged", f"{engine} reads only some GGUF files, and which is not known")
+
+
+def _config(model: Model, options: Options, engine: Engine) -> None:
+    needs = own.needs if (own := _class_of(model)) else {}
+    if keys := [key for key in needs if key not in model.config]:
+        model.config |= {key: needs[key] for key in keys}
+        wrong = f"the config lacks {some(keys)}, which transformers assumes and {KNOWN} does not"
+        model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
+
+
+def _weights(model: Model, options: Options, engine: Engine) -> None:
+    if not (own := _class_of(model)) or not (architecture := architecture_of(model)):
+        return
+    scheme, head = own.scheme, architecture.head
+    optional = {row.name for row in architecture.rows()} & model.weights.keys()
+    if names := sorted(filter(re.compile(scheme.absent).match, optional)):
+        wrong = f"would pass over {some(names)} without a word"
+    elif scheme.ties == "must" and not model.tie and head in model.weights:
+        wrong, names = "has no place for a head that differs from the embedding", [head]
+    elif not scheme.reads_head_size and architecture.size("q") != architecture.size("hidden"):
+        wrong, names = "takes the heads to fill the hidden size exactly", ["head_dim"]
+    else:
+        return
+    message = f"{model.path}: {model.architecture} of {KNOWN} {wrong}"
+    raise InputError(message, "serve it with another engine", "architecture-unsupported", names)
+
+
+def _tied_head(model: Model, options: Options, engine: Engine) -> None:
+    untying = ("cannot", "unstaged") if options.parallel.pp > 1 else ("cannot",)
+    if (tie := model.tie) and (own := _class_of(model)) and own.scheme.ties in untying:
+        model.tie, model.config[TIED] = None, False
+        wrong = f"{KNOWN} would not take the head from the embedding at {options.parallel}"
+        model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
+
+
+def _parallel(model: Model, options: Options, engine: Engine) -> None:
+    tp, pp, ep = options.parallel
+    if pp > 1 and (own := _class_of(model)) and not own.staged:
+        message = f"{model.path}: {model.architecture} of {KNOWN} has no pipeline stages"
+        raise InputError(message, "leave out --pp", "pp-unsupported", ["architectures"])
+    architecture = architecture_of(model)
+    if ep and architecture and (experts := architecture.axes.get("experts")) and experts.units % tp:
+        message = f"{model.path}: TP {tp} does not divide its {experts.units} experts"
+        fix = "leave out --ep, or use a --tp that divides them"
+        raise InputError(message, fix, "tp-indivisible", [experts.noun])
+
+
+RULES = (_unjudged, _config, _weights, _tied_head, _parallel, *compatibility.FOR_ANY_ENGINE)
+
+
+def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
+    own, architecture, dtype = _class_of(model), architecture_of(model), model.declared_dtype
+    if engine.version < RELEASE:
+        raise NoRanksError(f"no rank layout is known for releases before {KNOWN}")
+    if model.packed:
+        raise NoRanksError(f"it is quantized, and {KNOWN} would need it in a GPU kernel's format")
+    if not own or not architecture:
+        what = model.architecture or "a config without architectures"
+        raise NoRanksError(f"no rank layout of {KNOWN} is known for {what}")
+    if own.unproved:
+        raise NoRanksError(f"in {model.architecture} of {KNOWN}, {own.unproved}")
+    assert dtype
+    serving = Serving(own.scheme, options.parallel, dtype, bool(model.tie), divide=stage_layers)
+    trace = Trace(headers_of(model), options.parallel, rank_layouts(architecture, serving), {})
+    findings = list(findings_of(architecture, trace, engine, KNOWN))
+    return Arrangement(trace, {engine.name: engine.label}, GPUS, findings, own.flags)
