@@ -160,7 +160,7 @@ def q4_k_m(path, size):
     writer.add_token_list(special + words)
     writer.add_token_scores([-float(i) for i in range(size.vocab_size)])
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
-    for _, name, _, shape in rows_of(size):
+    for _, name, _, shape, *_ in rows_of(size):
         if len(shape) == 1:
             writer.add_tensor(name, np.ones(shape, np.float32))
             continue

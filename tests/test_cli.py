@@ -104,7 +104,7 @@ def test_check_exits_0_1_or_5(run, base, tmp_path):
     assert run("check", base, "--quiet")[0] == 1
     code, printed, _ = run("check", with_tokenizer(base), "--tp", "2")
     assert (code, "valid TP sizes: 1, 2, 4, 8" in printed) == (0, True)
-    code, printed, _ = run("--json", "check", with_tokenizer(save_tiny(tmp_path / "in", "gpt2")))
+    code, printed, _ = run("--json", "check", with_tokenizer(save_tiny(tmp_path / "in", "neox")))
     assert (code, json.loads(printed)["skipped"][0]["code"]) == (5, "tensors-unjudged")
     assert run("check", tmp_path / "typo")[0] == 3
 

@@ -165,7 +165,7 @@ def test_vlms_as_transformers_saves_them(
     flags = {"language_model_only": kind not in ("llava", "gemma3")}
     assert verdict(source, expected, **flags) == engines
     out = repaired(source, *found) if found else convert(source, out).destination
-    assert check(source).exit_code == (1 if found else 5)
+    assert check(source).exit_code == bool(found)
     assert verdict(out, expected, **flags) == "serves"
     assert distance(logits(load(out, type(model))), expected) < 1e-6
 
@@ -401,11 +401,11 @@ def test_rank_files(base, out):
 @pytest.mark.parametrize(
     "kind", ["gemma2", "gemma3", "mixtral", "qwen2-moe", "qwen3-moe", "gpt-oss"]
 )
-def test_families_that_have_a_table_and_no_rank_files(tmp_path, refused, kind):
+def test_every_family_is_held_to_its_table(tmp_path, refused, kind):
     source = with_tokenizer(save_tiny(tmp_path / "in", kind))
     assert check(source).ok
     added(model__extra=(1,))(source)
-    assert check(source).exit_code == 5
+    assert [finding.code for finding in check(source).findings] == ["unmapped-tensors"]
     respelled("down_proj" if kind != "mixtral" else "w2", "down_projs.0")(source)
     refused(source, "lacks model.layers.0.")
 

@@ -24,7 +24,7 @@ DECODED = {"decoder_input_ids": torch.tensor([[5, 17]])}
 # The inputs, and what `check` cannot judge.
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (IDS, []),
-    "openai-community/gpt2": (IDS, ["tensors-unjudged"]),
+    "openai-community/gpt2": (IDS, []),
     "google-t5/t5-small": (IDS | DECODED, ["tensors-unjudged", "architecture-unjudged"]),
     "openai/whisper-tiny": (
         DECODED | {"input_features": torch.ones(1, 80, 3000)},

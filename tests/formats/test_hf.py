@@ -194,7 +194,10 @@ def test_a_tp_size_that_does_not_divide(tmp_path, refused, changes, tp, words):
 @pytest.mark.parametrize(
     ("changes", "options"),
     [
-        ({"kind": "gpt2"}, {}),
+        ({"kind": "neox"}, {}),
+        ({"kind": "phi3"}, {}),
+        ({"kind": "mixtral"}, {"gpu_arch": "sm90"}),
+        ({"kind": "qwen3-moe"}, {"engine_version": "0.35"}),
         ({}, {"engine_version": "0.6.6"}),
         ({"kind": "qwen3", "attention_bias": True}, {}),
     ],
