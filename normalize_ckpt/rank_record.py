@@ -25,7 +25,7 @@ Json = dict[str, Any]
 
 
 class Record(NamedTuple):
-    """A trace, and what it holds for. `versions` are those of vllm, transformers and torch."""
+    """A trace, and what it holds for. `versions` are by package, and one is the engine's."""
 
     trace: Trace
     versions: Mapping[str, str]
@@ -50,7 +50,11 @@ def read_record(fields: Json) -> Record:
     """Raises ValueError, as `decode` does."""
     trace = decode(fields)
     match fields:
-        case {"versions": {"vllm": str()}, "gpu_archs": [_, *_], "config_sha256": str(digest)}:
+        case {
+            "versions": {"vllm": str()} | {"sglang": str()},
+            "gpu_archs": [_, *_],
+            "config_sha256": str(digest),
+        }:
             return Record(trace, fields["versions"], tuple(map(str, fields["gpu_archs"])), digest)
     raise ValueError("it does not say what it was made for")
 

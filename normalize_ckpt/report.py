@@ -102,6 +102,7 @@ class Diagnosis(Result):
 
     source: Path
     architecture: str | None
+    target: str
     engine_version: str | None
     tp: int
     pp: int

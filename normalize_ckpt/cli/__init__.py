@@ -97,8 +97,8 @@ def engine_options(command: Callable[..., int]) -> Callable[..., int]:
         ("--base", "PATH", None, "An adapter's base, or a config and tokenizer to use."),
         ("--gpu-arch", "sm80|sm90|sm100", None, "The GPUs, where rank shapes depend on them."),
         ("--engine-python", "PATH", None, "Ask the vLLM that is installed for this interpreter."),
-        ("--engine-version", "V", None, "[the installed vLLM's, else the newest known]"),
-        ("--target", "vllm|hf", "vllm", "Who will load it. [vllm]"),
+        ("--engine-version", "V", None, "[the installed engine's, else the newest known]"),
+        ("--target", "vllm|sglang|hf", "vllm", "Who will load it. [vllm]"),
     ):
         command = click.option(
             flag,

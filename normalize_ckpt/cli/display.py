@@ -18,6 +18,7 @@ from normalize_ckpt import (
     Verification,
 )
 from normalize_ckpt.findings import count
+from normalize_ckpt.mappings.targets import TARGETS
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
@@ -75,8 +76,8 @@ def show_report(report: Report, quiet: bool) -> None:
         say("serve it with:")
         say(f"  {report.command}")
         if report.layout == "ranks":
-            say("Rank files fit only these flags: vLLM takes another TP size with a mere warning.")
-            say("For --quantization or --convert at serve time, use --layout hf.")
+            say("Rank files fit only these flags: another TP size may load with a mere warning.")
+            say("To quantize or convert the model at serve time, use --layout hf.")
 
 
 def _summary(report: Report) -> Iterator[str]:
@@ -128,11 +129,8 @@ def show_diagnosis(result: Diagnosis, quiet: bool) -> None:
         say(f"  {command}")
     if quiet:
         return
-    engine = (
-        f"vLLM {result.engine_version} at {Parallel(result.tp, result.pp, result.ep)}"
-        if result.engine_version
-        else "transformers"
-    )
+    server, parallel = TARGETS.get(result.target), Parallel(result.tp, result.pp, result.ep)
+    engine = f"{server.title} {result.engine_version} at {parallel}" if server else "transformers"
     verdicts = {0: "serves as it is", 1: "does not serve as it is", 5: "shows nothing wrong"}
     say(f"{result.source} {verdicts[result.exit_code]} on {engine}")
     if result.tp_sizes:

@@ -177,5 +177,5 @@ def _complete(model: Model) -> None:
         implied["attention_bias"] = True
     if keys := [key for key in implied if key not in config and implied[key] is not None]:
         config |= {key: implied[key] for key in keys}
-        wrong = f"the config lacks {some(keys)}, which transformers assumes and vLLM does not"
+        wrong = f"the config lacks {some(keys)}, which transformers assumes and an engine may not"
         model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)

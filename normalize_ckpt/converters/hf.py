@@ -89,7 +89,9 @@ def _adopt(model: Model, checkpoint: trainers.Checkpoint) -> trainers.Checkpoint
     names, done = [path.name for path in checkpoint.paths], f"read {checkpoint.what}"
     if (model.path / "params.json").exists() and any(n.endswith(".safetensors") for n in names):
         model.note("format-converted", done, names)
-        model.doubt("format-unjudged", "vLLM reads Mistral's own format by rules not checked here")
+        model.doubt(
+            "format-unjudged", "engines read Mistral's own format by rules not checked here"
+        )
     else:
         model.repair("format-converted", f"no engine loads {checkpoint.what}", done, names)
     return checkpoint

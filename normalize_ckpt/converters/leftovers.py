@@ -79,7 +79,7 @@ def _judge_choice(model: Model, files: WeightFiles) -> None:
     kinds = ([f for f in model.path.glob(kind) if f.name[0] != "."] for kind in LOADED)
     taken = {file for file in next(filter(None, kinds), []) if not file.name.endswith(PASSED_OVER)}
     if strays := sorted(file.name for file in taken - set(files.shards)):
-        wrong = f"vLLM would also load {some(strays)}, since no index rules it out"
+        wrong = f"an engine would also load {some(strays)}, since no index rules it out"
         model.mend("stray-weights", wrong, strays)
     elif not taken or _is_nested(model, files.shards[0]):
         wrong = f"no engine finds the weights in {files.shards[0].name}"
@@ -100,7 +100,7 @@ def _compare_consolidated(model: Model) -> None:
     try:
         other = trainers.read_checkpoint(model.path, None)
     except InputError as error:
-        message = f"vLLM would prefer the consolidated weights, and {error.message}"
+        message = f"an engine may prefer the consolidated weights, and {error.message}"
         model.doubt("format-unjudged", message)
         return
     for name, theirs in other.tensors.items() if other else ():

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -75,14 +76,22 @@ def read_record(folder: Path) -> "Record | None":
         raise InputError(message, fix, "record-invalid", [file.name]) from error
 
 
+def sizes_of(folder: Path) -> Parallel:
+    """The names of SGLang's files do not tell stages from ranks."""
+    with suppress(InputError):  # it is told when the files are examined
+        if record := read_record(folder):
+            return record.trace.parallel
+    return Parallel(count_ranks(folder))
+
+
 def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str | None) -> Model:
     model, ranks = read_ranks(folder)
-    if tp not in (None, len(ranks)):
-        wrong = f"the rank files are for TP {len(ranks)}, not {tp}; vLLM may only warn of that"
-        model.flaw("tp-mismatch", wrong, f"serve them with TP {len(ranks)}, or {FROM_SOURCE}")
+    if tp not in (None, own := sizes_of(folder).tp):
+        wrong = f"the rank files are for TP {own}, not {tp}; an engine may only warn of that"
+        model.flaw("tp-mismatch", wrong, f"serve them with TP {own}, or {FROM_SOURCE}")
     if not engine:
         model.flaw("format-unsupported", "transformers does not load rank files", FROM_SOURCE)
-    elif engine.version[:2] < OLDEST:
+    elif engine.name == "vllm" and engine.version[:2] < OLDEST:
         wrong = f"{engine} has another rank layout than these files may have"
         model.doubt("ranks-unjudged", wrong)
     elif not model.refusals:
@@ -100,10 +109,16 @@ def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str 
 
 def _compare_with_record(model: Model, record: "Record", engine: Engine, gpu: str | None) -> None:
     require_layouts(model, record.trace.ranks, RANK_RECORD)
-    version, fits = record.versions["vllm"], ", ".join(record.gpus)
-    ask = "pass --engine-python to find out whether they fit"
-    if parse_version(version) != engine.version:
-        model.doubt("ranks-unjudged", f"the files are for vLLM {version}, not {engine}; {ask}")
+    version, fits = record.versions.get(engine.name), ", ".join(record.gpus)
+    if not version:
+        wrong = f"the rank files are for another engine than {engine.target.title}"
+        return model.flaw("engine-mismatch", wrong, f"{FROM_SOURCE}, with --target {engine.name}")
+    ask = (
+        "pass --engine-python to find out whether they fit" if engine.target.probed else FROM_SOURCE
+    )
+    if parse_version(version) != engine.version or (engine.target.release and not engine.is_known):
+        made = f"the files are for {engine.target.title} {version}"
+        model.doubt("ranks-unjudged", f"{made}, and may not fit {engine}; {ask}")
     if not record.is_for(model.config):
         model.doubt("ranks-unjudged", f"the config has changed since the files were made; {ask}")
     if gpu and gpu not in record.gpus:
@@ -120,6 +135,7 @@ def _compare_with_table(model: Model, tp: int, engine: Engine, gpu: str | None) 
         or not dtype
         or "quantization_config" in model.config
         or not engine.is_known
+        or engine.name != "vllm"
     ):
         model.doubt("ranks-unjudged", f"no rank layout is known for this model on {engine}")
         return

@@ -1,9 +1,10 @@
-"""One release of vLLM: what it has, and which faults of a checkpoint it overlooks."""
+"""One release of an engine: what it has, and which faults of a checkpoint it overlooks."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from normalize_ckpt.mappings.targets import TARGETS, VLLM, Target
 from normalize_ckpt.mappings.vllm_tables import RELEASES, TRAITS
 
 Version = tuple[int, int, int]
@@ -54,9 +55,14 @@ class Engine(NamedTuple):
 
     version: Version = KNOWN[-1]
     guessed: bool = False
+    name: str = VLLM.name
 
     def __str__(self) -> str:
-        return f"vLLM {self.label}"
+        return f"{self.target.title} {self.label}"
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.name]
 
     @property
     def label(self) -> str:
@@ -65,10 +71,14 @@ class Engine(NamedTuple):
     @property
     def is_known(self) -> bool:
         """A later patch of a known series counts as known."""
+        if self.target.release:
+            return self.version == self.target.release
         return KNOWN[0] <= self.version and self.version[:2] <= KNOWN[-1][:2]
 
     def has(self, table: Table, name: str) -> bool:
         """An unknown release is taken for the nearest one before it."""
+        if self.target.release:  # the tables are vLLM's
+            return name in self.target.traits
         place = max(0, sum(version <= self.version for version in KNOWN) - 1)
         spans = ((first, last or RELEASES[-1]) for first, last in _runs(table, name))
         return any(RELEASES.index(first) <= place <= RELEASES.index(last) for first, last in spans)

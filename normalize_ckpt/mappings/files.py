@@ -26,8 +26,8 @@ COPIES = re.compile(
 )
 # What we write ourselves, and what would make a loader look for other weights.
 REPLACED = re.compile(
-    r"config\.json|SHA256SUMS|normalize-ckpt\.json|vllm\.yaml|adapter_config\.json|params\.json"
-    r"|rank-layout\.json"
+    r"config\.json|SHA256SUMS|normalize-ckpt\.json|adapter_config\.json|params\.json"
+    r"|rank-layout\.json|(vllm|sglang)\.yaml"
 )
 # No loader opens these, so it does no harm if they never arrived.
 MEDIA = re.compile(r".*\.(png|jpe?g|gif|webp|svg|pdf|mp[34]|wav|flac|mov|webm|md)", re.IGNORECASE)

@@ -12,8 +12,7 @@ from normalize_ckpt.mappings.vllm.schemes import Scheme
 from normalize_ckpt.parallel import Parallel
 
 RELEASE = (1, 0, 1)
-# Problems of a checkpoint that do not stop it.
-OVERLOOKED = {"config-respelled", "tokenizer-respelled", "template-copied", "consolidated-differs"}
+TRAITS = frozenset({"transformers 5", "reads chat_template.jinja"})
 
 
 class Class(NamedTuple):

@@ -1,6 +1,6 @@
 """The engines that an output can be for, and how each is started."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from normalize_ckpt.mappings import sglang
@@ -14,7 +14,9 @@ Flags = dict[str, str | int]
 class Target(NamedTuple):
     """`name` is its package's too. `launch` comes before the folder, and `sizes` name TP and PP.
 
+    `rank_flags` are those that an architecture's rank files depend on, beyond the usual ones.
     If it is `probed`, --engine-python can ask it. If it has `lora`, --no-merge can write for it.
+    Without tables by release, it has one known `release`, with these `traits`.
     """
 
     name: str
@@ -23,8 +25,11 @@ class Target(NamedTuple):
     sizes: tuple[str, str]
     spread_experts: Callable[[Parallel], Flags]
     rank_file: Callable[[Parallel, int, int | str], str]
+    rank_flags: Mapping[str, Mapping[str, str]] = {}
     probed: bool = False
     lora: bool = False
+    release: tuple[int, int, int] | None = None
+    traits: frozenset[str] = frozenset()
 
     @property
     def serve_file(self) -> str:
@@ -48,5 +53,8 @@ SGLANG = Target(
     ("tp-size", "pp-size"),
     lambda parallel: {"ep-size": parallel.tp},
     sglang.rank_file,
+    {name: own.flags for name, own in sglang.CLASSES.items()},
+    release=sglang.RELEASE,
+    traits=sglang.TRAITS,
 )
 TARGETS = {target.name: target for target in (VLLM, SGLANG)}

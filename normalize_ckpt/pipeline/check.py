@@ -25,24 +25,29 @@ def check_source(
     source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
 ) -> Diagnosis:
     """`sizes` has tp, pp and ep, if they were given. Rank files have their own for the rest."""
-    path, engine, for_vllm = locate(source), engine_of(options), options.target == "vllm"
+    path, engine, served = locate(source), engine_of(options), options.target != "hf"
     if whole(path) != path:
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     if ranks.count_ranks(path):
         model = ranks.examine_ranks(
-            path, sizes.get("tp"), engine if for_vllm else None, options.gpu_arch
+            path, sizes.get("tp"), engine if served else None, options.gpu_arch
         )
-        options = replace(options, parallel=Parallel(ranks.count_ranks(path))._replace(**sizes))
-        command = target.serve_command(path, target.serve_flags(model, "ranks", options), False)
-    elif for_vllm and options.request.base and adapters.is_adapter(path, prefer=True):
+        options = replace(options, parallel=ranks.sizes_of(path)._replace(**sizes))
+        command = _command(model, path, "ranks", options, False)
+    elif (
+        served
+        and options.server.lora
+        and options.request.base
+        and adapters.is_adapter(path, prefer=True)
+    ):
         model, flags = unmerged.judge_adapter(source, options, engine)
         own = dict.fromkeys(unmerged.CLEANED, ("--no-merge",))
         command = unmerged.serve_command(model, path, flags)
     else:
         model = examine(source, options, engine).model
         remote = not model.refusals and needs_remote_code(model)
-        command = target.serve_command(path, target.serve_flags(model, "hf", options), remote)
+        command = _command(model, path, "hf", options, remote)
     if options.engine_python and model.weights:
         from normalize_ckpt.pipeline.verdict import ask_engine
 
@@ -53,11 +58,11 @@ def check_source(
         scan_values(model, progress)
     if model.refusals and not model.weights:
         model.doubt("tensors-unjudged", "the tensors can be judged once the files can be read")
-    overlooks = engine.overlooks if for_vllm else OVERLOOKED_BY_TRANSFORMERS.__contains__
+    overlooks = engine.overlooks if served else OVERLOOKED_BY_TRANSFORMERS.__contains__
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    valid, nbytes = _fit(model, options.parallel) if for_vllm else ((), None)
+    valid, nbytes = _fit(model, options.parallel) if served else ((), None)
     tp = options.tp if not valid or options.tp in valid else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
@@ -69,7 +74,8 @@ def check_source(
     return Diagnosis(
         source=path,
         architecture=model.architecture,
-        engine_version=engine.label if for_vllm else None,
+        target=options.target,
+        engine_version=engine.label if served else None,
         tp=options.tp,
         pp=options.parallel.pp,
         ep=options.parallel.ep,
@@ -78,8 +84,13 @@ def check_source(
         skipped=tuple(model.doubts),
         tp_sizes=valid,
         bytes_per_gpu=nbytes,
-        command=command if for_vllm and not findings else None,
+        command=command if served and not findings else None,
     )
+
+
+def _command(model: Model, path: Path, layout: str, options: Options, remote: bool) -> str:
+    flags = target.serve_flags(model, layout, options)
+    return target.serve_command(options.server, path, flags, remote)
 
 
 def _as_problem(error: InputError, path: Path) -> Problem:
@@ -108,8 +119,8 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
 
 def _fit(model: Model, parallel: Parallel) -> tuple[tuple[int, ...], int | None]:
     if model.format == ranks.FORMAT:
-        written = ranks.count_ranks(model.path)
-        return (written,), sum(w.nbytes for w in model.weights.values()) // written or None
+        own = ranks.sizes_of(model.path)
+        return (own.tp,), sum(w.nbytes for w in model.weights.values()) // own.size or None
     try:
         sizes = target.valid_sizes(model, parallel) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)

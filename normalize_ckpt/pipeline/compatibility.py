@@ -34,12 +34,7 @@ def _architecture(model: Model, options: Options, engine: Engine) -> None:
     if not engine.is_known:
         known = f"{Engine(KNOWN[0]).label} to {Engine().label}"
         model.doubt("engine-unjudged", f"{engine} is not among the releases known, {known}")
-    if not (name := model.architecture):
-        fix = "add the name of the model's class in transformers"
-        model.flaw(
-            "architecture-missing", "the config has no architectures", fix, ["architectures"]
-        )
-    elif not served_architecture(model, engine):
+    if (name := model.architecture) and not served_architecture(model, engine):
         others = releases_with(ARCHITECTURES, name)
         wrong, fix = (
             f"{engine} has no {name}",
@@ -50,6 +45,14 @@ def _architecture(model: Model, options: Options, engine: Engine) -> None:
             model.doubt("architecture-unjudged", f"{message}; if not, {fix}", [name])
         else:
             model.flaw("architecture-unsupported", wrong, fix, [name])
+
+
+def _named(model: Model, options: Options, engine: Engine) -> None:
+    if not model.architecture:
+        fix = "add the name of the model's class in transformers"
+        model.flaw(
+            "architecture-missing", "the config has no architectures", fix, ["architectures"]
+        )
 
 
 def _chameleon(model: Model, options: Options, engine: Engine) -> None:
@@ -170,4 +173,5 @@ def _float16(model: Model, options: Options, engine: Engine) -> None:
             model.flaw("float16-unstable", message, fix, ["dtype"])
 
 
-RULES = (_glm_vision, _architecture, _chameleon, _quantization, _gguf, _tied_head, _float16)
+FOR_ANY_ENGINE = (_named, _float16)
+RULES = (_glm_vision, _architecture, _chameleon, _quantization, _gguf, _tied_head, *FOR_ANY_ENGINE)

@@ -13,6 +13,7 @@ from normalize_ckpt.converters.locate import as_local
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.engine import Version, parse_version
+from normalize_ckpt.mappings.targets import TARGETS, VLLM, Target
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.sizes import parse_size
 
@@ -50,16 +51,28 @@ class Options:
     def tp(self) -> int:
         return self.parallel.tp
 
+    @property
+    def server(self) -> Target:
+        """--target hf has none, and never starts the one that it is given."""
+        return TARGETS.get(self.target, VLLM)
+
 
 def check_options(given: dict[str, Any]) -> Options:
     """From the keywords of `convert`."""
     for switch in SWITCHES:
         if given[switch] not in (True, False, None):  # "false" would count as true
             raise _invalid(switch.replace("_", "-"), given[switch], "true or false")
-    if given["no_merge"] and (given["target"] == "hf" or given["layout"] or given["pad_vocab"]):
-        message = "--no-merge writes an adapter for vLLM, which has no layout or vocabulary"
-        raise UsageError(message, "leave out --target hf, --layout and --pad-vocab")
-    target = _choice("target", given["target"], ("vllm", "hf"))
+    target = _choice("target", given["target"], (*TARGETS, "hf"))
+    engine = TARGETS.get(target)
+    if given["no_merge"] and not (engine and engine.lora):
+        message = f"--no-merge writes an adapter for vLLM, not for --target {target}"
+        raise UsageError(message, "leave out --no-merge, or use --target vllm")
+    if given["no_merge"] and (given["layout"] or given["pad_vocab"]):
+        message = "--no-merge writes an adapter, which has no layout or vocabulary"
+        raise UsageError(message, "leave out --layout and --pad-vocab")
+    if given["engine_python"] and not (engine and engine.probed):
+        message = f"--engine-python asks a vLLM, and means nothing to --target {target}"
+        raise UsageError(message, "leave it out, or use --target vllm")
     tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
     parallel = Parallel(tp, pp, bool(given["ep"]))
     layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))

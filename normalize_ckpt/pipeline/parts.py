@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout
-from normalize_ckpt.mappings.vllm.files import rank_file
+from normalize_ckpt.mappings.targets import Target
 from normalize_ckpt.parallel import Parallel
 
 # SHA-256 is serial within a file, so all but small models get enough files to fill the cores.
@@ -44,9 +44,12 @@ def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
     return [sorted(group, key=lambda name: -layout[name].dtype.size) for group in groups]
 
 
-def rank_jobs(layouts: Sequence[Layout], parallel: Parallel, max_shard_size: int) -> list[Job]:
+def rank_jobs(
+    layouts: Sequence[Layout], parallel: Parallel, server: Target, max_shard_size: int
+) -> list[Job]:
     def job(gpus: Sequence[int], part: int, names: list[str]) -> Job:
-        return Job({rank_file(parallel, g, part): {n: layouts[g][n] for n in names} for g in gpus})
+        files = {server.rank_file(parallel, gpu, part): layouts[gpu] for gpu in gpus}
+        return Job({file: {name: own[name] for name in names} for file, own in files.items()})
 
     return [
         job(gpus, part, names)

@@ -15,9 +15,10 @@ from normalize_ckpt.layout import Layout, Slot, whole
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
+from normalize_ckpt.mappings.targets import Flags
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import Model
-from normalize_ckpt.pipeline import target, unmerged
+from normalize_ckpt.pipeline import sglang, target, unmerged
 from normalize_ckpt.pipeline.arrangement import Arrangement
 from normalize_ckpt.pipeline.examine import engine_of, examine, python_with
 from normalize_ckpt.pipeline.measure import measure_merge
@@ -35,7 +36,7 @@ class Plan:
     options: Options
     layout: str
     engine_version: str | None
-    flags: target.Flags
+    flags: Flags
     merge: Merge | None
     jobs: list[Job]
     files: dict[str, Path | bytes]  # all but the weights, the manifest and the checksums
@@ -62,7 +63,7 @@ def make_plan(source: str, options: Options) -> Plan:
     files = dict(model.files)
     if ranks:
         layouts, more = ranks.adopt(model)
-        jobs = rank_jobs(layouts, options.parallel, options.max_shard_size)
+        jobs = rank_jobs(layouts, options.parallel, options.server, options.max_shard_size)
     else:
         names = sorted(model.distinct_weights, key=natural)
         jobs, more = hf_jobs(_slots(model, names), options.max_shard_size)
@@ -71,7 +72,7 @@ def make_plan(source: str, options: Options) -> Plan:
     if options.target == "hf":
         return Plan(model, options, layout, None, {}, merge, jobs, files)
     flags = target.serve_flags(model, layout, options)
-    files[target.SERVE_FILE] = target.serve_file(flags)
+    files[options.server.serve_file] = target.serve_file(flags)
     return Plan(model, options, layout, engine.label, flags, merge, jobs, files)
 
 
@@ -85,14 +86,21 @@ def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | No
     if options.pad_vocab:
         pad_vocabulary(trial, options.pad_vocab, shapes_only=True)
     try:
-        target.require_splittable(model, options.parallel, engine)
-        asks = options.engine_python or not target.has_table(model, engine)
-        if asks and (python := python_with(engine, options)):
-            return _trace(trial, options, python)
-        return table_model(trial, options, engine)
+        return ARRANGERS[engine.name](trial, options, engine)
     except NoRanksError as error:
         target.fall_back(model, options, error)
         return None
+
+
+def _for_vllm(model: Model, options: Options, engine: Engine) -> Arrangement:
+    target.require_splittable(model, options.parallel, engine)
+    asks = options.engine_python or not target.has_table(model, engine)
+    if asks and (python := python_with(engine, options)):
+        return _trace(model, options, python)
+    return table_model(model, options, engine)
+
+
+ARRANGERS = {"vllm": _for_vllm, "sglang": sglang.arrange}
 
 
 def _trace(model: Model, options: Options, python: str) -> Arrangement:
@@ -122,7 +130,7 @@ def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
         _cast_all(model, options.dtype)
     jobs = [Job({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
     files: dict[str, Path | bytes] = {ADAPTER_CONFIG: json_bytes(config)}
-    files[target.SERVE_FILE] = target.serve_file(flags)
+    files[options.server.serve_file] = target.serve_file(flags)
     return Plan(model, options, "adapter", engine.label, flags, None, jobs, files)
 
 

@@ -173,4 +173,6 @@ class Conversion:
 def _command(plan: Plan, folder: Path) -> str | None:
     if plan.options.no_merge:
         return unmerged.serve_command(plan.model, folder, plan.flags)
-    return serve_command(folder, plan.flags, needs_remote_code(plan.model)) if plan.flags else None
+    if not plan.flags:
+        return None
+    return serve_command(plan.options.server, folder, plan.flags, needs_remote_code(plan.model))

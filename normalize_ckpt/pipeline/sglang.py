@@ -4,9 +4,10 @@ import re
 
 from normalize_ckpt.converters.ties import TIED
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.findings import some
+from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.sglang import CLASSES, RELEASE, Class, stage_layers
 from normalize_ckpt.mappings.targets import SGLANG
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
@@ -16,7 +17,6 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import compatibility
 from normalize_ckpt.pipeline.arrangement import Arrangement, headers_of
 from normalize_ckpt.pipeline.options import Options
-from normalize_ckpt.pipeline.tabled import findings_of
 from normalize_ckpt.trace import Trace
 
 KNOWN = Engine(RELEASE, name=SGLANG.name)
@@ -91,6 +91,8 @@ def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
         raise NoRanksError(f"no rank layout is known for releases before {KNOWN}")
     if model.packed:
         raise NoRanksError(f"it is quantized, and {KNOWN} would need it in a GPU kernel's format")
+    if is_pooled(model):
+        raise NoRanksError("it is an embedding model")
     if not own or not architecture:
         what = model.architecture or "a config without architectures"
         raise NoRanksError(f"no rank layout of {KNOWN} is known for {what}")
@@ -99,5 +101,10 @@ def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
     assert dtype
     serving = Serving(own.scheme, options.parallel, dtype, bool(model.tie), divide=stage_layers)
     trace = Trace(headers_of(model), options.parallel, rank_layouts(architecture, serving), {})
-    findings = list(findings_of(architecture, trace, engine, KNOWN))
-    return Arrangement(trace, {engine.name: engine.label}, GPUS, findings, own.flags)
+    findings = [
+        Finding("split", f"fused the projections, and split the model for {trace.parallel}")
+    ]
+    if not engine.is_known:
+        message = f"{engine} is newer than any known; the rank files are for {KNOWN.label}"
+        findings.append(Finding("engine-newer", message, warning=True))
+    return Arrangement(trace, {engine.name: engine.label}, GPUS, findings)

@@ -10,6 +10,7 @@ from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
+from normalize_ckpt.mappings.targets import Flags, Target
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
@@ -18,10 +19,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.options import Options
 
-SERVE_FILE = "vllm.yaml"
 LARGEST_LISTED_TP = 64
-# Engine flags by name, as vllm.yaml has them.
-Flags = dict[str, str | int]
 
 
 def wants_ranks(options: Options) -> bool:
@@ -31,7 +29,8 @@ def wants_ranks(options: Options) -> bool:
 def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
     if options.layout:
         raise InputError(f"{model.path} cannot become rank files: {error.why}", error.fix) from None
-    model.warn("layout-fallback", f"chose the hf layout, which vLLM splits itself: {error.why}")
+    done = f"chose the hf layout, which {options.server.title} splits itself"
+    model.warn("layout-fallback", f"{done}: {error.why}")
 
 
 def require_splittable(model: Model, parallel: Parallel, engine: Engine) -> None:
@@ -69,7 +68,7 @@ def require_divisible(model: Model, parallel: Parallel) -> None:
         raise InputError(message, f"use --pp {layers} or less", "pp-too-deep", ["layers"])
     experts = "experts" in architecture.axes if architecture else _names_experts(model)
     if parallel.ep and not experts:
-        message = f"{model.path} has no experts, and vLLM refuses expert parallelism without them"
+        message = f"{model.path} has no experts to spread over the GPUs"
         raise InputError(message, "leave out --ep", "ep-without-experts", ["experts"])
 
 
@@ -105,19 +104,21 @@ def _axes(model: Model) -> dict[str, Axis]:
     return {axis: Axis(n, 1, nouns[axis]) for axis, n in found if isinstance(n, int) and n > 0}
 
 
-def parallel_flags(parallel: Parallel) -> Flags:
-    flags: Flags = {"tensor-parallel-size": parallel.tp}
+def parallel_flags(options: Options) -> Flags:
+    parallel, (tp, pp) = options.parallel, options.server.sizes
+    flags: Flags = {tp: parallel.tp}
     if parallel.pp > 1:
-        flags["pipeline-parallel-size"] = parallel.pp
+        flags[pp] = parallel.pp
     if parallel.ep:
-        flags["enable-expert-parallel"] = True
+        flags |= options.server.spread_experts(parallel)
     return flags
 
 
 def serve_flags(model: Model, layout: str, options: Options) -> Flags:
-    flags = parallel_flags(options.parallel)
+    flags = parallel_flags(options)
     if layout == "ranks":
         flags["load-format"] = "sharded_state"
+        flags.update(options.server.rank_flags.get(model.architecture or "", {}))
     if (layout == "ranks" or options.dtype) and model.declared_dtype:
         flags["dtype"] = model.declared_dtype.label
     return flags
@@ -127,9 +128,9 @@ def serve_file(flags: Flags) -> bytes:
     return "".join(f"{name}: {str(value).lower()}\n" for name, value in flags.items()).encode()
 
 
-def serve_command(folder: Path, flags: Flags, remote_code: bool) -> str:
-    """Trusting remote code is left to whoever types this, so vllm.yaml never does."""
+def serve_command(server: Target, folder: Path, flags: Flags, remote_code: bool) -> str:
+    """Trusting remote code is left to whoever types this, so the YAML file never does."""
     pairs = ([f"--{name}"] + [str(value)] * (value is not True) for name, value in flags.items())
     words = [word for pair in pairs for word in pair]
     trust = ["--trust-remote-code"] * remote_code
-    return shlex.join(["vllm", "serve", str(folder), *words, *trust])
+    return shlex.join([*server.launch, str(folder), *words, *trust])

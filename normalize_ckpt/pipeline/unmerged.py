@@ -16,6 +16,7 @@ from normalize_ckpt.formats.jsonfile import foreign_encoding, read_object
 from normalize_ckpt.mappings import vendors
 from normalize_ckpt.mappings.engine import Engine, releases_with
 from normalize_ckpt.mappings.names import embedding_of, head_of
+from normalize_ckpt.mappings.targets import VLLM, Flags
 from normalize_ckpt.mappings.vllm_tables import ARCHITECTURES, WITH_LORA
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import target
@@ -35,7 +36,7 @@ PROJECTION = re.compile(
 REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
 
 
-def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded, target.Flags]:
+def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded, Flags]:
     """The model's problems are those that no form of the adapter avoids. The base is not judged."""
     loaded = load_model(
         source, options.request._replace(dequantize=True, strict=False), same_values
@@ -43,7 +44,7 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     model = loaded.model
     model.problems, model.doubts = [], []
     model.findings = [f for f in model.findings if f.code in ("merged", "files-left-out")]
-    flags = target.parallel_flags(options.parallel) | {"enable-lora": True}
+    flags = target.parallel_flags(options) | {"enable-lora": True}
     if model.refusals:
         return loaded, flags
     with model.refusals.kept():
@@ -94,7 +95,7 @@ def _beyond_lora(loaded: Loaded, engine: Engine) -> Iterator[tuple[str, list[str
     yield from ((f"{why}: {some(names)}", names) for why, names in groups.items() if names)
 
 
-def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model, target.Flags]:
+def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model, Flags]:
     """As the adapter lies in its folder."""
     (model, adapters), flags = load_unmerged(source, options, engine)
     if not model.refusals and not model.problems:
@@ -150,6 +151,6 @@ def _judge_names(model: Model, adapter: Adapter, engine: Engine) -> None:
         model.mend("lora-not-applied", wrong, lost)
 
 
-def serve_command(base: Model, folder: Path, flags: target.Flags) -> str:
-    command = target.serve_command(base.path, flags, "auto_map" in base.config)
+def serve_command(base: Model, folder: Path, flags: Flags) -> str:
+    command = target.serve_command(VLLM, base.path, flags, "auto_map" in base.config)
     return f"{command} --lora-modules {shlex.quote(f'{folder.absolute().name}={folder}')}"

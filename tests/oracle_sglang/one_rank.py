@@ -79,7 +79,8 @@ def tensors_of(model):
 
 def describe(tensor):
     data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype}{list(tensor.shape)} {hashlib.sha256(data).hexdigest()}"
+    content = hashlib.sha256(data).hexdigest() if data.any() else "zeros"
+    return f"{tensor.dtype}{list(tensor.shape)} {content}"
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ class Judge:
         )
 
     def start(self, *words):
-        """As `sglang serve` with these arguments: its `settings`, and the tensors of its `ranks`."""
+        """As `sglang serve` with these words: its `settings`, and the tensors of its `ranks`."""
         print(json.dumps(list(map(str, words))), file=self._process.stdin, flush=True)
         answer = json.loads(self._process.stdout.readline() or '{"problem": "the oracle died"}')
         if "problem" in answer:
@@ -32,6 +32,9 @@ class Judge:
         program, verb, *words = shlex.split(command)
         assert (program, verb) == ("sglang", "serve")
         answer = self.start(*words)
+        tensors = (pair for rank in answer["ranks"] for pair in rank.items())
+        if blank := sorted({name for name, description in tensors if "zeros" in description}):
+            raise RejectedError(f"nothing was loaded into {blank[:8]}")
         if against:  # of two values, the last counts
             expected = self.start(*words, "--model-path", against, "--load-format", "auto")
             for ours, theirs in zip(answer["ranks"], expected["ranks"], strict=True):

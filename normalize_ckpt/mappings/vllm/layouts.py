@@ -3,7 +3,7 @@
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
 from typing import NamedTuple
@@ -34,6 +34,7 @@ class Serving(NamedTuple):
     dtype: DType
     tied: bool
     rounding: int = 1
+    divide: Callable[[int, int], list[range]] = stage_layers
 
 
 def rank_layouts(
@@ -55,7 +56,7 @@ def _stages(
     scheme, family, settings = serving.scheme, architecture.family, architecture.settings
     rows = [r for r in architecture.rows() if not (scheme.unused and scheme.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
-    stages = stage_layers(architecture.layers, serving.parallel.pp)
+    stages = serving.divide(architecture.layers, serving.parallel.pp)
 
     @cache
     def renamed(stem: str) -> str:
@@ -85,7 +86,7 @@ def _stages(
                 del stacks[name]
         attention = renamed(family.root + family.prefix) + scheme.scales
         scales = (f"{attention}.{scale}".format(layer=i) for i in layers for scale in SCALES)
-        yield stacks, dict.fromkeys(scales, ONE)
+        yield stacks, dict.fromkeys(scales if scheme.scales else (), ONE)
 
 
 class Rank:
@@ -139,6 +140,8 @@ class Rank:
     def _cut(self, row: Row, spelled: str) -> list[Share]:
         """This rank's shares of an axis that may be several, one after the other."""
         size, names = self._architecture.size, spelled.split("+")
+        if re.search(self._serving.scheme.unsplit, row.stem):
+            return [Share(0, size(spelled), size(spelled))]
         if len(names) > 1 and re.match(self._serving.scheme.chunked, row.stem):
             chunk = even(Axis(size(spelled), 1, ""), self._rank, self._serving.parallel.tp)
             assert chunk

@@ -32,7 +32,7 @@ def unrounded(settings: Settings, gpu: str, dtype: DType) -> int:
 class Scheme(NamedTuple):
     """One of vLLM's classes. The patterns match the stems of the checkpoint's names.
 
-    `scales` is the attention module of a layer, which has four constants. Fused weights that are
+    `scales` is the attention module of a layer, if it has four constants. Fused weights that are
     `chunked` are cut as one axis. What is `everywhere` is on each stage of a pipeline. `absent`
     weights have no place in the class, and it builds without those that are `unused`. `ties` says
     whether it can, or must, share the head with the embedding. Unless it `reads_head_size`, that
@@ -44,6 +44,7 @@ class Scheme(NamedTuple):
     chunked: str = "$^"
     everywhere: str = "$^"
     absent: str = "$^"
+    unsplit: str = "$^"
     unused: Callable[[Settings, Row], bool] | None = None
     ties: str = "can"
     reads_head_size: bool = True
