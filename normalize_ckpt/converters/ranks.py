@@ -112,7 +112,8 @@ def _compare_with_record(model: Model, record: "Record", engine: Engine, gpu: st
     version, fits = record.versions.get(engine.name), ", ".join(record.gpus)
     if not version:
         wrong = f"the rank files are for another engine than {engine.target.title}"
-        return model.flaw("engine-mismatch", wrong, f"{FROM_SOURCE}, with --target {engine.name}")
+        model.flaw("engine-mismatch", wrong, f"{FROM_SOURCE}, with --target {engine.name}")
+        return
     ask = (
         "pass --engine-python to find out whether they fit" if engine.target.probed else FROM_SOURCE
     )

@@ -30,10 +30,11 @@ class Class(NamedTuple):
 
 
 MLP_BIAS = r".*\.mlp\..*\.bias"
+DENSE_LAYER = r".*\.mlp\.(gate|up|down)_proj\."  # it gives every layer experts
 PLAIN = Scheme(scales="", absent=MLP_BIAS)
 LLAMA = Class(PLAIN._replace(everywhere="lm_head", ties="unstaged"))
 MIXTURE = Class(
-    PLAIN._replace(everywhere="lm_head", ties="cannot"),
+    PLAIN._replace(everywhere="lm_head", ties="cannot", absent=DENSE_LAYER),
     flags={"moe-runner-backend": "triton"},  # other kernels shuffle the experts
 )
 EVEN_HEADS = MIXTURE._replace(scheme=MIXTURE.scheme._replace(reads_head_size=False))
@@ -50,14 +51,14 @@ CLASSES = {
     "GraniteForCausalLM": Class(PLAIN._replace(absent=r".*\.bias"), staged=False),
     "Qwen2ForCausalLM": Class(PLAIN),
     "Qwen3ForCausalLM": Class(PLAIN),
-    "Glm4ForCausalLM": Class(PLAIN),
+    "Glm4ForCausalLM": Class(PLAIN._replace(ties="unstaged")),
     "Gemma2ForCausalLM": Class(
         Scheme(ties="must"),
         staged=False,
         needs={"hidden_act": "gelu_pytorch_tanh"},
         unproved="its norms keep a second copy of their weights, which rank files do not fill",
     ),
-    "Gemma3ForCausalLM": Class(PLAIN._replace(unsplit="embed_tokens"), staged=False),
+    "Gemma3ForCausalLM": Class(PLAIN._replace(unsplit="embed_tokens", ties="must"), staged=False),
     "GPT2LMHeadModel": Class(Scheme((), "", ties="must"), staged=False),
     "MixtralForCausalLM": EVEN_HEADS,
     "Qwen2MoeForCausalLM": EVEN_HEADS,

@@ -49,9 +49,9 @@ def _weights(model: Model, options: Options, engine: Engine) -> None:
     if not (own := _class_of(model)) or not (architecture := architecture_of(model)):
         return
     scheme, head = own.scheme, architecture.head
-    optional = {row.name for row in architecture.rows()} & model.weights.keys()
-    if names := sorted(filter(re.compile(scheme.absent).match, optional)):
-        wrong = f"would pass over {some(names)} without a word"
+    stored = {row.name for row in architecture.rows()} & model.weights.keys()
+    if names := sorted(filter(re.compile(scheme.absent).match, stored)):
+        wrong = f"has no place for {some(names)}"
     elif scheme.ties == "must" and not model.tie and head in model.weights:
         wrong, names = "has no place for a head that differs from the embedding", [head]
     elif not scheme.reads_head_size and architecture.size("q") != architecture.size("hidden"):

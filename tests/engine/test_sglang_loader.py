@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+import torch
 
 from normalize_ckpt import check, convert
 from normalize_ckpt.mappings.sglang import CLASSES
@@ -14,8 +15,9 @@ from tests.support.sglang_judge import WHEEL, Judge
 pytestmark = pytest.mark.sglang
 
 STAGED = ["llama", "mistral", "phi3", "qwen2", "qwen3", "glm4"]
-MIXTURES = ["mixtral", "qwen2-moe", "qwen3-moe", "qwen3-moe-sparse"]
-RANKED = [*STAGED, *MIXTURES, "granite", "gemma3"]
+MIXTURES = ["mixtral", "qwen2-moe", "qwen3-moe"]
+RANKED = [*STAGED, *MIXTURES, "granite"]
+TIED = ["gemma3", "gpt2"]
 UNRANKED = ["gemma2", "deepseek-v2", "deepseek-v2-lite", "deepseek-v3", "gpt-oss"]
 NO_MLP_BIAS = {"attention_bias": True, "num_key_value_heads": 2}
 
@@ -58,7 +60,7 @@ def test_sglang_loads_the_tensors_that_it_would_make_itself(sglang, tmp_path, ou
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("gpt2", {}),
+        *((kind, {}) for kind in TIED),
         *((kind, NO_MLP_BIAS) for kind in ("llama", "qwen3", "qwen3-moe", "gemma3")),
         ("glm4", {"attention_bias": False}),
         *((kind, {"head_dim": 32}) for kind in ("llama", "granite", "qwen2", "qwen3-moe")),
@@ -87,7 +89,7 @@ def test_expert_parallelism(sglang, tmp_path, out, kind):
 
 @pytest.mark.parametrize("sm", [80, 100])
 def test_the_files_fit_other_gpus(on_gpu, tmp_path, out, sm):
-    for kind in (*RANKED, "gpt2"):
+    for kind in (*RANKED, *TIED):
         source = families.save(tmp_path / kind, kind)
         assert len(prove(on_gpu(sm), source, out, tp=2)["ranks"]) == 2
 
@@ -99,7 +101,7 @@ def test_the_others_load_from_the_hf_layout(sglang, tmp_path, out, kind):
     assert len(sglang.serve(report.command)["ranks"]) == 2
 
 
-@pytest.mark.parametrize("kind", [*RANKED, *UNRANKED, "gpt2"])
+@pytest.mark.parametrize("kind", [*RANKED, *TIED, *UNRANKED])
 def test_the_table_knows_which_classes_have_stages(sglang, tmp_path, out, kind):
     convert(families.save(tmp_path / "in", kind), out, target="sglang")
     words = ("--model-path", out, "--pp-size", 2)
@@ -140,6 +142,19 @@ def test_sglang_passes_over_the_biases_that_are_refused(sglang, tmp_path, kind, 
     assert not [name for name in tensors if part in name and name.endswith(".bias")]
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "empty"),
+    [
+        ("gemma3", {"tie_word_embeddings": False}, "lm_head.weight"),
+        ("qwen3-moe-sparse", {}, "model.layers.0.mlp.experts.w2_weight"),
+    ],
+)
+def test_sglang_leaves_weights_empty_in_what_is_refused(sglang, tmp_path, kind, changes, empty):
+    source = families.save(tmp_path / "in", kind, **changes)
+    assert "architecture-unsupported" in [p.code for p in check(source, target="sglang").findings]
+    assert "zeros" in sglang.start("--model-path", source)["ranks"][0][empty]
+
+
 def test_sglang_leaves_a_tied_head_empty_where_it_is_written_out(sglang, tmp_path):
     mixtral = families.save(tmp_path / "mixtral", "mixtral", tie_word_embeddings=True)
     assert "zeros" in sglang.start("--model-path", mixtral)["ranks"][0]["lm_head.weight"]
@@ -152,8 +167,11 @@ def test_rank_files_would_leave_gemma_2_half_loaded(sglang, tmp_path, out, monke
     edit_json(source / "config.json", **CLASSES[name].needs)
     scheme = CLASSES[name].scheme._replace(scales="").renaming(("lm_head", "model.embed_tokens"))
     monkeypatch.setitem(CLASSES, name, CLASSES[name]._replace(scheme=scheme, unproved=""))
+    report = convert(source, out, target="sglang", layout="ranks")
+    constant = {"model.normalizer": torch.tensor(128**0.5, dtype=torch.bfloat16)}
+    edit_tensors(out / "model-rank-0-part-0.safetensors", lambda t: t.update(constant))
     with pytest.raises(RejectedError, match=r"differ.*gemma_weight"):
-        prove(sglang, source, out, tp=2)
+        sglang.serve(report.command, against=source)
 
 
 NORM, HEAD = "model.norm.weight", "lm_head.weight"

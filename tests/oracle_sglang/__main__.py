@@ -39,8 +39,10 @@ def run_rank(arguments, rank, scratch):
 
 
 def run_job(words):
+    from sglang.srt.hf_transformers.config import get_config
     from sglang.srt.server_args import prepare_server_args
 
+    get_config.cache_clear()  # a test may write another model to the same folder
     arguments = prepare_server_args(words)
     settings = {name: getattr(arguments, name) for name in SETTINGS}
     with HostMemory():

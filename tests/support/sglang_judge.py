@@ -32,8 +32,9 @@ class Judge:
         program, verb, *words = shlex.split(command)
         assert (program, verb) == ("sglang", "serve")
         answer = self.start(*words)
-        tensors = (pair for rank in answer["ranks"] for pair in rank.items())
-        if blank := sorted({name for name, description in tensors if "zeros" in description}):
+        tensors = [pair for rank in answer["ranks"] for pair in rank.items()]
+        filled = {name for name, description in tensors if "zeros" not in description}
+        if blank := sorted(dict(tensors).keys() - filled):
             raise RejectedError(f"nothing was loaded into {blank[:8]}")
         if against:  # of two values, the last counts
             expected = self.start(*words, "--model-path", against, "--load-format", "auto")
