@@ -154,7 +154,8 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """One weight that a config calls for. `stem` is its name with `{layer}` and `{expert}` in it.
 
-    `layer` counts within the tower, if the weight is `visual`.
+    `layer` counts within the tower, if the weight is `visual`. A `part` of a quantized weight has
+    an item for so many elements of each axis as `divisors` say, and its `outputs` on any axis.
     """
 
     name: str
@@ -166,6 +167,9 @@ class Row(NamedTuple):
     expert: int | None = None
     visual: bool = False
     inputs_first: bool = False
+    part: str = ""
+    divisors: tuple[int, ...] = ()
+    outputs: int = 0
 
 
 class Place(NamedTuple):

@@ -1,0 +1,229 @@
+"""A quantized weight is components whose axes carry divisors. Each format is a table of those."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from math import lcm
+from typing import Any, NamedTuple
+
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.model import Config, Model
+
+KEY = "quantization_config"
+KEYS = (KEY, "compression_config")  # compressed-tensors used the second at first
+WHOLE = 0  # as a divisor: one item serves the whole axis
+WORDS, BYTES, FP8 = (DType.I32,), (DType.I8,), (DType.F8_E4M3, DType.F8_E5M2)
+SCALES = (*FLOATS, DType.F8_E8M0, DType.U8)
+
+
+class Part(NamedTuple):
+    """`in/8 out` has an item for every 8 inputs of each output. Nothing reads an `idle` one."""
+
+    axes: str
+    dtypes: tuple[DType, ...] = SCALES
+    idle: bool = False
+
+
+class Packing(NamedTuple):
+    """`form` names the codes. `group` inputs of `block` outputs share a scale."""
+
+    method: str
+    form: str
+    parts: Mapping[str, Part]
+    group: int
+    block: int = 1
+
+
+def records(model: Model) -> Iterator[Config]:
+    """The settings that the config has."""
+    found = (config.get(key) for config in (model.config, model.text_config) for key in KEYS)
+    return (record for record in found if isinstance(record, dict))
+
+
+def settings_of(model: Model) -> Config:
+    return next(filter(None, records(model)), {})
+
+
+def method_of(model: Model) -> str:
+    return str(settings_of(model).get("quant_method")).lower()
+
+
+def packing_of(model: Model) -> Packing | None:
+    """None, unless the model has packed weights, all in one format that has a table."""
+    table = TABLES.get(method_of(model)) if model.packed else None
+    return table(settings_of(model), model) if table else None
+
+
+def stored_rows(architecture: Architecture) -> Iterator[Row]:
+    """Its rows, with the components in the place of each weight that is stored packed."""
+    model = architecture.model
+    if not (packing := packing_of(model)):
+        yield from architecture.rows()
+        return
+    for row in architecture.rows():
+        module = row.name.removesuffix("weight")
+        if is_matrix(row) and any(module + part in model.packed for part in packing.parts):
+            yield from (
+                _component(row, name, part)
+                for name, part in packing.parts.items()
+                if not part.idle or module + name in model.weights
+            )
+        else:
+            yield row
+
+
+def is_matrix(row: Row) -> bool:
+    return len(row.axes) == 2 and row.name.endswith(".weight") and not row.inputs_first
+
+
+def multiples(architecture: Architecture) -> dict[str, int]:
+    """What a rank's share of each axis must be a multiple of, so that no item is cut."""
+    found: defaultdict[str, int] = defaultdict(lambda: 1)
+    for axes, divisors in {(r.axes, r.divisors) for r in stored_rows(architecture) if r.part}:
+        for spelled, divisor in zip(axes, divisors, strict=True):
+            for axis in spelled.split("+"):
+                found[axis] = lcm(found[axis], divisor or 1)
+    return {axis: n for axis, n in found.items() if n > 1}
+
+
+def _component(row: Row, name: str, part: Part) -> Row:
+    sides, _, numbers = zip(*(axis.partition("/") for axis in part.axes.split()), strict=True)
+    named = dict(zip(("out", "in"), zip(row.axes, row.shape, strict=True), strict=True))
+    axes, sizes = zip(*(named.get(side) or (side, int(side)) for side in sides), strict=True)
+    divisors = tuple(int(number or 1) for number in numbers)
+    return row._replace(
+        name=row.name.removesuffix("weight") + name,
+        stem=row.stem.removesuffix("weight") + name,
+        axes=axes,
+        shape=tuple(-(-size // (n or size)) for size, n in zip(sizes, divisors, strict=True)),
+        part=name,
+        divisors=divisors,
+        outputs=sides.index("out") if "out" in sides else 0,
+    )
+
+
+def _size(value: Any) -> int | None:
+    """Of a group. Configs say -1 for a whole row."""
+    return max(value, WHOLE) if type(value) is int and (value > 0 or value == -1) else None
+
+
+def _word(bits: Any) -> int | None:
+    """How many codes one has, if none of them crosses into the next."""
+    return 32 // bits if type(bits) is int and bits in (2, 4, 8) else None
+
+
+def _block(value: Any) -> tuple[int, int] | None:
+    match value:
+        case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0:
+            return outputs, inputs
+    return None
+
+
+def _says(settings: Config, keys: str, *known: str) -> bool:
+    return all(str(settings.get(key) or known[0]).lower() in known for key in keys.split())
+
+
+def _gptq(settings: Config, model: Model) -> Packing | None:
+    word, group = _word(settings.get("bits")), _size(settings.get("group_size"))
+    rules = settings.get("dynamic") or {}
+    uniform = isinstance(rules, dict) and all(rule.startswith("-:") for rule in rules)
+    usual = _says(settings, "checkpoint_format format", "gptq", "gptq_v2")
+    if not word or group is None or not uniform or not usual or settings.get("is_marlin_format"):
+        return None
+    parts = {
+        "qweight": Part(f"in/{word} out", WORDS),
+        "qzeros": Part(f"in/{group} out/{word}", WORDS),
+        "scales": Part(f"in/{group} out", FLOATS),
+        "g_idx": Part("in", (DType.I32, DType.I64), idle=True),
+    }
+    return Packing("gptq", f"int{32 // word}", parts, group)
+
+
+def _awq(settings: Config, model: Model) -> Packing | None:
+    group = _size(settings.get("group_size", settings.get("q_group_size")))
+    bits = settings.get("bits", settings.get("w_bit"))
+    if bits != 4 or group is None or not _says(settings, "version format", "gemm"):
+        return None
+    parts = {
+        "qweight": Part("in out/8", WORDS),
+        "qzeros": Part(f"in/{group} out/8", WORDS),
+        "scales": Part(f"in/{group} out", FLOATS),
+    }
+    return Packing("awq", "int4", parts, group)
+
+
+def _tiled(block: int, group: int) -> Part:
+    return Part(f"out/{block}" if block == group == WHOLE else f"out/{block} in/{group}")
+
+
+def _fp8(settings: Config, model: Model) -> Packing | None:
+    """Tools that write this method also use other names and scales, which only the tensors show."""
+    tile = _block(settings.get("weight_block_size"))
+    name = "weight_scale_inv" if tile else "weight_scale"
+    sizes = [model.weights[own].size for own in model.packed if own.endswith(f".{name}")]
+    if not sizes or (not tile and min(sizes) > 1) or not _says(settings, "expert_dtype", "fp8"):
+        return None
+    block, group = tile or (WHOLE, WHOLE)
+    parts = {
+        "weight": Part("out in", FP8),
+        name: _tiled(block, group),
+        "input_scale": Part("out/0", idle=settings.get("activation_scheme") != "static"),
+    }
+    return Packing("fp8", "float8", parts, group, block)
+
+
+def only_scheme(settings: Config) -> tuple[Config, Config, Config] | None:
+    """compressed-tensors' one group, with what it says of weights and of inputs."""
+    groups = settings.get("config_groups")
+    match list(groups.values()) if isinstance(groups, dict) else None:
+        case [{"weights": dict(weights)} as group]:
+            inputs = group.get("input_activations")
+            return group, weights, inputs if isinstance(inputs, dict) else {}
+    return None
+
+
+def _compressed(settings: Config, model: Model) -> Packing | None:
+    sparsity = settings.get("sparsity_config")
+    sparse = isinstance(sparsity, dict) and not _says(sparsity, "format", "dense")
+    if not (scheme := only_scheme(settings)) or sparse or settings.get("transform_config"):
+        return None
+    own, weights, inputs = scheme
+    size, word = _size(weights.get("group_size")), _word(bits := weights.get("num_bits"))
+    tile = {
+        "tensor": (WHOLE, WHOLE),
+        "channel": (1, WHOLE),
+        "group": (1, size) if size else None,
+        "block": _block(weights.get("block_structure")),
+    }.get(str(weights.get("strategy")))
+    form, stored = f"{weights.get('type')}{bits}", str(own.get("format") or settings.get("format"))
+    if not tile or not word or own.get("output_activations"):
+        return None
+    symmetric, scales = weights.get("symmetric", True), _tiled(*tile)
+    if stored == "pack-quantized" and form.startswith("int") and tile[0] == 1:
+        form, parts = f"packed {form}", {"weight_packed": Part(f"out in/{word}", WORDS)}
+        parts["weight_shape"] = Part("2", (DType.I64, DType.I32))
+        zeros = Part(f"out/{word} in/{tile[1]}", WORDS)
+    elif stored in UNPACKED and form in CODES:
+        parts, zeros = {"weight": Part("out in", CODES[form])}, Part(scales.axes, BYTES)
+    else:
+        return None
+    dynamic = not inputs or bool(inputs.get("dynamic"))
+    idle_zeros = Part(scales.axes, tuple(DType), idle=True)  # early versions saved them anyway
+    parts |= {
+        "weight_scale": scales,
+        "weight_zero_point": idle_zeros if symmetric else zeros,
+        "weight_g_idx": Part("in", (DType.I32, DType.I64), idle=True),
+        "input_scale": Part("out/0", idle=dynamic),
+        "input_zero_point": Part("out/0", tuple(DType), dynamic or inputs.get("symmetric", True)),
+    }
+    return Packing("compressed-tensors", form, parts, tile[1], tile[0])
+
+
+UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
+CODES = {"int8": BYTES, "float8": FP8}
+TABLES: Mapping[str, Callable[[Config, Model], Packing | None]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed,
+}

@@ -1,0 +1,141 @@
+"""Tiny checkpoints of any family in each format that has a table. Their payloads are random."""
+
+import re
+
+import torch
+
+from tests.support import families
+from tests.support.models import edit_json, edit_tensors
+from tests.support.quantized import awq, gptq, scales, words
+
+# Wide enough that a half of each axis is whole groups and blocks.
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
+SIZES |= {"num_key_value_heads": 4, "vocab_size": 128}
+EXPERTS = {"moe_intermediate_size": 256}
+LATENT = EXPERTS | {"q_lora_rank": 128, "kv_lora_rank": 128, "n_routed_experts": 4}
+CHANGES = {
+    "qwen2-moe": EXPERTS | {"shared_expert_intermediate_size": 512},
+    "qwen3-moe": EXPERTS,
+    "qwen3-moe-sparse": EXPERTS,
+    "deepseek-v2": LATENT,
+    "deepseek-v2-lite": LATENT | {"q_lora_rank": None},
+    "deepseek-v3": LATENT,
+}
+LINEAR = r"(?!.*vis(ion|ual)).*\.layers\.\d+\..*(_proj\w*|\.w[123]|\.dense\w*|_key_value)\.weight"
+
+
+def tiled(codes, block, name="weight_scale", static=False, dtype=torch.float32, scalar=()):
+    """`block` has None for a side that is the whole matrix."""
+
+    def pack(weight):
+        tiles = [-(-size // (side or size)) for size, side in zip(weight.shape, block, strict=True)]
+        parts = {
+            "weight": (weight.float() * 300).clamp(-127, 127).to(codes),
+            name: (torch.rand(tiles if any(block) else scalar) / 100 + 1e-3).to(dtype),
+        }
+        # Projections that are fused see the same inputs.
+        return parts | ({"input_scale": torch.full(scalar, 7 / weight.shape[1])} if static else {})
+
+    return pack
+
+
+def packed(bits, group, zeros=False):
+    def pack(weight):
+        outputs, inputs = weight.shape
+        groups = inputs // (group or inputs)
+        return {
+            "weight_packed": words(outputs, inputs * bits // 32),
+            "weight_scale": scales(outputs, groups).bfloat16(),
+            "weight_shape": torch.tensor(weight.shape),
+        } | ({"weight_zero_point": words(outputs * bits // 32, groups)} if zeros else {})
+
+    return pack
+
+
+def gptq_form(bits, group):
+    settings = {"bits": bits, "group_size": group or -1, "sym": True, "desc_act": False}
+    return lambda w: gptq(w, bits, group or w.shape[1]), {"quant_method": "gptq"} | settings
+
+
+def fp8_form(activations, block=None):
+    settings = {"quant_method": "fp8", "activation_scheme": activations}
+    if block:
+        return tiled(E4M3, block, "weight_scale_inv"), settings | {"weight_block_size": block}
+    return tiled(E4M3, (None, None), static=activations == "static"), settings
+
+
+def compressed(form, kind, bits, strategy, inputs=None, **more):
+    def arguments(**fields):
+        return {"type": kind, "num_bits": bits, "symmetric": True, "dynamic": False} | fields
+
+    group = {"targets": ["Linear"], "weights": arguments(strategy=strategy, **more)}
+    group["input_activations"] = inputs and arguments(**inputs)
+    return {
+        "quant_method": "compressed-tensors",
+        "format": f"{form}-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", "re:.*gate$", "re:.*vis(ion|ual).*", "re:.*projector.*"],
+    }
+
+
+E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
+TOKEN, STATIC = {"strategy": "token", "dynamic": True}, {"strategy": "tensor"}
+GROUPS = {"strategy": "group", "group_size": 128, "dynamic": True}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
+FORMS = {
+    "gptq": gptq_form(4, 64),
+    "gptq-8": gptq_form(8, 128),
+    "gptq-channel": gptq_form(4, None),
+    "awq": (lambda weight: awq(weight, 64), AWQ),
+    "fp8-static": fp8_form("static"),
+    "fp8-dynamic": fp8_form("dynamic"),
+    "fp8-block": fp8_form("dynamic", [128, 128]),
+    "w4a16": (packed(4, 64), compressed("pack", "int", 4, "group", group_size=64)),
+    "w4a16-zeros": (
+        packed(4, 64, zeros=True),
+        compressed("pack", "int", 4, "group", group_size=64, symmetric=False),
+    ),
+    "w8a16": (packed(8, None), compressed("pack", "int", 8, "channel")),
+    "ct-fp8-channel": (
+        tiled(E4M3, (1, None), dtype=BF16),
+        compressed("float", "float", 8, "channel", TOKEN),
+    ),
+    "ct-fp8-tensor": (
+        tiled(E4M3, (None, None), static=True, dtype=BF16, scalar=(1,)),
+        compressed("float", "float", 8, "tensor", STATIC),
+    ),
+    "ct-fp8-block": (
+        tiled(E4M3, (128, 128), dtype=BF16),
+        compressed("float", "float", 8, "block", GROUPS, block_structure=[128, 128]),
+    ),
+    "w8a8": (
+        tiled(torch.int8, (1, None), dtype=BF16),
+        compressed("int", "int", 8, "channel", TOKEN),
+    ),
+    "w8a8-static": (
+        tiled(torch.int8, (1, None), static=True, dtype=BF16, scalar=(1,)),
+        compressed("int", "int", 8, "channel", STATIC),
+    ),
+}
+
+
+def save_plain(folder, kind, **changes):
+    if kind in (*families.VISION, *families.STORED):
+        return families.save(folder, kind)
+    return families.save(folder, kind, **SIZES | CHANGES.get(kind, {}) | changes)
+
+
+def quantize(folder, form, plain="$^", **settings):
+    """In place: the projections of the language model, but for those that match `plain`."""
+    pack, usual = FORMS[form] if isinstance(form, str) else form
+    torch.manual_seed(0)
+
+    def edit(tensors):
+        for name in [n for n in tensors if re.fullmatch(LINEAR, n) and not re.search(plain, n)]:
+            parts = pack(tensors.pop(name))
+            tensors |= {name.removesuffix("weight") + part: t for part, t in parts.items()}
+
+    edit_tensors(folder / "model.safetensors", edit)
+    edit_json(folder / "config.json", quantization_config=usual | settings)
+    return folder
