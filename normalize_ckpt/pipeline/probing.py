@@ -24,6 +24,8 @@ from normalize_ckpt.trace import Header, Trace
 
 PROBE = Path(__file__).parent.parent / "probe"
 RIGHT_PYTHON = "give --engine-python the python of an environment in which `vllm serve` works"
+# Others can change how experts are padded, and need not be set where the files are served.
+PASSED_ON = ("VLLM_PLUGINS", "VLLM_PP_LAYER_PARTITION", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT")
 
 
 class Install(NamedTuple):
@@ -66,9 +68,10 @@ class Probe:
     def __init__(self, python: str, *arguments: str) -> None:
         self._python, self._log, pipe = python, tempfile.TemporaryFile(), subprocess.PIPE  # noqa: SIM115
         command = [python, str(PROBE / "__main__.py"), *arguments]
+        env = {k: v for k, v in os.environ.items() if k in PASSED_ON or not k.startswith("VLLM_")}
         try:
             self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=self._log, process_group=0
+                command, stdin=pipe, stdout=pipe, stderr=self._log, env=env, process_group=0
             )
         except OSError as error:
             self._log.close()
@@ -142,7 +145,7 @@ def _traced(reply: dict[str, Any], gpu: str) -> Answer:
 
 
 def _cache_file(install: Install, options: object, files: Mapping[str, bytes]) -> Path:
-    settings = sorted(pair for pair in os.environ.items() if pair[0].startswith("VLLM_"))
+    settings = [os.environ.get(name) for name in PASSED_ON]
     digest = hashlib.sha256(json.dumps([install, options, settings, list(files)]).encode())
     code = [*sorted(PROBE.glob("*.py")), Path(rank_record.__file__)]
     for content in (*files.values(), *map(Path.read_bytes, code)):

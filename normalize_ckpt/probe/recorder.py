@@ -65,6 +65,8 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs | ON_META)
         tensors = _tensors([*args, *kwargs.values()])
         known = not any(t.is_meta or self.memory.writes(t) for t in tensors)
+        if known and name == "_to_copy" and args[0].dtype is torch.int64:
+            kwargs = kwargs | {"device": None}  # indices that are sent to a weight's device
         if known and _gives_few_values(func, args, kwargs):
             return func(*args, **kwargs)
         if name == "copy":
@@ -104,12 +106,22 @@ class Recorder(TorchDispatchMode):
         elif name == "stack":
             for part, place in zip(args[0], result.unbind(*args[1:]), strict=True):
                 self._copy(part, place)
+        elif name == "index" and (rows := self._rows(*args[1:])) is not None:
+            for row, place in zip(rows, result.unbind(), strict=True):
+                self._copy(args[0][row], place)
         elif name in MAPS and None not in numbers and not kwargs and result.is_floating_point():
             operation, operand = MAPS[name](*numbers)
             self._copy(args[0], result, Step(operation, float(operand), dtype_of(result)))
         else:
             return False
         return True
+
+    def _rows(self, indices: list[Tensor | None]) -> list[int] | None:
+        """Those that known indices pick along the first axis, as a rank picks its experts."""
+        index = indices[0]
+        if len(indices) > 1 or index is None or (index.dim(), index.dtype) != (1, torch.int64):
+            return None
+        return None if index.is_meta or self.memory.writes(index) else index.tolist()
 
     def _number(self, value: Any) -> float | None:
         if isinstance(value, Tensor) and not value.is_meta and not self.memory.writes(value):

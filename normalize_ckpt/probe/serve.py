@@ -107,7 +107,11 @@ def _mapper(parallel: bool) -> Iterator[Callable[..., Iterable[Rank | None]]]:
 
 
 def _failure(error: Exception, folder: str) -> dict[str, str]:
-    message = " ".join(str(error).replace(folder, ".").split())[:LONGEST_MESSAGE]
+    text = str(error)
+    if type(error).__name__ == "ValidationError" and hasattr(error, "errors"):  # pydantic's
+        first = error.errors()[0]
+        text = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+    message = " ".join(text.replace(folder, ".").split())[:LONGEST_MESSAGE]
     ours = isinstance(error, OURS) or OUR_WORDS.search(message)
     if not isinstance(error, UntraceableError | ValueError):
         place = traceback.extract_tb(error.__traceback__)[-1]

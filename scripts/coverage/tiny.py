@@ -56,6 +56,8 @@ CHANGES = {
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "deepseek_v4": {"head_dim": 512},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "youtu": {"kv_lora_rank": 512},  # vLLM splits its attention only at a size that MLA takes
+    "gemma": {"use_bidirectional_attention": False},  # vLLM reads PaliGemma's text causally
     "dots1": {"n_shared_experts": 1},
 }
 

@@ -63,6 +63,31 @@ def test_a_sample_of_the_coverage(vllm, tmp_path, name):
     assert (result["result"], result["why"], result.get("agrees", True)) == ("passes", "", True)
 
 
+def test_stages_and_whole_experts_of_a_model_with_no_table(vllm, tmp_path, out):
+    """Llama 4's loader picks a rank's experts out of one tensor, by a list of indices."""
+    generate("Llama4ForCausalLM", source := tmp_path / "in")
+    convert(source, out, layout="ranks", pp=2, ep=True, gpu_arch="sm100", **ASK)
+    vllm.serve(out, against=source, sm=100)
+    last = load_file(out / "model-pp-1-tp-1-part-0.safetensors")
+    stack = last["model.layers.3.feed_forward.experts.routed_experts.w2_weight"]
+    assert stack.shape == (2, 128, 256)
+
+
+def test_what_vllm_objects_to_is_quoted_plainly(base):
+    [finding] = (f for f in check(base, ep=True, **ASK).findings if f.code == "engine-rejects")
+    assert "Number of experts" in finding.message
+    assert "validation error" not in finding.message
+
+
+def test_this_shells_choice_of_kernels_does_not_shape_the_files(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text("""#!/bin/sh\necho '{"vllm": "'$VLLM_BATCH_INVARIANT$VLLM_PLUGINS'"}'\n""")
+    python.chmod(0o755)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")  # with it, sm90 would not pad experts
+    monkeypatch.setenv("VLLM_PLUGINS", "own")
+    assert probing.find_install(str(python)).versions == {"vllm": "own"}
+
+
 def test_a_trace_gives_what_the_table_does(base, adapter, tmp_path):
     options = {"lora": adapter, "pad_vocab": 128, "dtype": "float16"}
     convert(base, tmp_path / "table", tp=2, **options)

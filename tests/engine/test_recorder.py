@@ -71,6 +71,7 @@ LOADERS = {
     "interleaved": lambda p, a, b: p.copy_(torch.stack([a, b], 1).reshape(16, 6)[5:13]),
     "permuted": lambda p, a, b: p.copy_(a.view(2, 2, 2, 6).transpose(1, 2).reshape(8, 6)),
     "transposed": lambda p, a, b: p.copy_(a.t().contiguous().view(8, 6)),
+    "picked": lambda p, a, b: p.copy_(torch.cat([a, b])[torch.arange(15, 0, -2).to(a.device)]),
     "padded": lambda p, a, b: (p.zero_(), p[:5].copy_(a[3:]), p[5:].fill_(0)),
     "overwritten": lambda p, a, b: (p[2:].copy_(a[2:]), p[:2].copy_(b[:2]), p[2:].copy_(b[2:])),
     "zeroed": lambda p, a, b: (p.copy_(a), p.zero_()),
@@ -104,6 +105,7 @@ def test_a_trace_gives_what_the_loader_does(name, make):
     [
         (lambda p, a, b: p.copy_(a + b), UntraceableError, "p is made from a by add"),
         (lambda p, a, b: p.copy_(a).sigmoid_(), UntraceableError, "by sigmoid"),
+        (lambda p, a, b: p.copy_(a[b[:, 0].long()]), UntraceableError, "from a by index"),
         (lambda p, a, b: p.copy_(a[0]), UntraceableError, "a broadcast"),
         (lambda p, a, b: p.copy_(a.view(torch.float16)), UntraceableError, "another type"),
         (lambda p, a, b: (p.copy_(a), p[0].zero_()), UntraceableError, "over part of it"),

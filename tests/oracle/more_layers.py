@@ -15,6 +15,8 @@ def attend(layer, q, k, v, **_):
     length, heads, kernel = len(q), layer.num_heads, layer.impl
     if getattr(kernel, "alibi_slopes", None) is not None:
         raise NotImplementedError("there is no stand-in for ALiBi")
+    if not hasattr(layer, "kv_b_proj") and q[0].numel() != heads * layer.head_size:
+        raise ValueError(f"attention is built for {heads} heads, and gets another number")
     if hasattr(layer, "kv_b_proj"):  # k is the latent, and v the rotary part of every key
         expanded = layer.kv_b_proj(k)[0].view(length, heads, -1)
         keys, values = expanded.split([layer.qk_nope_head_dim, layer.v_head_dim], -1)
