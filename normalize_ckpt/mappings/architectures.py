@@ -75,7 +75,7 @@ class Family(NamedTuple):
     """
 
     model_type: str
-    layer: Modules
+    layer: Mapping[str, Module] = {}
     defaults: Mapping[str, Any] = {}
     derived: Mapping[str, Derive] = {}
     axes: Mapping[str, Spelling] = {}
@@ -86,6 +86,7 @@ class Family(NamedTuple):
     root: str = ""
     optional_root: str = ""
     tower: Tower | None = None
+    language: str = ""  # beside a tower, the model type of the language model
     unlisted: str = ""
     spare: Callable[["Settings"], str] | None = None
 
@@ -128,11 +129,14 @@ class Settings:
         value = self.get(key)
         if type(value) is int and least <= value <= (most or value):
             return value
+        raise self.refusal(key, "a positive whole number")
+
+    def refusal(self, key: str, wanted: str) -> InputError:
         config, name = self.place(key)
         found = f"is {config[name]!r}" if name in config else "is missing"
         where = "vision_config" if key.startswith("vision.") else "config"
         message = f"{self._model.path}: {name} {found} in the {where}"
-        raise InputError(message, "set it to the model's value, a positive whole number")
+        return InputError(message, f"set it to the model's value, {wanted}")
 
     def total(self, spelled: str) -> int:
         terms = (term.split("*") for term in spelled.split("+"))

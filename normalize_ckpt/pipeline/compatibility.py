@@ -3,9 +3,13 @@
 import re
 
 from normalize_ckpt.converters.quantized.settings import read_settings
+from normalize_ckpt.converters.ties import TIED
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.engine import KNOWN, Engine, releases_with
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.schemes import Scheme, scheme_of
 from normalize_ckpt.mappings.vllm_tables import (
     ARCHITECTURES,
     QUANTIZATIONS,
@@ -145,14 +149,30 @@ def _gguf(model: Model, options: Options, engine: Engine) -> None:
         model.doubt("gguf-unjudged", f"{engine} reads only some GGUF files, and which is not known")
 
 
+def _scheme(model: Model, engine: Engine) -> tuple[Architecture, Scheme] | None:
+    architecture = architecture_of(model) if model.weights and not model.refusals else None
+    scheme = architecture and scheme_of(architecture, engine.version[:2])
+    return (architecture, scheme) if architecture and scheme else None
+
+
 def _tied_head(model: Model, options: Options, engine: Engine) -> None:
-    tie, llama = model.tie, model.model_type in ("llama", "mistral")
-    if not tie or not llama or engine.does("ties Llama's head"):
+    if not (tie := model.tie):
+        return
+    if (known := _scheme(model, engine)) and known[1].ties == "cannot":
+        model.config[TIED] = False
+    elif model.model_type not in ("llama", "mistral") or engine.does("ties Llama's head"):
         return
     model.tie = None
     if model.weights[tie.head] is model.weights[tie.embedding]:  # it is stored only once
         wrong = f"{engine} does not tie the head to the embedding"
         model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
+
+
+def _class_fits(model: Model, options: Options, engine: Engine) -> None:
+    if (known := _scheme(model, engine)) and (why := known[1].misfit(known[0], bool(model.tie))):
+        wrong = f"{model.architecture} of {engine} {why}"
+        fix = "serve it with --model-impl transformers"
+        model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
 
 
 def _float16(model: Model, options: Options, engine: Engine) -> None:
@@ -170,4 +190,13 @@ def _float16(model: Model, options: Options, engine: Engine) -> None:
             model.flaw("float16-unstable", message, fix, ["dtype"])
 
 
-RULES = (_glm_vision, _architecture, _chameleon, _quantization, _gguf, _tied_head, _float16)
+RULES = (
+    _glm_vision,
+    _architecture,
+    _chameleon,
+    _quantization,
+    _gguf,
+    _tied_head,
+    _class_fits,
+    _float16,
+)

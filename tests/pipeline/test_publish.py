@@ -33,7 +33,10 @@ def test_the_manifest_is_the_same_wherever_the_job_runs(base, adapter, tmp_path,
     convert(moved[0], tmp_path / "far" / "other", tp=2, lora=moved[1:], threads=1)
     assert contents(out) == contents(tmp_path / "far" / "other")
     manifest = read_json(out / "normalize-ckpt.json")
-    assert (manifest["format_version"], manifest["parallel"]) == (1, {"tp": 2, "pp": 1, "ep": False})
+    assert (manifest["format_version"], manifest["parallel"]) == (
+        1,
+        {"tp": 2, "pp": 1, "ep": False},
+    )
     assert [source["name"] for source in manifest["sources"]] == ["base", "adapter"]
 
 

@@ -41,8 +41,10 @@ def _llava(model: Model) -> Family | None:
 
 
 def _chatglm(model: Model) -> Family | None:
-    """GLM-4V goes by either name. The first ChatGLM is another model under this one."""
-    if "ffn_hidden_size" not in model.config or model.config.get("quantization_bit"):
+    """GLM-4V goes by either name. So do the first ChatGLM, and forms that nobody published."""
+    config = model.config
+    usual = config.get("rmsnorm", True) and config.get("post_layer_norm", True)
+    if "ffn_hidden_size" not in config or config.get("quantization_bit") or not usual:
         return None
     tower = any(name.startswith(vision.GLM_TOWER) for name in model.weights)
     sees = "vision_config" in model.config and (tower or not model.weights)

@@ -63,14 +63,16 @@ QWEN3_MOE = Family(
 )
 
 LATENT_ATTENTION = {
-    "self_attn.kv_a_proj_with_mqa": Module("kv_rank+rope hidden", "attn_kv_a_mqa"),
+    "self_attn.kv_a_proj_with_mqa": Module(
+        "kv_rank+rope hidden", "attn_kv_a_mqa", "attention_bias"
+    ),
     "self_attn.kv_a_layernorm": Module("kv_rank", "attn_kv_a_norm"),
     "self_attn.kv_b_proj": Module("keys_values kv_rank", "attn_kv_b"),
-    "self_attn.o_proj": Module("hidden v", "attn_output"),
+    "self_attn.o_proj": Module("hidden v", "attn_output", "attention_bias"),
 }
 DIRECT_QUERIES = {"self_attn.q_proj": Module("q hidden", "attn_q")}
 LATENT_QUERIES = {
-    "self_attn.q_a_proj": Module("q_rank hidden", "attn_q_a"),
+    "self_attn.q_a_proj": Module("q_rank hidden", "attn_q_a", "attention_bias"),
     "self_attn.q_a_layernorm": Module("q_rank", "attn_q_a_norm"),
     "self_attn.q_b_proj": Module("q q_rank", "attn_q_b"),
 }
@@ -133,7 +135,7 @@ def _stack(axes: str, gguf: str) -> Module:
 GPT_OSS = Family(
     "gpt_oss",
     POST_NORMS
-    | attention(True, True)
+    | ATTENTION
     | {
         "self_attn.sinks": Module("heads", "attn_sinks.weight", bare=True),
         "mlp.router": ROUTER._replace(bias=True),
@@ -142,7 +144,7 @@ GPT_OSS = Family(
         "mlp.experts.down_proj": _stack("expert hidden", "ffn_down_exps.weight"),
         "mlp.experts.down_proj_bias": _stack("hidden", "ffn_down_exps.bias"),
     },
-    heads(8, 64),
+    heads(8, 64) | {"attention_bias": True},
     axes=WIDE_EXPERTS
     | {
         "stack": ("num_experts", "1", "experts"),

@@ -1,7 +1,6 @@
 """Families that see: a language model of another family, and a tower."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from normalize_ckpt.mappings.architectures import Family, Module, Modules, Settings, Tower
 from normalize_ckpt.mappings.families import dense
@@ -47,14 +46,19 @@ def biased(modules: Mapping[str, str], prefix: str = "") -> dict[str, Module]:
     return {prefix + name: Module(axes, bias=True) for name, axes in modules.items()}
 
 
-def seeing(text: Family, model_type: str, tower: Tower, root: str = "", **more: Any) -> Family:
-    """The mappings in `more` are added to those of the language model."""
-    usual = {"axes": AXES, "derived": DERIVED, "defaults": TEXT_DEFAULTS.get(text.model_type, {})}
-    merged = {
-        field: {**usual.get(field, {}), **getattr(text, field), **more.pop(field, {})}  # type: ignore[dict-item]
-        for field in ("axes", "derived", "defaults", "spellings")
-    }
-    return text._replace(model_type=model_type, tower=tower, root=root, **merged, **more)  # type: ignore[arg-type]
+def seeing(text: Family, own: Family) -> Family:
+    """`own` has the tower, and the settings and axes that it adds to the language model's."""
+    return text._replace(
+        model_type=own.model_type,
+        language=text.model_type,
+        tower=own.tower,
+        root=own.root,
+        spare=own.spare or text.spare,
+        axes={**AXES, **text.axes, **own.axes},
+        derived={**DERIVED, **text.derived, **own.derived},
+        defaults={**TEXT_DEFAULTS.get(text.model_type, {}), **text.defaults, **own.defaults},
+        spellings={**text.spellings, **own.spellings},
+    )
 
 
 ENCODER = "vision_tower.vision_model."
@@ -81,20 +85,23 @@ SIGLIP = biased(
 ENCODERS = {"clip_vision_model": (CLIP, 32), "siglip_vision_model": (SIGLIP, 16)}
 
 
-def _with_encoder(
-    text: Family, model_type: str, encoder: str, projector: Modules, **more: Any
-) -> Family:
+def _with_encoder(own: Family, encoder: str, projector: Modules) -> Family:
     top, patch = ENCODERS[encoder]
-    tower = Tower({**top, **projector}, ENCODER_LAYER, ENCODER + "encoder.layers.{layer}.")
-    more["defaults"] = ENCODER_DEFAULTS | {"vision.patch_size": patch} | more.get("defaults", {})
-    spare = r"vision_tower\.vision_model\.(head\.|embeddings\.position_ids)"
-    return seeing(text, model_type, tower, "language_model.", spare=lambda _: spare, **more)
+    return own._replace(
+        tower=Tower({**top, **projector}, ENCODER_LAYER, ENCODER + "encoder.layers.{layer}."),
+        root="language_model.",
+        defaults={**ENCODER_DEFAULTS, "vision.patch_size": patch, **own.defaults},
+        spare=lambda _: r"vision_tower\.vision_model\.(head\.|embeddings\.position_ids)",
+    )
 
 
-def feature_layers(settings: Settings) -> list[Any]:
+def feature_layers(settings: Settings) -> list[int]:
     """The layers of the tower whose outputs LLaVA joins."""
-    layers = settings.get("outer.vision_feature_layer")
-    return layers if isinstance(layers, list) else [layers]
+    layers = settings.get(key := "outer.vision_feature_layer")
+    layers = layers if isinstance(layers, list) and layers else [layers]
+    if any(type(layer) is not int for layer in layers):
+        raise settings.refusal(key, "the number of a layer, or a list of them")
+    return list(layers)
 
 
 def llava(text: Family, encoder: str) -> Family:
@@ -103,11 +110,8 @@ def llava(text: Family, encoder: str) -> Family:
         "multi_modal_projector.linear_1": Module("projected features", bias=bias),
         "multi_modal_projector.linear_2": Module("hidden projected", bias=bias),
     }
-    return _with_encoder(
-        text,
+    own = Family(
         "llava",
-        encoder,
-        projector,
         defaults={bias: True, "outer.vision_feature_layer": -2},
         derived={"vision.features": lambda s: len(feature_layers(s))},
         axes={
@@ -115,22 +119,20 @@ def llava(text: Family, encoder: str) -> Family:
             "features": ("vision.features", "vision.hidden_size", "features"),
         },
     )
+    return seeing(text, _with_encoder(own, encoder, projector))
 
 
-GEMMA3 = _with_encoder(
-    dense.GEMMA3,
-    "gemma3",
-    "siglip_vision_model",
-    {
-        "multi_modal_projector.mm_input_projection_weight": Module("seen hidden", bare=True),
-        "multi_modal_projector.mm_soft_emb_norm": Module("seen"),
-    },
+GEMMA3_PROJECTOR = {
+    "multi_modal_projector.mm_input_projection_weight": Module("seen hidden", bare=True),
+    "multi_modal_projector.mm_soft_emb_norm": Module("seen"),
+}
+GEMMA3 = seeing(
+    dense.GEMMA3, _with_encoder(Family("gemma3"), "siglip_vision_model", GEMMA3_PROJECTOR)
 )
 
-QWEN2_5_VL = seeing(
-    dense.QWEN2,
+QWEN_EYES = Family(
     "qwen2_5_vl",
-    Tower(
+    tower=Tower(
         {
             "visual.patch_embed.proj": Module("seen colours frames patch patch"),
             "visual.merger.ln_q": Module("seen"),
@@ -166,12 +168,12 @@ QWEN2_5_VL = seeing(
         "merging": ("vision.merged", "1", "units of the projector"),
     },
 )
+QWEN2_5_VL = seeing(dense.QWEN2, QWEN_EYES)
 
 GLM_TOWER = "transformer.vision."
-GLM_4V = seeing(
-    dense.CHATGLM,
+GLM_EYES = Family(
     "chatglm",
-    Tower(
+    tower=Tower(
         {
             f"{GLM_TOWER}boi": Module("1 1 hidden", bare=True),
             f"{GLM_TOWER}eoi": Module("1 1 hidden", bare=True),
@@ -203,6 +205,7 @@ GLM_4V = seeing(
         "vision.patches": "num_positions",
     },
 )
+GLM_4V = seeing(dense.CHATGLM, GLM_EYES)
 
 # Its image tokenizer has no layers in the usual sense, and is never split.
 CHAMELEON = Family(

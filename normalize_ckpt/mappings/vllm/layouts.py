@@ -78,10 +78,9 @@ def _stages(
         if serving.tied and (
             names := {renamed(embedding.stem), renamed(head.stem)} & stacks.keys()
         ):
-            # A tensor with two names is stored under the one that sorts first.
-            shared = names if scheme.ties != "cannot" else set()
-            stacks.update({name: [embedding] for name in names})
-            for name in sorted(shared)[1:]:
+            first, *others = sorted(names)  # a tensor with two names is stored under the first
+            stacks[first] = [embedding]
+            for name in others:
                 del stacks[name]
         attention = renamed(family.root + family.prefix) + scheme.scales
         scales = (f"{attention}.{scale}".format(layer=i) for i in layers for scale in SCALES)

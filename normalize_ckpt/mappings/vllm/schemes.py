@@ -1,12 +1,13 @@
 """What each series of vLLM's releases makes of each family. Every entry is held against a trace."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.mappings.architectures import Architecture, Row, Settings
 from normalize_ckpt.mappings.families.vision import ENCODER, feature_layers
 
+T = TypeVar("T")
 Series = tuple[int, int]
 OLDEST, NEWEST = (0, 20), (0, 35)
 GPUS = ("sm90", "sm80", "sm100")  # the probe starts as the first
@@ -33,32 +34,51 @@ class Scheme(NamedTuple):
     """One of vLLM's classes. The patterns match the stems of the checkpoint's names.
 
     `scales` is the attention module of a layer, which has four constants. Fused weights that are
-    `chunked` are cut as one axis. What is `everywhere` is on each stage of a pipeline. `absent`
-    weights have no place in the class, and it builds without those that are `unused`. `ties` says
-    whether it can, or must, share the head with the embedding. Unless it `reads_head_size`, that
-    must be the hidden size over the heads.
+    `chunked` are cut as one axis. What is `everywhere` is on each stage of a pipeline. The class
+    builds without the weights that are `unused`.
+
+    It agrees with transformers only where the switches that it `assumes` are set so. `ties` says
+    whether it can, must or cannot share the head with the embedding. Unless it `reads_head_size`,
+    that must be the hidden size over the heads.
     """
 
     renames: Renames = FUSE
     scales: str = "self_attn.attn"
     chunked: str = "$^"
     everywhere: str = "$^"
-    absent: str = "$^"
     unused: Callable[[Settings, Row], bool] | None = None
-    ties: str = "can"
+    assumes: tuple[tuple[str, bool], ...] = ()
+    ties: Literal["can", "must", "cannot"] = "can"
     reads_head_size: bool = True
     rounding: Rounding = unrounded
 
     def renaming(self, *pairs: tuple[str, str]) -> "Scheme":
         return self._replace(renames=(*self.renames, *pairs))
 
+    def misfit(self, architecture: Architecture, tied: bool) -> str | None:
+        """Why the class would build another model than the checkpoint's, whatever the layout."""
+        for key, value in self.assumes:
+            if bool(architecture.settings.get(key)) != value:
+                return f"follows the checkpoint only where {key} is {str(value).lower()}"
+        if self.ties == "must" and not tied:
+            return "has no place for a head of its own"
+        if not self.reads_head_size and architecture.size("q") != architecture.size("hidden"):
+            return "ignores the size of a head, and takes the heads to fill the hidden size"
+        return None
+
 
 FLOAT32 = r"e_score_correction_bias$"
 FIRST_RANK_ONLY = r"experts\.down_proj_bias$"  # each rank's sum gets it, so the others have zeros
 AT_THE_START = r"embed_tokens|word_embeddings|\.w[tp]e\."  # of a pipeline; the rest is at its end
 ENDS = r"(?!.*\{layer\})"
+NO_BIAS = (("attention_bias", False),)
 
 PLAIN = Scheme()
+SPREAD = Scheme(everywhere=ENDS)
+QWEN2 = Scheme(reads_head_size=False)
+PHI3 = Scheme(assumes=(*NO_BIAS, ("mlp_bias", False)))
+CHUNKED = Scheme(chunked=r".*gate_up_proj")  # by transformers' plan, which vLLM's back end follows
+GEMMA2 = SPREAD._replace(ties="must").renaming(("lm_head", "model.embed_tokens"))
 GPT2 = Scheme((), "attn.attn", everywhere=ENDS)
 CHATGLM = Scheme(
     (
@@ -74,86 +94,121 @@ CHATGLM = Scheme(
 
 def _beyond_features(settings: Settings, row: Row) -> bool:
     """LLaVA's tower ends with the deepest layer whose output is taken."""
-    depth = settings.number("vision.num_hidden_layers")
-    built = max(n if n >= 0 else depth + n + 1 for n in feature_layers(settings))
-    return row.stem.startswith(f"{ENCODER}post_layernorm") or (
-        row.visual and (row.layer or 0) >= built and row.layer is not None
-    )
+    if row.visual and row.layer is not None:
+        depth = settings.number("vision.num_hidden_layers")
+        return row.layer >= max(n if n >= 0 else depth + n + 1 for n in feature_layers(settings))
+    return row.stem.startswith(f"{ENCODER}post_layernorm")
 
 
-def _flashinfer(settings: Settings, gpu: str, dtype: DType) -> int:
-    """sm90's kernel takes 16-bit types. sm100's takes only some kinds of routing."""
-    if gpu == "sm90":
-        return 1 if dtype is DType.F32 else 32
-    sigmoid, biased = (
-        settings.get("scoring_func") == "sigmoid",
-        settings.get("topk_method") == "noaux_tc",
-    )
-    routed = (sigmoid or not biased) if settings.get("norm_topk_prob") else sigmoid and not biased
-    return 128 if gpu == "sm100" and routed else 1
+LLAVA = Scheme(unused=_beyond_features)
+SPREAD_TEXT = Scheme(everywhere=rf"language_model\.{ENDS}")
+QWEN2_VL = QWEN2.renaming((r"^(model|lm_head)\.", r"language_model.\1."))
 
 
+def _for_sm100(settings: Settings, gpu: str, dtype: DType) -> int:
+    """FlashInfer's TensorRT kernel is chosen only for some kinds of routing."""
+    sigmoid = settings.get("scoring_func") == "sigmoid"
+    biased = settings.get("topk_method") == "noaux_tc"
+    known = (sigmoid or not biased) if settings.get("norm_topk_prob") else sigmoid and not biased
+    return 128 if gpu == "sm100" and known else 1
+
+
+def _for_sm90_too(settings: Settings, gpu: str, dtype: DType) -> int:
+    return 32 if gpu == "sm90" and dtype is not DType.F32 else _for_sm100(settings, gpu, dtype)
+
+
+ROUNDINGS = {OLDEST: unrounded, (0, 31): _for_sm100, (0, 35): _for_sm90_too}
+RUNNER_SINCE = (0, 24)  # from then on, experts lie within a module that also knows the router
 ROUTED = (r"\.experts\.(w13|w2)_", r".experts.routed_experts.\1_")
 ROUTER = (r"mlp\.gate\.", "mlp.experts.gate.")
 SHARED = "mlp.experts._shared_experts._layer."
-MIXTURE = Scheme(rounding=_flashinfer).renaming(ROUTED)
-QWEN2_MOE = MIXTURE.renaming(
-    ROUTER,
-    (r"mlp\.shared_expert_gate\.", f"{SHARED}gate."),
-    (r"mlp\.shared_expert\.", f"{SHARED}shared_experts."),
-)
-DEEPSEEK = MIXTURE._replace(renames=FUSE[1:], scales="self_attn.mla_attn.mla_attn").renaming(
-    ROUTED,
-    ROUTER,
-    (r"mlp\.shared_experts\.", SHARED),
-    (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1."),
+
+
+def _mixture(
+    scheme: Scheme, before: Renames = (), since: Renames = ()
+) -> dict[Series, Scheme | None]:
+    """With the names that it has `before` and `since` the runner, and each series' rounding."""
+    names = {OLDEST: scheme.renaming(*before), RUNNER_SINCE: scheme.renaming(ROUTED, *since)}
+    return {
+        series: _latest(names, series)._replace(rounding=_latest(ROUNDINGS, series))
+        for series in sorted(names.keys() | ROUNDINGS.keys())
+    }
+
+
+def _latest(changes: Mapping[Series, T], series: Series) -> T:
+    return changes[max(first for first in changes if first <= series)]
+
+
+QWEN2_MOE = _mixture(
+    QWEN2._replace(everywhere=ENDS, assumes=(("qkv_bias", True),)).renaming(
+        (r"shared_expert_gate", "shared_expert.expert_gate")
+    ),
+    since=((r"mlp\.shared_expert\.", SHARED),),
+) | {
+    (0, 35): Scheme(rounding=_for_sm90_too).renaming(
+        ROUTED,
+        ROUTER,
+        (r"mlp\.shared_expert_gate\.", f"{SHARED}gate."),
+        (r"mlp\.shared_expert\.", f"{SHARED}shared_experts."),
+    )
+}
+DEEPSEEK = _mixture(
+    Scheme(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
+        (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1.")
+    ),
+    before=((r"gate\.e_score", "experts.e_score"),),
+    since=(ROUTER, (r"mlp\.shared_experts\.", SHARED)),
 )
 LATENT_QUERIES = (r"\.(q_a_proj|kv_a_proj_with_mqa)\.", ".fused_qkv_a_proj.")
-GPT_OSS = Scheme(scales="attn.attn").renaming(
+GPT_OSS = Scheme(scales="attn.attn", assumes=(("attention_bias", True),), ties="cannot").renaming(
     (r"embed_tokens", "embedding"),
     (r"self_attn", "attn"),
     (r"experts\.gate_up_proj", "experts.w13"),
     (r"experts\.down_proj", "experts.w2"),
     (r"\.(w13|w2)$", r".\1_weight"),
-    ROUTED,
 )
 
-# By model type: the first series of each scheme. None is a class whose files are not known.
+# By model type, and that of the language model if it matters: the series in which each scheme
+# came. None stands for a class whose files no table describes.
 SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
     "llama": {OLDEST: PLAIN},
     "mistral": {OLDEST: PLAIN},
     "granite": {OLDEST: PLAIN},
-    "qwen2": {OLDEST: PLAIN},
-    "qwen3": {OLDEST: Scheme(absent=r".*o_proj\.bias")},
-    "phi3": {OLDEST: PLAIN, (0, 35): Scheme(chunked=r".*gate_up_proj")},
-    "glm": {OLDEST: PLAIN, (0, 35): Scheme(chunked=r".*gate_up_proj")},
+    "qwen2": {OLDEST: QWEN2, (0, 35): PLAIN},
+    "qwen3": {OLDEST: Scheme(assumes=NO_BIAS)},
+    "phi3": {OLDEST: PHI3, (0, 35): CHUNKED},
+    "glm": {OLDEST: PLAIN, (0, 32): CHUNKED},
     "glm4": {OLDEST: PLAIN},
-    "gemma2": {
-        OLDEST: Scheme(everywhere=ENDS, ties="must").renaming(("lm_head", "model.embed_tokens"))
-    },
-    "gemma3_text": {OLDEST: PLAIN},
+    "gemma2": {OLDEST: GEMMA2},
+    "gemma3_text": {OLDEST: SPREAD, (0, 35): PLAIN},
     "gpt2": {OLDEST: GPT2},
     "chatglm": {OLDEST: CHATGLM},
-    "chameleon": {OLDEST: Scheme(everywhere=ENDS), (0, 29): None},
-    "llava": {OLDEST: Scheme(unused=_beyond_features)},
-    "gemma3": {OLDEST: PLAIN},
-    "qwen2_5_vl": {OLDEST: PLAIN.renaming((r"^(model|lm_head)\.", r"language_model.\1."))},
-    "mixtral": {OLDEST: MIXTURE._replace(everywhere=ENDS)},
-    "qwen2_moe": {OLDEST: QWEN2_MOE},
-    "qwen3_moe": {OLDEST: MIXTURE.renaming(ROUTER)},
-    "deepseek_v2": {OLDEST: DEEPSEEK},
-    "deepseek_v3": {OLDEST: DEEPSEEK},
-    "gpt_oss": {OLDEST: GPT_OSS},
+    "chameleon": {OLDEST: SPREAD._replace(reads_head_size=False), (0, 29): None},
+    "llava": {OLDEST: LLAVA},
+    "llava qwen2": {OLDEST: LLAVA._replace(reads_head_size=False)},
+    "gemma3": {OLDEST: SPREAD_TEXT, (0, 35): PLAIN},
+    # In between, its state has constants that come from the image processor's settings.
+    "qwen2_5_vl": {OLDEST: QWEN2_VL, (0, 28): None, (0, 33): QWEN2_VL},
+    "mixtral": _mixture(SPREAD),
+    "qwen2_moe": QWEN2_MOE,
+    "qwen3_moe": _mixture(Scheme(assumes=NO_BIAS), since=(ROUTER,)),
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK,
+    "gpt_oss": {
+        OLDEST: GPT_OSS,
+        RUNNER_SINCE: GPT_OSS._replace(everywhere=ENDS).renaming(ROUTED),
+        (0, 35): GPT_OSS.renaming(ROUTED),
+    },
 }
 
 
 def schemes_of(architecture: Architecture) -> Mapping[Series, Scheme | None]:
-    return SCHEMES.get(architecture.family.model_type, {})
+    family = architecture.family
+    return SCHEMES.get(f"{family.model_type} {family.language}", SCHEMES.get(family.model_type, {}))
 
 
 def scheme_of(architecture: Architecture, series: Series) -> Scheme | None:
     """A series after the newest known is taken for that."""
     schemes = schemes_of(architecture)
-    first = max((first for first in schemes if first <= series), default=None)
-    scheme = schemes[first] if first else None
+    scheme = _latest(schemes, series) if schemes and series >= OLDEST else None
     return scheme.renaming(LATENT_QUERIES) if scheme and "q_rank" in architecture.axes else scheme

@@ -1,11 +1,9 @@
 """Whether the tables know a model's rank files, and for which releases and GPUs they would do."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.findings import some
 from normalize_ckpt.layout import Layout, same_layouts
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.engine import Engine
@@ -61,12 +59,8 @@ class Case(NamedTuple):
             known = " or ".join(self._spans()) or "none"
             fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
             raise NoRanksError(f"no rank layout is known for {whose}, only for {known}", fix)
-        if absent := list(filter(re.compile(scheme.absent).match, model.weights)):
-            raise NoRanksError(f"{whose} has no place for {some(absent)}")
-        if scheme.ties == "must" and not self.tied:
-            raise NoRanksError(f"{whose} has no place for a head of its own")
-        if not scheme.reads_head_size and architecture.size("q") != architecture.size("hidden"):
-            raise NoRanksError(f"{whose} takes the heads to fill the hidden size exactly")
+        if why := scheme.misfit(architecture, self.tied):
+            raise NoRanksError(f"{whose} {why}")
         rounding = scheme.rounding(settings, gpu, self.dtype)
         share = shares_of(architecture.axes, self.parallel, 0).get("expert")
         rounding = rounding if share and share.room % rounding else 1
