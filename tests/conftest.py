@@ -73,3 +73,18 @@ def refused(out):
         assert set(out.parent.iterdir()) == before
 
     return check
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the tiny checkpoint of a kind, which is shared and must not be changed."""
+    from tests.support import families
+
+    made = {}
+
+    def saved(kind, **changes):
+        if (key := repr((kind, changes))) not in made:
+            made[key] = families.save(tmp_path_factory.mktemp("family") / kind, kind, **changes)
+        return made[key]
+
+    return saved

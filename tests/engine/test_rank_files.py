@@ -4,26 +4,61 @@ import pytest
 import torch
 
 from normalize_ckpt import convert
-from tests.support import models
+from tests.support import families, models
 from tests.support.judge import RejectedError
 from tests.support.models import TOKENS, distance, edit_json, edit_tensors, load, logits, save_tiny
 
-KINDS = [
-    kind
-    for kind in models.KINDS
-    if models.KINDS[kind][0] in ("llama", "mistral", "granite", "qwen2", "qwen3")
-]
+KINDS = [kind for kind in families.KINDS if kind != "chameleon"]
+NEWEST = {"engine_version": "0.35.0", "gpu_arch": "sm90"}
+SLOW = pytest.mark.engines
 
 
-@pytest.mark.parametrize("tp", [1, 2, 4])
+def sampled(kinds, *quick):
+    """`make test` runs only the `quick` ones."""
+    return [pytest.param(kind, marks=() if kind in quick else SLOW) for kind in kinds]
+
+
+@pytest.mark.parametrize("tp", sampled([1, 2, 4], 2))
 @pytest.mark.parametrize("kind", KINDS)
-def test_vllm_loads_the_parameters_that_it_would_build_itself(vllm, tmp_path, out, kind, tp):
-    source = save_tiny(tmp_path / "in", kind)
-    convert(source, out, tp=tp, layout="ranks", max_shard_size="100kB")
-    expected = logits(load(source))
-    assert distance(vllm.serve(out, against=source, tokens=TOKENS), expected) < 0.04  # bfloat16
-    convert(source, out, tp=tp, layout="ranks", dtype="float32", force=True)
+def test_vllm_loads_the_parameters_that_it_would_build_itself(vllm, family, out, kind, tp):
+    source, options = family(kind), {"tp": tp, "layout": "ranks"} | NEWEST
+    convert(source, out, max_shard_size="100kB", **options)
+    vllm.serve(out, against=source)
+    convert(source, out, dtype="float32", force=True, **options)
+    expected = logits(families.reference(source, kind))
     assert distance(vllm.serve(out, tokens=TOKENS), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", sampled(KINDS, "llama-tied", "gemma2", "llava", "deepseek-v3"))
+def test_pipeline_stages(vllm, family, out, kind):
+    source = family(kind, **({} if kind in families.STORED else {"num_hidden_layers": 3}))
+    report = convert(source, out, tp=2, pp=2, **NEWEST)
+    assert "model-pp-1-tp-0-part-0.safetensors" in report.files
+    assert "--pipeline-parallel-size 2" in report.command
+    vllm.serve(out, against=source)
+
+
+@pytest.mark.parametrize("tp", sampled([2, 4], 2))
+@pytest.mark.parametrize("kind", sampled(families.MIXTURES, "mixtral", "deepseek-v3", "gpt-oss"))
+def test_whole_experts(vllm, family, out, kind, tp):
+    report = convert(family(kind), out, tp=tp, ep=True, **NEWEST)
+    assert "--enable-expert-parallel" in report.command
+    vllm.serve(out, against=family(kind))
+
+
+@pytest.mark.parametrize("sm", [80, 100])
+@pytest.mark.parametrize("kind", sampled(families.MIXTURES, "deepseek-v2", "deepseek-v3"))
+def test_experts_on_other_gpus(vllm, family, out, kind, sm):
+    convert(family(kind), out, tp=2, engine_version="0.35.0", gpu_arch=f"sm{sm}")
+    vllm.serve(out, against=family(kind), sm=sm)
+
+
+@pytest.mark.parametrize("layout", ["hf", "ranks"])
+def test_a_class_that_cannot_tie_gets_its_head(vllm, family, out, layout):
+    source = family("deepseek-v3", tie_word_embeddings=True)
+    report = convert(source, out, tp=2, layout=layout, dtype="float32", **NEWEST)
+    assert "head-written" in models.codes(report)
+    assert distance(vllm.serve(out, tokens=TOKENS), logits(load(source))) < 1e-5
 
 
 @pytest.mark.parametrize(

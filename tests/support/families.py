@@ -45,6 +45,36 @@ def save(folder, kind, **changes):
 
 def reference(folder, kind):
     """transformers' model, in float32."""
+    if kind in ("chatglm", "glm-4v"):
+        return _as_glm(folder)
     vision = kind in (*VISION, "chameleon")
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     return models.load(folder, auto)
+
+
+CHATGLM_WORDS = {
+    "transformer.embedding.word_embeddings": "model.embed_tokens",
+    "transformer.encoder.final_layernorm": "model.norm",
+    "transformer.output_layer": "lm_head",
+    "transformer.encoder": "model",
+    "self_attention.dense": "self_attn.o_proj",
+    "self_attention": "self_attn",
+    "dense_h_to_4h": "gate_up_proj",
+    "dense_4h_to_h": "down_proj",
+}
+
+
+def _as_glm(folder):
+    """transformers has the same model under other names."""
+    sizes = {"vocab_size": 320, "intermediate_size": 384, "rms_norm_eps": 1.5625e-07}
+    model, state = models.tiny("glm", torch.float32, **sizes), {}
+    for name, tensor in models.tensors_in(folder).items():
+        for old, new in CHATGLM_WORDS.items():
+            name = name.replace(old, new)
+        if "query_key_value" in name and ".vision." not in name:
+            parts = zip("qkv", tensor.split([128, 64, 64]), strict=True)
+            state |= {name.replace("query_key_value", f"{p}_proj"): part for p, part in parts}
+        elif ".vision." not in name:
+            state[name] = tensor
+    model.load_state_dict(state)
+    return model

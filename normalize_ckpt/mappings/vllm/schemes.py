@@ -118,19 +118,19 @@ def _for_sm90_too(settings: Settings, gpu: str, dtype: DType) -> int:
 
 
 ROUNDINGS = {OLDEST: unrounded, (0, 31): _for_sm100, (0, 35): _for_sm90_too}
-RUNNER_SINCE = (0, 24)  # from then on, experts lie within a module that also knows the router
 ROUTED = (r"\.experts\.(w13|w2)_", r".experts.routed_experts.\1_")
 ROUTER = (r"mlp\.gate\.", "mlp.experts.gate.")
+RUNNERS_ROUTER = (r"mlp\.gate\.weight", "mlp.experts.runner.gate.weight")
 SHARED = "mlp.experts._shared_experts._layer."
 
 
-def _mixture(
-    scheme: Scheme, before: Renames = (), since: Renames = ()
-) -> dict[Series, Scheme | None]:
-    """With the names that it has `before` and `since` the runner, and each series' rounding."""
-    names = {OLDEST: scheme.renaming(*before), RUNNER_SINCE: scheme.renaming(ROUTED, *since)}
+def _mixture(scheme: Scheme, names: Mapping[Series, Renames]) -> dict[Series, Scheme | None]:
+    """With each series' rounding, and the `names` that it adds."""
+    names = {OLDEST: (), **names}
     return {
-        series: _latest(names, series)._replace(rounding=_latest(ROUNDINGS, series))
+        series: scheme.renaming(*_latest(names, series))._replace(
+            rounding=_latest(ROUNDINGS, series)
+        )
         for series in sorted(names.keys() | ROUNDINGS.keys())
     }
 
@@ -143,7 +143,7 @@ QWEN2_MOE = _mixture(
     QWEN2._replace(everywhere=ENDS, assumes=(("qkv_bias", True),)).renaming(
         (r"shared_expert_gate", "shared_expert.expert_gate")
     ),
-    since=((r"mlp\.shared_expert\.", SHARED),),
+    {(0, 24): (ROUTED, (r"mlp\.shared_expert\.", SHARED))},
 ) | {
     (0, 35): Scheme(rounding=_for_sm90_too).renaming(
         ROUTED,
@@ -152,12 +152,16 @@ QWEN2_MOE = _mixture(
         (r"mlp\.shared_expert\.", f"{SHARED}shared_experts."),
     )
 }
+ROUTERS_BIAS = (r"gate\.e_score", "experts.e_score")
 DEEPSEEK = _mixture(
     Scheme(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
         (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1.")
     ),
-    before=((r"gate\.e_score", "experts.e_score"),),
-    since=(ROUTER, (r"mlp\.shared_experts\.", SHARED)),
+    {
+        OLDEST: (ROUTERS_BIAS,),
+        (0, 23): (ROUTERS_BIAS, RUNNERS_ROUTER),
+        (0, 24): (ROUTED, ROUTER, (r"mlp\.shared_experts\.", SHARED)),
+    },
 )
 LATENT_QUERIES = (r"\.(q_a_proj|kv_a_proj_with_mqa)\.", ".fused_qkv_a_proj.")
 GPT_OSS = Scheme(scales="attn.attn", assumes=(("attention_bias", True),), ties="cannot").renaming(
@@ -189,14 +193,17 @@ SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
     "gemma3": {OLDEST: SPREAD_TEXT, (0, 35): PLAIN},
     # In between, its state has constants that come from the image processor's settings.
     "qwen2_5_vl": {OLDEST: QWEN2_VL, (0, 28): None, (0, 33): QWEN2_VL},
-    "mixtral": _mixture(SPREAD),
+    "mixtral": _mixture(SPREAD, {(0, 24): (ROUTED,)}),
     "qwen2_moe": QWEN2_MOE,
-    "qwen3_moe": _mixture(Scheme(assumes=NO_BIAS), since=(ROUTER,)),
+    "qwen3_moe": _mixture(
+        Scheme(assumes=NO_BIAS), {(0, 23): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
+    ),
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
     "gpt_oss": {
         OLDEST: GPT_OSS,
-        RUNNER_SINCE: GPT_OSS._replace(everywhere=ENDS).renaming(ROUTED),
+        (0, 24): None,  # which cannot load it unquantized, so there is nothing to compare with
+        (0, 25): GPT_OSS._replace(everywhere=ENDS).renaming(ROUTED),
         (0, 35): GPT_OSS.renaming(ROUTED),
     },
 }
