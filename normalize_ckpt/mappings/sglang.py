@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from normalize_ckpt.mappings.vllm.schemes import Scheme
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.vllm.schemes import NO_BIAS, Scheme
 from normalize_ckpt.parallel import Parallel
 
 RELEASE = (1, 0, 1)
@@ -16,57 +17,62 @@ TRAITS = frozenset({"transformers 5", "reads chat_template.jinja"})
 
 
 class Class(NamedTuple):
-    """`needs` are config keys that it reads and transformers does not write, with their meaning.
+    """`needs` are config keys that it reads and transformers does not write, with their values.
 
-    `scheme.ties` may also be "unstaged": it ties the head only without pipeline stages. `unproved`
-    says why it gets no rank files, and `flags` are those that its rank files depend on.
+    It may be `staged` in a pipeline, and tie its head `across` the stages. `unproved` says why it
+    gets no rank files, and `flags` are those that its rank files depend on.
     """
 
     scheme: Scheme
     staged: bool = True
+    across: bool = False
+    only_experts: bool = False
     needs: Mapping[str, Any] = {}
     unproved: str = ""
     flags: Mapping[str, str] = {}
 
+    def misfit(self, architecture: Architecture, tied: bool) -> str | None:
+        """Why it would build another model than the checkpoint's, whatever the layout."""
+        if self.only_experts and "ffn" in architecture.axes:
+            return "gives every layer experts, and has no place for a plain MLP"
+        return self.scheme.misfit(architecture, tied)
 
-MLP_BIAS = r".*\.mlp\..*\.bias"
-DENSE_LAYER = r".*\.mlp\.(gate|up|down)_proj\."  # it gives every layer experts
-PLAIN = Scheme(scales="", absent=MLP_BIAS)
-LLAMA = Class(PLAIN._replace(everywhere="lm_head", ties="unstaged"))
-MIXTURE = Class(
-    PLAIN._replace(everywhere="lm_head", ties="cannot", absent=DENSE_LAYER),
-    flags={"moe-runner-backend": "triton"},  # other kernels shuffle the experts
-)
-EVEN_HEADS = MIXTURE._replace(scheme=MIXTURE.scheme._replace(reads_head_size=False))
+
+NO_MLP_BIAS = (("mlp_bias", False),)
+PLAIN = Scheme(scales="")
+LLAMA = PLAIN._replace(everywhere="lm_head", assumes=NO_MLP_BIAS)
+MIXTURE = PLAIN._replace(everywhere="lm_head", ties="cannot")
+TRITON = {"moe-runner-backend": "triton"}  # other kernels shuffle the experts
+EVEN_HEADS = Class(MIXTURE._replace(reads_head_size=False), only_experts=True, flags=TRITON)
 DEEPSEEK = Class(
-    Scheme(ties="unstaged"),
+    Scheme(assumes=NO_BIAS),
     needs={"moe_layer_freq": 1, "scoring_func": "softmax"},
-    unproved="whether it stacks the shared experts with the others depends on the GPU",
+    unproved="whether the shared experts are stacked with the others depends on the GPU",
 )
 
 CLASSES = {
-    "LlamaForCausalLM": LLAMA,
-    "MistralForCausalLM": LLAMA,
-    "Phi3ForCausalLM": LLAMA,
-    "GraniteForCausalLM": Class(PLAIN._replace(absent=r".*\.bias"), staged=False),
-    "Qwen2ForCausalLM": Class(PLAIN),
-    "Qwen3ForCausalLM": Class(PLAIN),
-    "Glm4ForCausalLM": Class(PLAIN._replace(ties="unstaged")),
+    "LlamaForCausalLM": Class(LLAMA),
+    "MistralForCausalLM": Class(LLAMA),
+    "Phi3ForCausalLM": Class(LLAMA._replace(assumes=NO_BIAS)),
+    "GraniteForCausalLM": Class(PLAIN._replace(assumes=NO_BIAS + NO_MLP_BIAS), staged=False),
+    "Qwen2ForCausalLM": Class(PLAIN, across=True),
+    "Qwen3ForCausalLM": Class(PLAIN, across=True),
+    "Glm4ForCausalLM": Class(PLAIN),
     "Gemma2ForCausalLM": Class(
         Scheme(ties="must"),
         staged=False,
         needs={"hidden_act": "gelu_pytorch_tanh"},
-        unproved="its norms keep a second copy of their weights, which rank files do not fill",
+        unproved="the norms keep a second copy of their weights, which rank files do not fill",
     ),
     "Gemma3ForCausalLM": Class(PLAIN._replace(unsplit="embed_tokens", ties="must"), staged=False),
-    "GPT2LMHeadModel": Class(Scheme((), "", ties="must"), staged=False),
+    "GPT2LMHeadModel": Class(PLAIN._replace(renames=(), ties="must"), staged=False),
     "MixtralForCausalLM": EVEN_HEADS,
     "Qwen2MoeForCausalLM": EVEN_HEADS,
-    "Qwen3MoeForCausalLM": MIXTURE,
+    "Qwen3MoeForCausalLM": Class(MIXTURE, only_experts=True, flags=TRITON),
     "DeepseekV2ForCausalLM": DEEPSEEK,
     "DeepseekV3ForCausalLM": DEEPSEEK,
     "GptOssForCausalLM": Class(
-        Scheme(ties="cannot"), unproved="the type of its attention sinks depends on the GPU"
+        Scheme(ties="cannot"), unproved="the type of the attention sinks depends on the GPU"
     ),
 }
 

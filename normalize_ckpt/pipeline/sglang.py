@@ -1,7 +1,5 @@
 """Would SGLang serve this model, and from which rank files? Each rule is a function in `RULES`."""
 
-import re
-
 from normalize_ckpt.converters.ties import TIED
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Finding, some
@@ -45,26 +43,22 @@ def _config(model: Model, options: Options, engine: Engine) -> None:
         model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
 
 
-def _weights(model: Model, options: Options, engine: Engine) -> None:
-    if not (own := _class_of(model)) or not (architecture := architecture_of(model)):
-        return
-    scheme, head = own.scheme, architecture.head
-    stored = {row.name for row in architecture.rows()} & model.weights.keys()
-    if names := sorted(filter(re.compile(scheme.absent).match, stored)):
-        wrong = f"has no place for {some(names)}"
-    elif scheme.ties == "must" and not model.tie and head in model.weights:
-        wrong, names = "has no place for a head that differs from the embedding", [head]
-    elif not scheme.reads_head_size and architecture.size("q") != architecture.size("hidden"):
-        wrong, names = "takes the heads to fill the hidden size exactly", ["head_dim"]
-    else:
-        return
-    message = f"{model.path}: {model.architecture} of {KNOWN} {wrong}"
-    raise InputError(message, "serve it with another engine", "architecture-unsupported", names)
+def _misfit(model: Model) -> str | None:
+    own, architecture = _class_of(model), architecture_of(model)
+    why = own and architecture and own.misfit(architecture, bool(model.tie))
+    return f"{model.architecture} of {KNOWN} {why}" if why else None
+
+
+def _class_fits(model: Model, options: Options, engine: Engine) -> None:
+    if wrong := _misfit(model):
+        fix = "serve it with another engine"
+        model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
 
 
 def _tied_head(model: Model, options: Options, engine: Engine) -> None:
-    untying = ("cannot", "unstaged") if options.parallel.pp > 1 else ("cannot",)
-    if (tie := model.tie) and (own := _class_of(model)) and own.scheme.ties in untying:
+    if not (tie := model.tie) or not (own := _class_of(model)):
+        return
+    if own.scheme.ties == "cannot" or (options.parallel.pp > 1 and own.staged and not own.across):
         model.tie, model.config[TIED] = None, False
         wrong = f"{KNOWN} would not take the head from the embedding at {options.parallel}"
         model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
@@ -82,7 +76,7 @@ def _parallel(model: Model, options: Options, engine: Engine) -> None:
         raise InputError(message, fix, "tp-indivisible", [experts.noun])
 
 
-RULES = (_unjudged, _config, _weights, _tied_head, _parallel, *compatibility.FOR_ANY_ENGINE)
+RULES = (_unjudged, _config, _tied_head, _class_fits, _parallel, *compatibility.FOR_ANY_ENGINE)
 
 
 def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
@@ -96,6 +90,8 @@ def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
     if not own or not architecture:
         what = model.architecture or "a config without architectures"
         raise NoRanksError(f"no rank layout of {KNOWN} is known for {what}")
+    if wrong := _misfit(model):
+        raise NoRanksError(wrong)
     if own.unproved:
         raise NoRanksError(f"in {model.architecture} of {KNOWN}, {own.unproved}")
     assert dtype

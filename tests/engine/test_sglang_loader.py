@@ -135,9 +135,9 @@ def test_sglang_needs_the_keys_that_are_added(sglang, tmp_path, kind, key):
 
 
 @pytest.mark.parametrize(("kind", "part"), [("llama-biased", "mlp"), ("granite-tied", "attn")])
-def test_sglang_passes_over_the_biases_that_are_refused(sglang, tmp_path, kind, part):
+def test_sglang_passes_over_the_biases_that_check_finds(sglang, tmp_path, kind, part):
     source = families.save(tmp_path / "in", kind)
-    assert "architecture-unsupported" in [p.code for p in check(source, target="sglang").findings]
+    assert "engine-differs" in [p.code for p in check(source, target="sglang").findings]
     (tensors,) = sglang.start("--model-path", source)["ranks"]
     assert not [name for name in tensors if part in name and name.endswith(".bias")]
 
@@ -149,9 +149,9 @@ def test_sglang_passes_over_the_biases_that_are_refused(sglang, tmp_path, kind, 
         ("qwen3-moe-sparse", {}, "model.layers.0.mlp.experts.w2_weight"),
     ],
 )
-def test_sglang_leaves_weights_empty_in_what_is_refused(sglang, tmp_path, kind, changes, empty):
+def test_sglang_leaves_weights_empty_where_check_says_so(sglang, tmp_path, kind, changes, empty):
     source = families.save(tmp_path / "in", kind, **changes)
-    assert "architecture-unsupported" in [p.code for p in check(source, target="sglang").findings]
+    assert "engine-differs" in [p.code for p in check(source, target="sglang").findings]
     assert "zeros" in sglang.start("--model-path", source)["ranks"][0][empty]
 
 

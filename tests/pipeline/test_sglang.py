@@ -35,7 +35,11 @@ def test_another_engines_file_is_not_carried_over(base, out, tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "layout", "warning"),
-    [("0.35.0", "hf", "layout-fallback"), ("1.0.1", "ranks", None), ("1.0.2", "ranks", "engine-newer")],
+    [
+        ("0.35.0", "hf", "layout-fallback"),
+        ("1.0.1", "ranks", None),
+        ("1.0.2", "ranks", "engine-newer"),
+    ],
 )
 def test_the_version_is_sglangs(base, out, version, layout, warning):
     with_tokenizer(base)
@@ -65,17 +69,31 @@ def test_what_is_not_proved_gets_the_hf_layout(tmp_path, out, refused, kind):
 
 
 @pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        ("llama-biased", {}, "mlp_bias is false"),
+        ("qwen3-moe-sparse", {}, "no place for a plain MLP"),
+        ("gpt2", {"tie_word_embeddings": False}, "no place for a head"),
+        ("mixtral", {"head_dim": 32}, "fill the hidden size"),
+    ],
+)
+def test_what_sglang_would_get_wrong_is_told(tmp_path, out, refused, kind, changes, words):
+    source = families.save(tmp_path / "in", kind, **changes)
+    refused(source, words, **SGLANG, layout="ranks")
+    assert any(words in f.message for f in convert(source, out, **SGLANG).findings if f.warning)
+    assert any(words in p.message for p in check(source, **SGLANG).findings)
+
+
+@pytest.mark.parametrize(
     ("kind", "changes", "options", "words"),
     [
-        ("llama-biased", {}, {}, "no place for model.layers.0.mlp.down_proj.bias"),
-        ("qwen3-moe-sparse", {}, {}, "no place for model.layers.0.mlp.down_proj.weight"),
-        ("gpt2", {"tie_word_embeddings": False}, {}, "no place for a head"),
-        ("mixtral", {"head_dim": 32}, {}, "fill the hidden size"),
         ("granite", {}, {"pp": 2}, "no pipeline stages"),
         ("deepseek-v3", {"n_routed_experts": 6}, {"tp": 4, "ep": True}, "its 6 experts"),
     ],
 )
-def test_what_sglang_would_get_wrong_is_refused(tmp_path, refused, kind, changes, options, words):
+def test_sizes_that_sglang_cannot_take_are_refused(
+    tmp_path, refused, kind, changes, options, words
+):
     source = families.save(tmp_path / "in", kind, **changes)
     refused(source, words, **SGLANG, **options)
     assert any(words in p.message for p in check(source, **SGLANG, **options).findings)
