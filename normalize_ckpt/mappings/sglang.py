@@ -47,7 +47,7 @@ EVEN_HEADS = Class(MIXTURE._replace(reads_head_size=False), only_experts=True, f
 DEEPSEEK = Class(
     Scheme(assumes=NO_BIAS),
     needs={"moe_layer_freq": 1, "scoring_func": "softmax"},
-    unproved="whether the shared experts are stacked with the others depends on the GPU",
+    unproved="sizes and flags decide whether the shared expert is stacked with the others",
 )
 
 CLASSES = {

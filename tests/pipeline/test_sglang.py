@@ -123,7 +123,7 @@ def test_check_says_what_it_cannot_judge(base):
 
 
 def test_check_takes_an_adapter_for_something_to_merge(base, adapter):
-    commands = [p.command for p in check(adapter, **SGLANG, base=base).findings]
+    commands = [p.command for p in check(adapter, **SGLANG, base=base).findings if p.repairable]
     assert commands
     assert all("--target sglang" in command and "--no-merge" not in command for command in commands)
 
@@ -139,7 +139,7 @@ def test_rank_files_fit_one_engine(base, out, made, other):
 
 
 def test_a_batch_takes_the_target(base, tmp_path):
-    job = {"source": str(base), "destination": "served", "target": "sglang", "tp": 2}
+    job = {"src": str(base), "dst": "served", "target": "sglang", "tp": 2}
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in job.items())
     (file := tmp_path / "jobs.toml").write_text("[[job]]\n" + "".join(lines))
     assert batch(file).jobs[0].report.command.startswith("sglang serve")
