@@ -37,7 +37,7 @@ IDLE = (
 )
 # vLLM requires FlashInfer, whose kernels decide how experts are padded.
 FLASHINFER = ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe", "swiglustep_activation")
-# Some releases load a whole processor, tokenizer and all, only for the mean and deviation of pixels.
+# Some releases load a whole processor, tokenizer and all, only for how pixels are scaled.
 PIXEL_READERS = (
     "vllm.model_executor.models.vision.get_processor",
     f"{LAYERS}.fusion.mm_input_norm.cached_get_processor",

@@ -20,8 +20,8 @@ has vLLM load the files on a CPU. It ran vLLM {vllm} with transformers {transfor
 The logits are those of one prompt, against transformers' in float32. They agree if the relative
 error is under {bfloat16} in bfloat16, or else under {float32} in float32. They were not run
 where the forward pass needs a GPU kernel for which the tests have no stand-in. Where they
-differ, the cause is in vLLM's forward pass or in a stand-in: the `hf` layout gives the very same
-logits.
+differ, the `hf` layout gives the very same logits. For Cohere2-Vision, vLLM multiplies them by the
+text model's `logit_scale`, and transformers does not.
 
 A miss is that of the generated model; a published checkpoint has another config, and may pass.
 Every architecture still gets the `hf` layout.
