@@ -59,9 +59,10 @@ def _read_weights(model: Model, base: Path | None) -> trainers.Checkpoint | None
     config = _peek(path) if path.is_dir() else None
     chosen = (config or {}).get(CHOSEN_WEIGHTS)
     files = find_weights(path / inside(path / CONFIG, chosen) if type(chosen) is str else path)
+    nested: set[Path] = set()
     if files:
         source.add(filter(Path.exists, files.paths))
-        model.weights = read_tensors(files)
+        model.weights = read_tensors(files, nested)
     gathered = model.weights and all(w.size for n, w in model.weights.items() if "weight" in n)
     if not gathered and path.is_dir():
         if checkpoint := trainers.read_checkpoint(path, config or _peek(base)):
@@ -69,18 +70,18 @@ def _read_weights(model: Model, base: Path | None) -> trainers.Checkpoint | None
             return _adopt(model, checkpoint)
         if not files and (files := find_pickle(path)):
             source.add(files.paths)
-            model.weights = read_tensors(files)
+            model.weights = read_tensors(files, nested)
     if not files:
         raise leftovers.no_weights(path)
-    _note_files(model, files)
+    _note_files(model, files, nested)
     return None
 
 
-def _note_files(model: Model, files: WeightFiles) -> None:
+def _note_files(model: Model, files: WeightFiles, nested: set[Path]) -> None:
     if not model.weights:
         raise placeholders(files.shards[0], [])
     model.format = "pytorch" if files.shards[0].suffix in PICKLES else "safetensors"
-    leftovers.judge_folder(model, files)
+    leftovers.judge_folder(model, files, bool(nested))
 
 
 def _adopt(model: Model, checkpoint: trainers.Checkpoint) -> trainers.Checkpoint:

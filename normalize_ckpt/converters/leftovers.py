@@ -7,9 +7,7 @@ from normalize_ckpt.converters.side_files import other_weights
 from normalize_ckpt.converters.weight_files import WeightFiles
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.formats.pickles import Record
 from normalize_ckpt.formats.stored import read_bytes
-from normalize_ckpt.formats.torch_file import read_torch_file
 from normalize_ckpt.mappings.files import CONFIG, INDEX, TRAINING, UNFINISHED, WEIGHTS
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
@@ -45,7 +43,8 @@ def _unfinished(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir() if UNFINISHED.fullmatch(entry.name))
 
 
-def judge_folder(model: Model, files: WeightFiles) -> None:
+def judge_folder(model: Model, files: WeightFiles, nested: bool) -> None:
+    """`nested` if the state dict lies inside something else, as in a training checkpoint."""
     folder = model.path
     if not folder.is_dir():
         wrong = f"an engine takes a folder, and {folder.name} is a file"
@@ -58,7 +57,7 @@ def judge_folder(model: Model, files: WeightFiles) -> None:
     if any(folder.glob("consolidated*.safetensors")):
         _compare_consolidated(model)
     elif not files.stale:
-        _judge_choice(model, files)
+        _judge_choice(model, files, nested)
     others = other_weights(folder, files.shards)
     if others := [
         name for name in others if not name.startswith(("adapter_model", "lora_adapter"))
@@ -72,7 +71,7 @@ def judge_folder(model: Model, files: WeightFiles) -> None:
         model.warn("still-being-written", message, names)
 
 
-def _judge_choice(model: Model, files: WeightFiles) -> None:
+def _judge_choice(model: Model, files: WeightFiles, nested: bool) -> None:
     """Whether vLLM would read the files that we did, and no others."""
     if files.listing and files.listing.name == f"model.safetensors{INDEX}":
         return
@@ -81,18 +80,9 @@ def _judge_choice(model: Model, files: WeightFiles) -> None:
     if strays := sorted(file.name for file in taken - set(files.shards)):
         wrong = f"vLLM would also load {some(strays)}, since no index rules it out"
         model.mend("stray-weights", wrong, strays)
-    elif not taken or _is_nested(model, files.shards[0]):
+    elif not taken or nested:
         wrong = f"no engine finds the weights in {files.shards[0].name}"
         model.mend("format-converted", wrong, [files.shards[0].name])
-
-
-def _is_nested(model: Model, file: Path) -> bool:
-    """Whether the state dict lies inside something else, as in a training checkpoint."""
-    if model.format != "pytorch":
-        return False
-    root = read_torch_file(file).root
-    entries = root.entries if isinstance(root, Record) else root
-    return not isinstance(entries, dict) or not entries.keys() & model.weights.keys()
 
 
 def _compare_consolidated(model: Model) -> None:

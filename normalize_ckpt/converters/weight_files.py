@@ -128,20 +128,21 @@ def _numbered(files: Iterable[Path], required: bool = True) -> WeightFiles | Non
     )
 
 
-def read_file(path: Path) -> dict[str, Tensor]:
+def read_file(path: Path, nested: set[Path] | None = None) -> dict[str, Tensor]:
     kind = sniff(path)
     if kind == "zip" or (kind != "safetensors" and path.suffix in PICKLES):
-        return torch_zip.read_state_dict(path)
+        return torch_zip.read_state_dict(path, nested)
     return dict(safetensors.read_header(path))
 
 
-def read_tensors(files: WeightFiles) -> dict[str, Tensor]:
+def read_tensors(files: WeightFiles, nested: set[Path] | None = None) -> dict[str, Tensor]:
+    """`nested` collects the files whose state dict lies inside something else."""
     tensors: dict[str, Tensor] = {}
     homes: dict[str, Path] = {}
     refusals = Refusals()
     for shard in files.shards:
         with refusals.kept("file-damaged"):
-            for name, tensor in read_file(shard).items():
+            for name, tensor in read_file(shard, nested).items():
                 if homes.setdefault(name, shard) is not shard:
                     message = f"{name} is in both {homes[name]} and {shard}"
                     fix = "move away the file that is not part of this model"

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.refusals import past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Shape
@@ -40,10 +41,12 @@ SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 STRING, ARRAY, FLOAT = 8, 9, 6
 LENGTH = struct.Struct("<Q")
 MOST_AXES = 4
-MOST_ENTRIES = 1 << 15  # of tensors, and of keys: the largest models have 2,000 and 100
+MOST_TENSORS, MOST_KEYS = 8192, 4096  # the largest models have 2,000 and 100
 MOST_ITEMS = 2_000_000  # in all arrays: Gemma's 262,144 tokens with merges take 1.3 million
-LONGEST_HEADER = 64_000_000
-FIRST_READ = 256 << 10
+BYTES = Limit(32_000_000, "bytes in its header", "convert the original checkpoint instead")
+MOST_SHARES = 2
+LONGEST_NAME = 1000
+FIRST_READ, LONGEST_READ = 256 << 10, 2 << 20
 SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -61,6 +64,14 @@ class Gguf(NamedTuple):
     tensors: dict[str, Blocks]
 
 
+class _Value(NamedTuple):
+    """Where a value of the metadata lies. `items` is None unless it is a list."""
+
+    kind: int
+    start: int
+    items: int | None
+
+
 def parts_of(path: Path) -> list[Path]:
     """All the files of a model that may be split, given any one."""
     if not (match := SPLIT_NAME.fullmatch(path.name)):
@@ -73,49 +84,58 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def read_gguf(path: Path) -> Gguf:
-    parts = [_read_part(part) for part in parts_of(path)]
-    metadata = parts[0].metadata
-    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    found = len(parts), len(tensors)
-    declared = metadata.get("split.count") or 1, metadata.get("split.tensors.count", found[1])
+    first, *others = parts_of(path)
+    head = _read_part(first)
+    tensors = dict(head.tensors)
+    for other in others:
+        tensors |= _read_part(other).tensors
+    found = 1 + len(others), len(tensors)
+    declared = head.integer("split.count", 1) or 1, head.integer("split.tensors.count", found[1])
     if declared != found:
         raise InputError(
             f"{path} belongs to a model of {declared[0]} files and {declared[1]} tensors, "
             f"but {found[0]} and {found[1]} were found",
             "put all its parts in one folder, named NAME-00001-of-0000N.gguf and so on",
         )
-    return Gguf(path, metadata, tensors)
+    return Gguf(path, {key: head.decoded(value) for key, value in head.values.items()}, tensors)
 
 
-def _read_part(path: Path) -> Gguf:
+def _read_part(path: Path) -> "_Parser":
     if sniff(path) != "gguf":
         raise InputError(f"{path} is not a GGUF file", FETCH_AGAIN)
     with open_binary(path) as file:
-        return _Parser(path, file).parse()
+        (parser := _Parser(path, file)).parse()
+    return parser
 
 
 class _Parser:
-    """`data` is the start of the file, and grows as the header turns out to be longer."""
+    """`data` is the start of the file, and grows as the header turns out to be longer.
+
+    Values are only stepped over, so that a bad file is refused before they take up memory.
+    """
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self.file, self.size = path, file, path.stat().st_size
-        self.data, self.position, self.items = b"", 4, 0
+        self.data, self.position, self.items = bytearray(), 4, 0
+        self.budget, self.paid = Budget(path, self.size, MOST_SHARES), 0
+        self.values: dict[str, _Value] = {}
+        self.tensors: dict[str, Blocks] = {}
 
-    def parse(self) -> Gguf:
+    def parse(self) -> None:
         if (version := self.number("I")) not in (2, 3):
             what = "is big-endian" if version in (2 << 24, 3 << 24) else f"has version {version}"
             message = f"{self.path} {what}; only little-endian GGUF 2 and 3 are supported"
             raise InputError(message, "convert the original checkpoint instead")
-        tensors, keys = self.entries("tensors"), self.entries("keys")
-        metadata = {self.strings(1)[0]: self.value(self.number("I")) for _ in range(keys)}
+        tensors, keys = self.entries("tensors", MOST_TENSORS), self.entries("keys", MOST_KEYS)
+        self.values = {self.name(): self.value() for _ in range(keys)}
         entries = [self.entry() for _ in range(tensors)]
-        alignment = metadata.get("general.alignment", 32)
-        if not isinstance(alignment, int) or alignment < 1 or alignment & alignment - 1:
+        alignment = self.integer("general.alignment", 32)
+        if alignment < 1 or alignment & alignment - 1:
             raise self.damaged(f"its alignment, {alignment}, is no power of two")
-        return Gguf(self.path, metadata, self.locate(entries, alignment))
+        self.tensors = self.locate(entries, alignment)
 
     def entry(self) -> tuple[int, str, BlockType, Shape]:
-        name, axes = self.strings(1)[0], self.number("I")
+        name, axes = self.name(), self.number("I")
         if not 1 <= axes <= MOST_AXES:
             raise self.damaged(f"{name} has {axes} axes")
         shape, number, offset = self.numbers("Q", axes)[::-1], self.number("I"), self.number("Q")
@@ -143,42 +163,64 @@ class _Parser:
             tensors[name] = Blocks(kind, shape, Stored(DType.U8, (extent.length,), (extent,)))
         return tensors
 
-    def value(self, kind: int) -> Any:
-        if kind == ARRAY:
-            return self.values(self.number("I"), self.count())
-        value = self.values(kind, 1)[0]
-        return shortest_float32(value) if kind == FLOAT else value
+    def name(self) -> str:
+        if (length := self.number("Q")) > LONGEST_NAME:
+            raise past_limit(self.path, LONGEST_NAME, "bytes in a name", FETCH_AGAIN)
+        return bytes.decode(self.numbers("s", length)[0], errors="replace")
 
-    def values(self, kind: int, count: int) -> list[Any]:
+    def value(self) -> _Value:
+        items = None
+        if (kind := self.number("I")) == ARRAY:
+            kind, items = self.number("I"), self.count()
+        start, count = self.position, 1 if items is None else items
         if kind == STRING:
-            return self.strings(count)
-        if kind not in SCALARS:
+            self.skip_strings(count)
+        elif kind in SCALARS:
+            self.position += count * struct.calcsize(SCALARS[kind])
+        else:
             raise self.damaged(f"its metadata has a value of type {kind}")
-        return list(self.numbers(SCALARS[kind], count))
+        self.reach(self.position)
+        return _Value(kind, start, items)
 
-    def strings(self, count: int) -> list[str]:
-        data, position, result = self.data, self.position, []
-        known = len(data)
+    def skip_strings(self, count: int) -> None:
+        position, unpack, data = self.position, LENGTH.unpack_from, self.data
         for _ in range(count):
-            if (start := position + 8) > known:
-                known = len(data := self.reach(start))
-            if (position := start + LENGTH.unpack_from(data, position)[0]) > known:
-                known = len(data := self.reach(position))
-            result.append(data[start:position].decode(errors="replace"))
+            try:
+                position += 8 + unpack(data, position)[0]
+            except (struct.error, OverflowError):
+                position += 8 + unpack(self.reach(position + 8), position)[0]
         self.position = position
-        return result
+
+    def decoded(self, value: _Value) -> Any:
+        (kind, position, items), data, unpack = value, self.data, LENGTH.unpack_from
+        count, result = 1 if items is None else items, []
+        if kind == STRING:
+            for _ in range(count):
+                position = (start := position + 8) + unpack(data, position)[0]
+                result.append(data[start:position].decode("utf-8", "replace"))
+            return result[0] if items is None else result
+        numbers = struct.unpack_from(f"<{count}{SCALARS[kind]}", data, position)
+        if items is None:
+            return shortest_float32(numbers[0]) if kind == FLOAT else numbers[0]
+        return list(numbers)
+
+    def integer(self, key: str, default: int) -> int:
+        if not (value := self.values.get(key)):
+            return default
+        if value.items is not None or SCALARS.get(value.kind, "f") in "fd":
+            raise self.damaged(f"its {key} is no whole number")
+        return int(self.decoded(value))
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         form, start = struct.Struct(f"<{count}{code}"), self.position
         self.position += form.size
         return form.unpack_from(self.reach(self.position), start)
 
-    def reach(self, end: int) -> bytes:
-        if len(self.data) < end <= self.size:
-            if end > LONGEST_HEADER:
-                raise past_limit(self.path, LONGEST_HEADER, "bytes in its header", FETCH_AGAIN)
-            wanted = min(max(end, 2 * len(self.data), FIRST_READ), LONGEST_HEADER)
-            self.data += self.file.read(wanted - len(self.data))
+    def reach(self, end: int) -> bytearray:
+        if (known := len(self.data)) < end <= self.size:
+            self.budget.spend(BYTES, end - self.paid)
+            self.paid = end
+            self.data += self.file.read(max(end - known, min(known, LONGEST_READ), FIRST_READ))
         if end > len(self.data):
             message = f"{self.path} is truncated or damaged: it ends within its header"
             raise InputError(message, FETCH_AGAIN)
@@ -187,9 +229,9 @@ class _Parser:
     def number(self, code: str) -> int:
         return int(self.numbers(code, 1)[0])
 
-    def entries(self, what: str) -> int:
-        if (count := self.number("Q")) > MOST_ENTRIES:
-            raise past_limit(self.path, MOST_ENTRIES, what, FETCH_AGAIN)
+    def entries(self, what: str, most: int) -> int:
+        if (count := self.number("Q")) > most:
+            raise past_limit(self.path, most, what, FETCH_AGAIN)
         return count
 
     def count(self) -> int:

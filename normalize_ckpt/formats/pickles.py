@@ -7,16 +7,17 @@ gigabytes for its memo, or hash a nested tuple for hours.
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
+from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.refusals import cut_short, damaged, past_limit
 
-MOST_BYTES = 100_000_000
-MOST_STEPS = 8_000_000  # a tensor takes about 30
-DEEPEST_STACK = 1_000_000
+BYTES = Limit(8_000_000, "bytes in its pickle")
+STEPS = Limit(250_000, "steps in its pickle")  # a tensor takes about 30
+MOST_NAMES = 4096
 LONGEST_NAME = 1000
-STEPS_BETWEEN_CHECKS = 10_000
+LARGEST_KEY = 255
+STEPS_BETWEEN_CHECKS = 1000
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -32,14 +33,12 @@ class Record:
     entries: dict[Any, Any] | None = None
 
 
-def unpickle(
-    file: BinaryIO, path: Path, outside: list[Record] | None = None, allowance: int = 1
-) -> Any:
+def unpickle(file: BinaryIO, budget: Budget, outside: list[Record] | None = None) -> Any:
     """The pickle that starts at the file's position. Sets come back as lists.
 
-    `outside` collects its persistent ids. `allowance` multiplies the limits on its size.
+    `outside` collects its persistent ids.
     """
-    machine = _Machine(file, path, [] if outside is None else outside, allowance)
+    machine, path = _Machine(file, budget, [] if outside is None else outside), budget.path
     try:
         return machine.run()
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
@@ -55,30 +54,31 @@ class _Stop(Exception):  # noqa: N818 (not an error)
 class _Machine:
     """No step takes longer than its own bytes, and those of the values that it uses up."""
 
-    def __init__(self, file: BinaryIO, path: Path, outside: list[Record], allowance: int) -> None:
-        self.file, self.read, self.path, self.outside = file, file.read, path, outside
-        self.start, self.allowance = file.tell(), allowance
+    def __init__(self, file: BinaryIO, budget: Budget, outside: list[Record]) -> None:
+        self.file, self.read, self.path, self.outside = file, file.read, budget.path, outside
+        self.budget, self.paid = budget, file.tell()
+        self.names: dict[str, str] = {}
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: list[Any] = []
 
     def run(self) -> Any:
-        read, steps = self.read, MOST_STEPS * self.allowance
+        read, step = self.read, 0
         try:
-            for _ in range(steps // STEPS_BETWEEN_CHECKS):
-                for _ in range(STEPS_BETWEEN_CHECKS):
+            while True:
+                for step in range(STEPS_BETWEEN_CHECKS):  # noqa: B007 (the last ones are paid for)
                     OPCODES[read(1)](self)
-                if len(self.stack) + len(self.marks) > DEEPEST_STACK:
-                    raise past_limit(self.path, DEEPEST_STACK, "values open at once in its pickle")
+                self.budget.spend(STEPS, STEPS_BETWEEN_CHECKS)
                 self.require_room(0)
         except _Stop:
+            self.budget.spend(STEPS, step)
             self.require_room(0)
             return self.stack.pop()
-        raise past_limit(self.path, steps, "steps in its pickle")
 
     def require_room(self, length: int) -> None:
-        if self.file.tell() - self.start + length > (most := MOST_BYTES * self.allowance):
-            raise past_limit(self.path, most, "bytes in its pickle")
+        end = self.file.tell() + length
+        self.budget.spend(BYTES, end - self.paid)
+        self.paid = end
 
     def line(self) -> str:
         return self.file.readline(LONGEST_NAME).removesuffix(b"\n").decode()
@@ -105,7 +105,10 @@ class _Machine:
     def refer(self, module: str, name: str) -> None:
         if len(module) + len(name) > LONGEST_NAME:
             raise past_limit(self.path, LONGEST_NAME, "characters in a name")
-        self.stack.append(Record(module + "." + name))
+        full = module + "." + name  # shared, since three steps can make 4 kB of it
+        self.stack.append(Record(self.names.setdefault(full, full)))
+        if len(self.names) > MOST_NAMES:
+            raise past_limit(self.path, MOST_NAMES, "classes and functions in its pickle")
 
     def refer_from_stack(self) -> None:
         name = self.stack.pop()
@@ -158,7 +161,7 @@ def _hashable(key: Any) -> Any:
     """Keys whose hashes could be slow, or made to collide, go by their identity."""
     if type(key) is Record or (type(key) is str and len(key) <= LONGEST_NAME):
         return key
-    return key if type(key) is int and abs(key) < 1 << 32 else Record("a key", (key,))
+    return key if type(key) is int and 0 <= key <= LARGEST_KEY else Record("a key", (key,))
 
 
 def _ordered(pairs: list[Any] | None = None) -> dict[Any, Any]:

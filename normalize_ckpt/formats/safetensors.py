@@ -1,84 +1,98 @@
 """safetensors: the header's length as a u64, a JSON header, then every tensor's bytes."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from math import prod
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.refusals import damaged, past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.tensors import Extent, Stored
 
-LONGEST_HEADER = 25_000_000  # a tensor takes about 150
-MOST_VALUES = 1_300_000  # a matrix takes 8: enough for a LoRA on each of 25,000 experts
+SMALLER = "save the model in more files"
+BYTES = Limit(8_000_000, "bytes in its header", SMALLER)  # a tensor takes about 150
+VALUES = Limit(330_000, "values in its header", SMALLER)  # a matrix takes 8
+MOST_SHARES = 4  # enough for a LoRA on each of 25,000 experts
 MOST_AXES = 16
-SMALLER = f"{FETCH_AGAIN}, or save the model in more files"
+LONGEST_NAME = 1000
 METADATA = "__metadata__"
+DTYPES = dict(DType.__members__)
+Entry = tuple[int, int, str, DType, list[int]]  # where it begins and ends, its name, type and shape
 
 
 def read_header(path: Path) -> dict[str, Stored]:
     """The tensors, in file order. They are proved to cover the file with no gap or overlap."""
-    start, entries = _entries(path)
-    tensors = {name: _tensor(path, start, name, entry) for name, entry in entries.items()}
-    tensors = dict(sorted(tensors.items(), key=lambda item: item[1].extents))
-    end, size = start, path.stat().st_size
-    for name, tensor in tensors.items():
-        if tensor.extents[0].offset != end:
+    start, listed = _listed(path)
+    entries = [_entry(path, name, fields) for name, fields in listed.items()]
+    entries.sort(key=itemgetter(0, 1))
+    reach, room = 0, path.stat().st_size - start
+    for begin, end, name, _, _ in entries:
+        if begin != reach:
             raise damaged(path, f"{name} does not start where the tensor before it ends")
-        end += tensor.nbytes
-    if end > size:
-        cut = next(name for name, t in tensors.items() if t.extents[0].offset + t.nbytes > size)
-        raise truncated(path, end, f"its data (from {cut} on)")
-    if end < size:
-        raise damaged(path, f"{size - end:,} bytes follow the last tensor")
-    return tensors
+        reach = end
+    if reach > room:
+        cut = next(name for _, end, name, _, _ in entries if end > room)
+        raise truncated(path, start + reach, f"its data (from {cut} on)")
+    if reach < room:
+        raise damaged(path, f"{room - reach:,} bytes follow the last tensor")
+    return {
+        name: Stored(dtype, tuple(shape), (Extent(path, start + begin, end - begin),))
+        for begin, end, name, dtype, shape in entries
+    }
 
 
-def _entries(path: Path) -> tuple[int, dict[str, Any]]:
+def _listed(path: Path) -> tuple[int, dict[str, Any]]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):
-            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise damaged(path, f"its header lists {twice} twice")
+            twice = next(key for key, _ in pairs if result.pop(key, result) is result)
+            raise damaged(path, f"its header lists {twice[:LONGEST_NAME]} twice")
         return result
 
     if sniff(path) != "safetensors":
         raise damaged(path, "it is not a safetensors file")
+    budget = Budget(path, path.stat().st_size, MOST_SHARES)
     with open_binary(path) as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > LONGEST_HEADER:
-            raise past_limit(path, LONGEST_HEADER, "bytes in its header", SMALLER)
-        if len(text := file.read(length)) < length:
+        if 8 + length > path.stat().st_size:
             raise truncated(path, 8 + length, "its header")
-    if sum(map(text.count, b",[{")) > MOST_VALUES:  # counted before they take up memory
-        raise past_limit(path, MOST_VALUES, "values in its header", SMALLER)
+        budget.spend(BYTES, length)
+        data = file.read(length)
+    budget.spend(VALUES, sum(map(data.count, b",[{")))  # counted before they take up memory
     try:
-        entries = json.loads(text.decode(), object_pairs_hook=unique)
+        listed = json.loads(data.decode(), object_pairs_hook=unique, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"its header is not JSON ({error})") from error
-    entries.pop(METADATA, None)
-    return 8 + length, entries
+    listed.pop(METADATA, None)
+    return 8 + length, listed
 
 
-def _tensor(path: Path, start: int, name: str, entry: Any) -> Stored:
-    match entry:
-        case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
-        ):
-            if len(shape) > MOST_AXES:
-                raise past_limit(path, MOST_AXES, f"axes in {name}", FETCH_AGAIN)
-            if code not in DType.__members__:
-                message = f"{path}: {name} has type {code}, which is not supported"
-                raise InputError(message, "serve this checkpoint as it is")
-            if (needed := prod(shape) * DType[code].size) != end - begin:
-                raise damaged(path, f"{name} needs {needed:,} bytes, but has {end - begin:,}")
-            return Stored(DType[code], tuple(shape), (Extent(path, start + begin, needed),))
-    raise damaged(path, f"the entry of {name} is malformed")
+def _entry(path: Path, name: str, fields: Any) -> Entry:
+    if len(name) > LONGEST_NAME:
+        raise past_limit(path, LONGEST_NAME, "characters in a name", FETCH_AGAIN)
+    try:
+        code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        if type(code) is not str or len(code) > LONGEST_NAME or type(shape) is not list:
+            raise ValueError
+        for number in (begin, end, *shape):
+            if type(number) is not int or not 0 <= number < 1 << 63:
+                raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise damaged(path, f"the entry of {name} is malformed") from None
+    if len(shape) > MOST_AXES:
+        raise past_limit(path, MOST_AXES, f"axes in {name}", FETCH_AGAIN)
+    if (dtype := DTYPES.get(code)) is None:
+        message = f"{path}: {name} has type {code}, which is not supported"
+        raise InputError(message, "serve this checkpoint as it is")
+    if (needed := prod(shape) * dtype.size) != end - begin:
+        raise damaged(path, f"{name} needs {needed:,} bytes, but has {end - begin:,}")
+    return begin, end, name, dtype, shape
 
 
 def header_bytes(slots: Mapping[str, Slot]) -> bytes:

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.pickles import LONGEST_NAME, Record
 from normalize_ckpt.formats.refusals import RESAVE, expecting, past_limit, unsupported
 
 DEEPEST = 32
-MOST_VISITS = 1_000_000  # a pickle can refer to one container any number of times
+# A pickle can refer to one container any number of times.
+VISITS = Limit(32_000, "values once its references are followed")
+LONGEST_TRAINING_KEY = 48  # the pattern is slow on long ones
+RIVALS_SHOWN = 6
 TRAINING_STATE = re.compile(
     r"(\w+_)?(optim|optimizers?|opt|schedulers?|rng|random|dataloader)"
     r"(_states?)?(_dict)?"
@@ -21,9 +24,11 @@ TRAINING_STATE = re.compile(
 EXTRA_STATE = "_extra_state"  # a module's own notes, such as Transformer Engine's scaling history
 
 
-def find_state_dict(path: Path, root: Any, is_weight: Callable[[Any], bool]) -> dict[str, Record]:
+def find_state_dict(
+    budget: Budget, root: Any, is_weight: Callable[[Any], bool]
+) -> dict[str, Record]:
     """Goes down as long as exactly one entry holds weights. Numbers and text are left out."""
-    search, trail = _Search(path, is_weight), ""
+    path, search, trail = budget.path, _Search(budget, is_weight), ""
     for _ in range(DEEPEST):
         if (entries := search.entries(root)) is None:
             what = root.name if type(root) is Record else type(root).__name__
@@ -35,19 +40,21 @@ def find_state_dict(path: Path, root: Any, is_weight: Callable[[Any], bool]) -> 
                 path, "it holds an optimizer's state", "give the model's file instead"
             )
         kept = {key: value for key, value in entries.items() if not _is_training(key, value)}
-        weights = [key for key, value in kept.items() if is_weight(value)]
-        nested = [key for key, v in kept.items() if not is_weight(v) and search.holds_weights(v)]
+        weights = dict.fromkeys(key for key, value in kept.items() if is_weight(value))
+        nested = [key for key, v in kept.items() if key not in weights and search.holds_weights(v)]
         if not nested:
             records = {key: value for key, value in kept.items() if type(value) is Record}
             if any(type(key) is not str for key in records):
                 raise unsupported(path, "its tensors are not under names")
             return records
-        if len(rivals := [trail + _shown(key) for key in (*nested, *weights)]) > 1:
+        rivals = [_shown(key) for key in (*nested, *weights)]
+        rivals[:RIVALS_SHOWN] = [trail + rival for rival in rivals[:RIVALS_SHOWN]]
+        if len(rivals) > 1:
             raise InputError(
-                f"{path} holds weights in more than one place: {some(rivals, 6)}",
+                f"{path} holds weights in more than one place: {some(rivals, RIVALS_SHOWN)}",
                 f"choose one: {RESAVE}",
                 "several-weight-sets",
-                rivals,
+                rivals[:RIVALS_SHOWN],
             )
         root, trail = kept[nested[0]], f"{rivals[0]}/"
     raise past_limit(path, DEEPEST, "levels of nesting")
@@ -60,19 +67,20 @@ def _shown(key: Any) -> str:
 def _is_training(key: Any, value: Any) -> bool:
     if type(value) is dict and "param_groups" in value:
         return True
-    return type(key) is str and bool(key.endswith(EXTRA_STATE) or TRAINING_STATE.fullmatch(key))
+    if type(key) is not str:
+        return False
+    plain = len(key) <= LONGEST_TRAINING_KEY and "." not in key
+    return key.endswith(EXTRA_STATE) or bool(plain and TRAINING_STATE.fullmatch(key))
 
 
 class _Search:
-    def __init__(self, path: Path, is_weight: Callable[[Any], bool]) -> None:
-        self._path, self._is_weight, self._visits = path, is_weight, 0
+    def __init__(self, budget: Budget, is_weight: Callable[[Any], bool]) -> None:
+        self._budget, self._path, self._is_weight = budget, budget.path, is_weight
 
     def _visit(self, depth: int, count: int = 1) -> None:
-        self._visits += count
         if depth > DEEPEST:
             raise past_limit(self._path, DEEPEST, "levels of nesting")
-        if self._visits > MOST_VISITS:
-            raise past_limit(self._path, MOST_VISITS, "values once its references are followed")
+        self._budget.spend(VISITS, count)
 
     def entries(self, value: Any) -> dict[Any, Any] | None:
         """Those of a mapping, or the state dict of a module that was pickled whole."""
@@ -90,7 +98,8 @@ class _Search:
         if self._is_weight(value):
             return True
         if type(value) in (list, tuple):
-            inner = iter(value)
+            self._visit(depth, len(value) // 32)  # a long list of numbers is quick to pass over
+            inner = (item for item in value if type(item) in (dict, list, tuple, Record))
         else:
             entries = self.entries(value) or {}
             inner = (item for key, item in entries.items() if not _is_training(key, item))
@@ -103,6 +112,7 @@ class _Search:
         self._visit(depth, (1 + len(own)) * (1 + len(fleeting)) + len(children))
         if len(prefix) > LONGEST_NAME:
             raise past_limit(self._path, LONGEST_NAME, "characters in a name")
+        self._visit(depth, sum(len(prefix) + len(name) for name in own) // 250)
         yield from ((prefix + name, value) for name, value in own.items() if name not in fleeting)
         for name, child in children.items():
             if child is not None:

@@ -6,11 +6,13 @@ from itertools import pairwise
 from typing import BinaryIO, NamedTuple
 
 from normalize_ckpt.formats.access import read_at
-from normalize_ckpt.formats.refusals import cut_short, damaged, past_limit
+from normalize_ckpt.formats.budget import Budget, Limit
+from normalize_ckpt.formats.refusals import cut_short, damaged
 from normalize_ckpt.tensors import Extent
 
-MOST_MEMBERS = 250_000
-LONGEST_DIRECTORY = 64_000_000
+MEMBERS = Limit(8000, "zip members")
+DIRECTORY = Limit(2_000_000, "bytes in its zip directory")
+MOST_EXTRA_FIELDS = 8
 LONGEST_COMMENT = 0xFFFF
 IN_ZIP64 = 0xFFFFFFFF
 END = struct.Struct("<4s6xHII2x")  # members, the directory's length and offset
@@ -26,7 +28,7 @@ class Member(NamedTuple):
     compressed: bool
 
 
-def read_members(file: BinaryIO, archive: Extent) -> dict[str, Member]:
+def read_members(file: BinaryIO, archive: Extent, budget: Budget) -> dict[str, Member]:
     path, start, length = archive
 
     def read(offset: int, size: int) -> bytes:
@@ -43,10 +45,8 @@ def read_members(file: BinaryIO, archive: Extent) -> dict[str, Member]:
         if tail.startswith(b"PK\6\7", end - LOCATOR.size):
             _, place = LOCATOR.unpack_from(tail, end - LOCATOR.size)
             _, count, size, offset = END64.unpack(read(place, END64.size))
-        if count > MOST_MEMBERS:
-            raise past_limit(path, MOST_MEMBERS, "zip members")
-        if size > LONGEST_DIRECTORY:
-            raise past_limit(path, LONGEST_DIRECTORY, "bytes in its zip directory")
+        budget.spend(MEMBERS, count)
+        budget.spend(DIRECTORY, size)
         for name, method, crc, stored, header in _entries(read(offset, size), count):
             signature, *lengths = LOCAL.unpack(read(header, LOCAL.size))
             first = header + LOCAL.size + sum(lengths)
@@ -80,7 +80,11 @@ def _entries(directory: bytes, count: int) -> Iterator[tuple[str, int, int, int,
 def _widened(extra: bytes, *numbers: int) -> list[int]:
     """The extra field with tag 1 holds, in order, those numbers that do not fit in 32 bits."""
     place = 0
-    while (field := struct.unpack_from("<HH", extra, place))[0] != 1:
+    for _ in range(MOST_EXTRA_FIELDS):
+        if (field := struct.unpack_from("<HH", extra, place))[0] == 1:
+            break
         place += 4 + field[1]
+    else:
+        raise ValueError
     wide = iter(struct.unpack_from(f"<{numbers.count(IN_ZIP64)}Q", extra, place + 4))
     return [next(wide) if number == IN_ZIP64 else number for number in numbers]

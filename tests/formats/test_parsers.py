@@ -1,5 +1,6 @@
 """Seeded properties of the parsers that we wrote, and their limits. `make fuzz` goes further."""
 
+import os
 import struct
 from functools import cache
 
@@ -12,9 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from normalize_ckpt import InputError
+from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats import gguf, safetensors
 from normalize_ckpt.formats.stored import read_bytes
-from tests.fuzz import PARSERS, accepts, gguf_file, gguf_text, safetensors_file
+from normalize_ckpt.layout import Slot
+from tests.fuzz import PARSERS, accepts, gguf_file, gguf_text, safetensors_file, worst
 
 SEEDED = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -96,10 +99,15 @@ BEYOND = {
     "bytes in its header": ("safetensors", lambda: struct.pack("<Q", 25_000_001) + b"{"),
     "values in its header": ("safetensors", lambda: safetensors_file(b"{" + b"[]," * 700_000)),
     "axes in w": ("safetensors", lambda: safetensors_file(AXES, b"\0")),
-    "32,768 tensors": ("gguf", lambda: gguf_file(tensors=[b""] * 40_000)),
-    "32,768 keys": ("gguf", lambda: gguf_file([b""] * 40_000)),
+    "8,192 tensors": ("gguf", lambda: gguf_file(tensors=[b""] * 40_000)),
+    "4,096 keys": ("gguf", lambda: gguf_file([b""] * 40_000)),
     "items": ("gguf", lambda: gguf_file([gguf_list(key, 1_100_000) for key in (b"a", b"b")])),
-    "64,000,000 bytes": ("gguf", lambda: gguf_file([struct.pack("<Q", 64_000_000)])),
+    "64,000,000 bytes": (
+        "gguf",
+        lambda: gguf_file([gguf_text(b"k") + struct.pack("<IQ", 8, 64_000_000)]),
+    ),
+    "bytes in a name": ("gguf", lambda: gguf_file([gguf_text(b"k" * 1001)])),
+    "characters in a name": ("safetensors", lambda: safetensors_file(b'{"%s":0}' % (b"w" * 1001))),
 }
 
 
@@ -112,3 +120,35 @@ def test_limits(tmp_path, words):
     with pytest.raises(InputError, match=words) as caught:
         PARSERS[parser][0](path)
     assert caught.value.code == "limit-exceeded"
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in worst.CASES if case.shares == 1], ids=lambda case: case.what
+)
+def test_the_costliest_files_are_refused_where_they_are_meant_to_be(tmp_path, refused, case):
+    refused(case.write(tmp_path), case.words)
+
+
+def test_a_large_file_may_list_more_tensors_than_a_small_one(tmp_path):
+    """The names are those of a LoRA on each expert of Kimi K2, and rank 1 is the smallest."""
+    name = "base_model.model.model.layers.{}.mlp.experts.{}.down_proj.lora_A.weight"
+    slots = {name.format(*divmod(i, 384)): Slot(DType.BF16, (1, 2048)) for i in range(140_000)}
+    with (path := tmp_path / "input").open("wb") as file:
+        file.truncate(file.write(safetensors.header_bytes(slots)) + len(slots) * 4096)
+    assert safetensors.read_header(path).keys() == slots.keys()
+    os.truncate(path, 30_000_000)
+    with pytest.raises(InputError, match="too many for its size") as caught:
+        safetensors.read_header(path)
+    assert "incomplete" in caught.value.fix
+
+
+def test_the_largest_vocabulary_fits_a_small_gguf(tmp_path):
+    writer = their_gguf.GGUFWriter(file := tmp_path / "input", "gemma")
+    writer.add_token_list([f"\u2581w{i}" for i in range(262_144)])
+    writer.add_token_merges([f"\u2581w{i} abc" for i in range(515_000)])
+    writer.add_token_scores([0.0] * 262_144)
+    writer.add_token_types([1] * 262_144)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert gguf.read_gguf(file).metadata["tokenizer.ggml.merges"][-1] == "\u2581w514999 abc"

@@ -16,6 +16,8 @@ import torch
 
 from normalize_ckpt import InputError
 from normalize_ckpt.formats import pickles, zips
+from normalize_ckpt.formats.budget import Budget
+from normalize_ckpt.formats.torch_file import read_torch_file
 from normalize_ckpt.formats.torch_zip import read_state_dict
 from normalize_ckpt.pipeline.evaluate import Evaluator
 from tests.support.models import assert_same_tensors
@@ -181,14 +183,14 @@ def doubled(levels):
     [
         (b"}r\xff\xff\xff\x7f", "memo"),
         (b"\x8e" + struct.pack("<Q", 1 << 60), "bytes in its pickle"),
-        (b"(" * 1_100_000, "open at once"),
-        (b"N0" * 4_100_000, "steps"),
+        (b"".join(b"cm\n%d\n" % i for i in range(5000)), "classes and functions"),
+        (b"N0" * 130_000, "steps"),
         (b"}X\1\0\0\0w" + b"]" * 100_000 + b"a" * 99_999 + b"s", "nesting"),
         (b"}X\1\0\0\0w]q\0h\0as", "nesting"),
         (b"}X\1\0\0\0w" + doubled(30) + b"s", "references are followed"),
         (b"X\xd0\x07\0\0" + b"m" * 2000 + b"q\0h\0\x93", "characters in a name"),
     ],
-    ids=["memo", "length", "marks", "steps", "depth", "cycle", "expansion", "name"],
+    ids=["memo", "length", "names", "steps", "depth", "cycle", "expansion", "name"],
 )
 def test_limits(file, body, words):
     error = refusal(read_state_dict, zipped(file, b"\x80\x02" + body + b"."))
@@ -220,14 +222,16 @@ def test_zip64_and_its_limit(file, network, monkeypatch):
     assert b"\xff" * 8 in data
     assert_same_tensors(values_of(read_state_dict(file)), network.state_dict())
     place = data.rindex(b"PK\6\6") + 32
-    file.write_bytes(data[:place] + struct.pack("<Q", zips.MOST_MEMBERS + 1) + data[place + 8 :])
+    file.write_bytes(data[:place] + struct.pack("<Q", zips.MEMBERS.amount + 1) + data[place + 8 :])
     assert "zip members" in refusal(read_state_dict, file).message
 
 
 def test_python_2_pickles(file):
     """Its strings are bytes, its memo starts at 1, and its OrderedDict is made from pairs."""
     body = b"\x80\x02ccollections\nOrderedDict\nq\x01]q\x02]q\x03(U\x01aI4294967296\nea\x85Rq\x04."
-    assert pickles.unpickle(io.BytesIO(body), file) == pickle.loads(body) == {"a": 1 << 32}
+    assert (
+        pickles.unpickle(io.BytesIO(body), Budget(file, 0)) == pickle.loads(body) == {"a": 1 << 32}
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -257,3 +261,10 @@ def test_any_damage_is_refused_or_readable(file, network, form):
         except InputError:
             refusals += 1
     assert refusals > 50
+
+
+def test_a_ranks_small_file_may_describe_a_large_save(file):
+    """ZeRO 3 leaves an empty tensor in place of each parameter."""
+    torch.save({f"w{i}": torch.empty(0) for i in range(9000)}, file)
+    assert "too many for its size" in refusal(read_torch_file, file).message
+    assert len(read_torch_file(file, save_bytes=10**9).root) == 9000

@@ -1,46 +1,61 @@
-"""What the costliest bad files take to refuse. They lie at the limits, beyond a fuzzer's reach."""
+"""`python -m tests.fuzz.extremes [WORD]`: the costliest bad files, beyond a fuzzer's reach.
 
-import struct
+Each is refused by the whole command. It fails where that takes more than a second of CPU time or
+200 MB for each share that the file's size gives it.
+"""
+
+import compileall
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from normalize_ckpt.formats import gguf, pickles, safetensors
-from tests.fuzz import gguf_file, gguf_text, safetensors_file, zipped
+import normalize_ckpt
+from tests.fuzz.worst import CASES
 
-MEASURE = """
-import pathlib, re, sys, time, tests.fuzz, normalize_ckpt
-start = time.process_time()
-try:
-    tests.fuzz.PARSERS[sys.argv[1]][0](pathlib.Path(sys.argv[2]))
-except normalize_ckpt.InputError:
-    peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
-    print(f"{time.process_time() - start:.2f} | {int(peak) / 1000:.0f} |")
-else:
-    sys.exit("it was accepted")
+SECONDS, MEGABYTES = 1, 200
+RUNS = 3  # the best counts, since other work on the machine inflates even CPU time
+# VmHWM, since the peak that a parent is told starts at its own.
+COMMAND = """
+import atexit, pathlib, re, normalize_ckpt.cli
+status = pathlib.Path("/proc/self/status")
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]))
+normalize_ckpt.cli.main()
 """
-ENTRY = b'"%d":{"dtype":"U8","shape":[0,1],"data_offsets":[0,0]},'
 
 
-def cases():
-    values, items, steps = safetensors.MOST_VALUES - 16, gguf.MOST_ITEMS, pickles.MOST_STEPS
-    lists = b'{"a":[' + b"[]," * (values // 2) + b"0]}"
-    yield "safetensors", "empty lists", safetensors_file(lists)
-    entries = b"".join(ENTRY % i for i in range(values // 8))
-    yield "safetensors", "tensors, the last one bad", safetensors_file(b"{" + entries + b'"z":0}')
-    strings = gguf_text(b"k") + struct.pack("<IIQ", 9, 8, items) + gguf_text(b"ab") * (items - 9)
-    yield "gguf", "strings, cut short", gguf_file([strings])
-    floats = [gguf_text(b"%d" % i) + struct.pack("<If", 6, i / 7) for i in range(gguf.MOST_ENTRIES)]
-    yield "gguf", "keys, cut short", gguf_file(floats)[:-64]
-    yield "pickle", "steps", zipped(b"N0" * steps)
-    yield "pickle", "empty dicts", zipped(b"]" + (b"(" + b"}" * 1000 + b"e") * (steps // 1000))
+def spent():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime, time.perf_counter()
+
+
+def refuse(case, file):
+    """CPU seconds, wall seconds and MB."""
+    command = [sys.executable, "-c", COMMAND, "convert", file, file.with_name("out")]
+    before, done = spent(), subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 3 or case.words not in done.stderr or "Traceback" in done.stderr:
+        sys.exit(f"{case.what}: exit {done.returncode}\n{done.stderr[:2000]}")
+    cpu, wall = (after - start for start, after in zip(before, spent(), strict=True))
+    return cpu, wall, int(done.stdout.split()[-1]) * 1024 / 1e6
+
+
+def main(word=""):
+    compileall.compile_dir(Path(normalize_ckpt.__file__).parent, quiet=1)  # as an install would
+    print("| File | Holds | Shares | CPU seconds | Wall seconds | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|")
+    over = []
+    for case in (case for case in CASES if word in f"{case.name} {case.what}"):
+        with tempfile.TemporaryDirectory() as scratch:
+            file = case.write(Path(scratch))
+            cpu, wall, peak = min(refuse(case, file) for _ in range(RUNS))
+        cells = f"{case.shares} | {cpu:.2f} | {wall:.2f} | {peak:.0f}"
+        print(f"| {case.name} | {case.what} | {cells} |", flush=True)
+        if cpu > SECONDS * case.shares or peak > MEGABYTES * case.shares:
+            over.append(f"{case.name}: {case.what}")
+    return "over the bound: " + "; ".join(over) if over else 0
 
 
 if __name__ == "__main__":
-    print("| Parser | File | CPU seconds | Peak MB |\n|---|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as scratch:
-        for parser, what, data in cases():
-            (file := Path(scratch, "input")).write_bytes(data)
-            print(f"| {parser} | {what} | ", end="", flush=True)
-            subprocess.run([sys.executable, "-c", MEASURE, parser, file], check=True)
+    sys.exit(main(*sys.argv[1:]))

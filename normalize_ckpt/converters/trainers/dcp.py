@@ -13,6 +13,7 @@ from normalize_ckpt.converters.trainers.folders import home_of, matching, requir
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.formats.access import open_binary, read_at
+from normalize_ckpt.formats.budget import Budget, bytes_in
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.pickles import Record, unpickle
 from normalize_ckpt.formats.refusals import cut_short, expecting, past_limit, unsupported
@@ -26,7 +27,8 @@ from normalize_ckpt.tensors import Extent
 METADATA = ".metadata"
 PARTS = re.compile(r"\.metadata(\.tmp)?|.+\.distcp")
 SUBFOLDERS = re.compile(r"pytorch_model_fsdp_\d+")
-MOST_ALLOWANCE = 16  # the limits on .metadata grow with the number and the size of the shards
+# A chunk can be far smaller than a tensor, so the bytes of shards count for more than a file's.
+BYTES_COUNT, MOST_SHARES = 4, 512
 LONGEST_PREAMBLE = 4096
 CONSOLIDATE = "consolidate it with `python -m torch.distributed.checkpoint.format_utils`"
 
@@ -64,9 +66,8 @@ def read_dcp(folder: Path) -> Checkpoint | None:
         )
     if present == [index] and not (inner or _is_pickle(index)):  # other programs use the name too
         return None
-    gigabytes = sum(file.stat().st_size for file in present if file.exists()) // 10**9
     with expecting(index, "its list of chunks"):
-        entries, places = _read_index(index, min(MOST_ALLOWANCE, 1 + gigabytes + len(present) // 8))
+        entries, places = _read_index(index, _budget(index, present))
     with coded("file-damaged"):
         files = require_all(shards, [shards / inside(index, name) for name in places])
     chunks: dict[str, list[Chunk]] = defaultdict(list)
@@ -83,6 +84,10 @@ def read_dcp(folder: Path) -> Checkpoint | None:
     return Checkpoint(what, [index, *files], tensors, home, mostly_float32(tensors))
 
 
+def _budget(path: Path, shards: list[Path]) -> Budget:
+    return Budget(path, BYTES_COUNT * bytes_in(shards), MOST_SHARES)
+
+
 def _is_pickle(path: Path) -> bool:
     if not path.is_file():
         return False
@@ -90,13 +95,13 @@ def _is_pickle(path: Path) -> bool:
         return file.read(1) == b"\x80"
 
 
-def _read_index(index: Path, allowance: int) -> tuple[dict[str, Entry], dict[str, list[Place]]]:
+def _read_index(index: Path, budget: Budget) -> tuple[dict[str, Entry], dict[str, list[Place]]]:
     """The model's tensors by name, and their chunks by file."""
     sniff(index)
     with open_binary(index) as file:
-        metadata = unpickle(file, index, allowance=allowance).state
+        metadata = unpickle(file, budget).state
     described = metadata["state_dict_metadata"]
-    records = find_state_dict(index, _nested(index, metadata), _is_weight)
+    records = find_state_dict(budget, _nested(index, metadata), _is_weight)
     keys = {record: key for key, record in described.items()}
     entries, boxes = {}, {}
     for name, record in records.items():
@@ -151,20 +156,21 @@ def _chunks_in(path: Path, places: list[Place], known: Preambles) -> Iterator[tu
     sniff(path)
     if (end := max(place.offset + place.length for place in places)) > path.stat().st_size:
         raise cut_short(path, f"{METADATA} says that it reaches to {end:,}")
+    budget = _budget(path, [path])
     with open_binary(path) as file:
         for place in places:
-            yield place.entry.key, _chunk_at(file, path, place, known)
+            yield place.entry.key, _chunk_at(file, budget, place, known)
 
 
-def _chunk_at(file: BinaryIO, path: Path, place: Place, known: Preambles) -> Chunk:
+def _chunk_at(file: BinaryIO, budget: Budget, place: Place, known: Preambles) -> Chunk:
     """Most zips begin exactly like one that was parsed before, which saves nearly all the time."""
-    offset, length, (key, dtype, _), start, shape = place
+    path, (offset, length, (key, dtype, _), start, shape) = budget.path, place
     preamble = known.get(kind := (dtype, shape, length))
     if preamble and read_at(file, offset, len(preamble)) == preamble:
         return Chunk(start, shape, Extent(path, offset + len(preamble), prod(shape) * dtype.size))
     if read_at(file, offset, 2) != b"PK":
         raise unsupported(path, f"a chunk of {key} is not in torch.save's format", CONSOLIDATE)
-    archive = read_archive(file, Extent(path, offset, length))
+    archive = read_archive(file, Extent(path, offset, length), budget)
     tensor = archive.tensor(key, archive.root)
     if (tensor.dtype, tensor.shape) != (dtype, shape):
         raise misfit(path, key, f"are not of the type and shape that {METADATA} gives")

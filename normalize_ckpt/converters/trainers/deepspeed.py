@@ -21,6 +21,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.budget import bytes_in
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.refusals import expecting, unsupported
 from normalize_ckpt.formats.state_dicts import find_state_dict
@@ -62,7 +63,7 @@ def read_deepspeed(folder: Path) -> Checkpoint | None:
     if not optimizers:
         require_all(step, [step / template.format(0)])
     paths = _optimizer_files(step, template, [int(match[2]) for match in optimizers])
-    model = read_torch_file(*require_all(step, [first]))
+    model = read_torch_file(require_all(step, [first])[0], bytes_in(step / m[0] for m in states))
     with expecting(first, "its list of parameters"):
         tensors, used = _read_zero(model, paths)
     return Checkpoint("a DeepSpeed ZeRO checkpoint", [*used, *paths], tensors, home, True)
@@ -120,7 +121,7 @@ def _module(file: TorchFile) -> dict[str, Tensor]:
         degrees = file.root.get("checkpoint_parallel_dimensions", older).values()
         if (module := file.root["module"]) is None or any(degree != 1 for degree in degrees):
             raise unsupported(file.path, SPLIT, GATHER)
-    records = find_state_dict(file.path, module, is_weight)
+    records = find_state_dict(file.budget, module, is_weight)
     return {name: file.tensor(name, record) for name, record in records.items()}
 
 
@@ -197,8 +198,9 @@ def _frozen(step: Path, shapes: Shapes, paths: list[Path]) -> Iterator[tuple[str
     """Stage 3 keeps these out of the optimizer, cut in the same way, each in its own type."""
     kinds: dict[DType, Shapes] = defaultdict(dict)
     flats: dict[DType, list[Flat]] = defaultdict(list)
+    save_bytes = bytes_in(step.glob("*_states.pt"))
     for path in paths:
-        file, parts = read_torch_file(path), defaultdict(list)
+        file, parts = read_torch_file(path, save_bytes), defaultdict(list)
         with expecting(path, "its list of frozen parameters"):
             for name, shape in shapes.items():
                 part = file.tensor(name, file.root["frozen_param_fragments"][name])

@@ -19,6 +19,7 @@ from normalize_ckpt.converters.trainers.placements import (
 )
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.findings import Finding
+from normalize_ckpt.formats.budget import bytes_in
 from normalize_ckpt.formats.refusals import expecting, past_limit, unsupported
 from normalize_ckpt.formats.state_dicts import find_state_dict
 from normalize_ckpt.formats.stored import read_bytes
@@ -84,9 +85,10 @@ class Sharded:
 
 def _read_ranks(folder: Path, paths: list[Path]) -> dict[str, Tensor]:
     found: dict[str, Sharded] = {}
+    save_bytes = bytes_in(paths)
     for path in paths:  # one at a time, since a rank's records are far larger than what is kept
-        file = read_torch_file(path)
-        for name, record in find_state_dict(path, file.root, is_weight).items():
+        file = read_torch_file(path, save_bytes)
+        for name, record in find_state_dict(file.budget, file.root, is_weight).items():
             with expecting(path, f"the description of {name}"):
                 _collect(file, name, record, found)
     tensors = {}
