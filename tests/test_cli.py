@@ -152,14 +152,22 @@ def test_a_terminal_gets_a_bar_in_bytes(base, out):
     assert b"B/s" in os.read(ours, 4096)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_leaves_nothing_behind(tmp_path, out, number):
+@pytest.mark.parametrize(
+    ("number", "arguments"),
+    [
+        *((number, ["in", "out"]) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)),
+        (signal.SIGINT, ["batch", "in/jobs.toml"]),
+    ],
+)
+def test_a_signal_leaves_nothing_behind(tmp_path, number, arguments):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text("{}")
     with (source / "model.safetensors").open("wb") as file:
         file.truncate(file.write(header_bytes({"w": Slot(DType.U8, (2 << 30,))})) + (2 << 30))
+    (source / "jobs.toml").write_text("[[job]]\nsrc = '.'\ndst = '../out'")
     process = subprocess.Popen(
-        [*COMMAND, source, out],
+        [*COMMAND, *arguments],
+        cwd=tmp_path,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job may ignore it
     )

@@ -18,6 +18,7 @@ from normalize_ckpt import NormalizeError, UsageError
 from normalize_ckpt.cli import display
 from normalize_ckpt.errors import os_failures
 from normalize_ckpt.report import Result, error_fields
+from normalize_ckpt.signals import exiting
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -203,6 +204,7 @@ def diff(**given: Any) -> int:
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:
+    exiting.set()
     raise SystemExit(SIGNALLED + number)  # unwinds, so that unfinished files are removed
 
 
@@ -227,11 +229,16 @@ def execute(args: list[str]) -> int:
 
 def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's would never be used
-    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+    for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
     gc.set_threshold(100_000)  # imports and headers make many objects and next to no cycles
-    code = execute(sys.argv[1:])
+    try:
+        code = execute(sys.argv[1:])
+    except SystemExit as stop:
+        if exiting.is_set() and "ray" in sys.modules:  # its exit hooks would wait for the cluster
+            os._exit(int(stop.code or 0))
+        raise
     try:
         sys.stdout.flush()
     except OSError:  # it has been told, and Python would tell it again at exit

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import signal
 import site
 import socket
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -22,6 +20,7 @@ from normalize_ckpt.pipeline.cores import usable_cores
 from normalize_ckpt.pipeline.crew import TICK_SECONDS
 from normalize_ckpt.pipeline.execute import Writer, write_parts
 from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.ray_session import session
 from normalize_ckpt.pipeline.resources import Resources
 from normalize_ckpt.pipeline.store import PartStore
 from normalize_ckpt.report import Progress
@@ -57,8 +56,7 @@ def connected(address: str) -> Iterator[Writer]:
 
         if not ray.is_initialized():
             stack.enter_context(redirect_stdout(sys.stderr))  # Ray tells of dead workers there
-            stack.callback(ray.shutdown)
-            _connect(address)
+            _connect(address, stack)
         yield _write_on_cluster
 
 
@@ -81,7 +79,7 @@ def loopback_only() -> Iterator[None]:
             os.environ.update(before)
 
 
-def _connect(address: str) -> None:
+def _connect(address: str, stack: ExitStack) -> None:
     import ray
 
     settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -89,18 +87,14 @@ def _connect(address: str) -> None:
         _require_loopback()
         settings |= LOOPBACK_NODE | {"num_cpus": usable_cores(), "num_gpus": 0}
         settings["object_store_memory"] = SMALLEST_OBJECT_STORE
-    handler = signal.getsignal(signal.SIGTERM)
     try:
         host, _, port = address.rpartition(":")
         if host:  # Ray itself would try for many minutes
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        ray.init(address, **settings)
+        stack.enter_context(session(address, settings))
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         message = f"Ray at {address} cannot be used: {_last_line(error)}"
         raise EnvironmentFailure(message, "check the address with `ray status`") from error
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray puts in its own
 
 
 def _require_loopback() -> None:

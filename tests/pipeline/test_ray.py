@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -110,6 +112,39 @@ def test_a_local_cluster_twice_in_one_program(tmp_path, out):
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
     convert(ADAPTER, out, **IN_PARTS)
     assert hashes(tmp_path / "a") == hashes(tmp_path / "b") == hashes(out)
+
+
+@pytest.mark.parametrize(
+    ("number", "moment"),
+    [
+        (signal.SIGTERM, "starting"),
+        pytest.param(signal.SIGTERM, "writing", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, "writing", marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_ends_a_local_cluster(tmp_path, number, moment):
+    (source := tmp_path / "in").mkdir()
+    (source / "config.json").write_text("{}")
+    with (source / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(header_bytes({"w": Slot(DType.U8, (2 << 30,))})) + (2 << 30))
+    job = start(
+        *("in", "out", "--target", "hf", "--ray", "local"),
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job may ignore it
+    )
+    processes = []
+    while len(processes) < 3 or (moment == "writing" and not list(tmp_path.glob(".out*/*/att*"))):
+        assert job.poll() is None
+        time.sleep(0.01)
+        processes = psutil.Process(job.pid).children(recursive=True)
+    job.send_signal(number)
+    assert job.wait(60) == 128 + number
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE
+    assert not re.search(b"Traceback|SIGTERM", job.communicate()[1])
+    assert not list(tmp_path.glob("*out*"))
 
 
 def test_what_is_refused_before_ray_starts(refused):
