@@ -1,7 +1,6 @@
 """`org/name@revision/path`, and where the Hugging Face cache keeps what it names."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,12 +36,6 @@ class HubId(NamedTuple):
 
     def cached(self) -> Path | None:
         return snapshot / self.path if (snapshot := self.snapshot()) else None
-
-    def put_in(self, text: str, folder: Path) -> str:
-        """`text`, with this id for `folder`. vLLM takes the revision as a flag."""
-        if self.revision and text.startswith(f"vllm serve {folder} "):
-            return f"{text.replace(str(folder), self.repo)} --revision {shlex.quote(self.revision)}"
-        return text.replace(str(folder), str(self))
 
 
 def parse_id(text: str, revision: object = None) -> HubId | None:

@@ -9,6 +9,7 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from normalize_ckpt.converters.hub_commands import SERVE, with_ids
 from normalize_ckpt.converters.hub_ids import SCHEME, HubId, parse_id, snapshot_in
 from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.findings import Finding
@@ -55,9 +56,11 @@ class Visit:
             return tuple(map(self._named, value))
         if isinstance(value, Path):
             return Path(self._named(str(value)))
+        if isinstance(value, str) and value.startswith(SERVE):
+            return with_ids(value, self._folders)
         for hub_id, folder in self._folders.items():
             if isinstance(value, str) and str(folder) in value:
-                value = hub_id.put_in(value, folder)
+                value = value.replace(str(folder), str(hub_id))
         return value
 
 

@@ -1,7 +1,10 @@
 """Hub ids, against a server of our own."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -156,6 +159,42 @@ def test_check_prints_a_command_for_the_id(hub, out):
     words = check("org/served@v1", deep=True).command.split()
     assert (words[:3], words[-2:]) == (["vllm", "serve", "org/served"], ["--revision", "v1"])
     assert diff("org/served@v1", "org/tiny").ok
+
+
+def served_by(command, hub, folder):
+    """Runs it with the real `hf`, and returns the words that vLLM would get."""
+    (tools := folder / "bin").mkdir()
+    (tools / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$@" > words\n')
+    (tools / "vllm").chmod(0o755)
+    environment = {
+        "PATH": f"{tools}:{Path(sys.executable).parent}:{os.defpath}",
+        "HOME": str(folder),
+        "HF_ENDPOINT": hub.url,
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    }
+    subprocess.run(command, shell=True, cwd=folder, env=environment, check=True)
+    return (folder / "words").read_text().splitlines()
+
+
+def test_the_command_for_a_subfolder_downloads_it(hub, out, tmp_path):
+    convert(MODEL, out / "step [1]")
+    hub.publish("org/run", out, "v1", **{"step 2/config.json": b"{}"})
+    words = served_by(check("org/run@v1/step [1]").command, hub, tmp_path)
+    assert check(tmp_path / words[1]).ok
+    assert ("--revision" in words, "step 2/config.json" in hub.downloaded) == (False, False)
+
+
+def test_the_command_for_an_adapter(hub, out, tmp_path):
+    convert(ADAPTER, out, base=MODEL, no_merge=True)
+    for revision in ("main", "v2"):
+        hub.publish("org/lora", out, revision)
+    command = check("org/lora", base="org/tiny@main").command
+    assert command.startswith("vllm serve org/tiny ")
+    assert command.endswith("--lora-modules lora=org/lora --revision main")
+    words = served_by(check("org/lora@v2", base="org/tiny").command, hub, tmp_path)
+    name, _, path = words[-1].partition("=")
+    assert (words[1], name, weights(tmp_path / path)) == ("org/tiny", "lora", weights(out))
 
 
 def test_what_does_not_exist_or_is_not_ours_to_read(hub, refused, monkeypatch, tmp_path):
