@@ -10,6 +10,7 @@ NORMALIZE_CKPT ?= normalize-ckpt
 SRC ?= models
 OUT ?= served
 TP ?= 1
+PP ?=
 FLAGS ?=
 
 ckpt.quote = '$(subst ','\'',$(1))'
@@ -29,7 +30,7 @@ ckpt.goal := $(.DEFAULT_GOAL)
 convert: $(CONVERSIONS)
 	@$(if $^,:,printf '%s holds no folder or GGUF file\n' $(ckpt.src) >&2; exit 2)
 
-# --force hashes an output that is up to date, so it is passed only where a dry run is refused.
+# --force is passed only where a dry run finds an older output that nobody has edited.
 $(CONVERSIONS): convert/%:
 	@entry=$$(printf '/$(subst +,\,$*)/'); entry=$${entry%/}; name=$$entry; \
 	if [ -f $(ckpt.src)"$$entry" ]; then \
@@ -38,8 +39,11 @@ $(CONVERSIONS): convert/%:
 	    echo '$*: a folder has the same name, and would get the same output' >&2; exit 2; \
 	  fi; \
 	fi; \
-	set -- --tp $(call ckpt.quote,$(TP)) $(FLAGS) -- $(ckpt.src)"$$entry" $(call ckpt.quote,$(OUT))"$$name"; \
-	$(NORMALIZE_CKPT) convert --dry-run "$$@" >/dev/null 2>&1 || set -- --force "$$@"; \
+	set -- --tp $(call ckpt.quote,$(TP)) $(if $(PP),--pp $(call ckpt.quote,$(PP))) $(FLAGS) \
+	  -- $(ckpt.src)"$$entry" $(call ckpt.quote,$(OUT))"$$name"; \
+	case $$($(NORMALIZE_CKPT) convert --dry-run "$$@" 2>&1 >/dev/null) in \
+	  (*'fix: pass --force to replace it') set -- --force "$$@";; \
+	esac; \
 	$(NORMALIZE_CKPT) convert "$$@"
 
 .DEFAULT_GOAL := $(ckpt.goal)

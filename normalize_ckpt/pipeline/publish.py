@@ -4,6 +4,7 @@ A new folder is staged beside its place and renamed. An existing one may be a mo
 is staged inside; config.json, without which nothing loads, goes first and comes back last.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -22,11 +23,12 @@ from normalize_ckpt.pipeline import manifest
 from normalize_ckpt.pipeline.lock import LOCK, claimed
 from normalize_ckpt.pipeline.output import write_file
 from normalize_ckpt.pipeline.store import PartStore, file_stamps
-from normalize_ckpt.pipeline.verify import visible_files
+from normalize_ckpt.pipeline.verify import differing, visible_files
 from normalize_ckpt.sizes import show_size
 
 STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
 OUTPUT = "output"
+OLDER = "pass --force to replace it"  # convert.mk does so where it reads these words
 KEYSTONES = {CONFIG, ADAPTER_CONFIG}
 
 
@@ -38,7 +40,8 @@ class Staging(NamedTuple):
 
 
 class Destination:
-    """The state file has the `job` that made the folder and the size and time of its `files`.
+    """The state file has the `job` that made the folder, the size and time of its `files`, and
+    the hash of its `checksums`.
 
     While a folder is being replaced it has no job, and lists the old and the new files.
     """
@@ -81,8 +84,27 @@ class Destination:
             raise InputError(message, "move that away, or choose another folder")
         interrupted = self._state and not self._state.get("job")
         if not force and not interrupted:
-            message = f"{self.shown} holds the output of another job, or a changed one"
-            raise InputError(message, "pass --force to replace it")
+            if edited := self._edited(present):
+                message = f"{self.shown} has changes to {some(edited)} since it was written"
+                raise InputError(message, "move it away to keep them, or pass --force to lose them")
+            raise InputError(
+                f"{self.shown} holds the output of another job, or a part of one", OLDER
+            )
+
+    def _edited(self, present: set[str]) -> list[str]:
+        """A copy has other times too, so files with other times are hashed."""
+        stamps, now = self._state.get("files", {}), file_stamps(self.path, present)
+        touched = {name for name in present if now[name] != stamps.get(name)}
+        listing = self.path / checksums.NAME
+        try:
+            expected = checksums.read_checksums(listing)
+        except (NormalizeError, OSError):
+            return sorted(touched)
+        # Whoever edits a file may have updated the checksums too.
+        expected[checksums.NAME] = self._state.get("checksums") or _digest(listing)
+        known = {self.path / name: expected[name] for name in touched & expected.keys()}
+        same = known.keys() - differing(known, None, None)
+        return sorted(name for name in touched if self.path / name not in same)
 
     def _our_files(self) -> set[str]:
         if self._state:
@@ -139,7 +161,9 @@ class Destination:
 
     def _publish(self, folder: Path, job: str, force: bool) -> None:
         names = visible_files(folder)
-        _write_state(folder / STATE, job, file_stamps(folder, names))
+        _write_state(
+            folder / STATE, job, file_stamps(folder, names), _digest(folder / checksums.NAME)
+        )
         _sync_folders(folder, names)
         self._require_still_writable(force)
         if self.path.exists():
@@ -175,8 +199,12 @@ def _empty(work: Path, but: Path | None = None) -> None:
             shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
 
 
-def _write_state(path: Path, job: str | None, files: dict[str, Any]) -> None:
-    write_file(path, json.dumps({"job": job, "files": files}).encode())
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _write_state(path: Path, job: str | None, files: dict[str, Any], listing: str = "") -> None:
+    write_file(path, json.dumps({"job": job, "files": files, "checksums": listing}).encode())
 
 
 def _sync_folders(folder: Path, names: Iterable[str] = ()) -> None:

@@ -51,10 +51,10 @@ def verify_folder(folder: Path, threads: int | None, progress: Progress | None) 
     present = {
         folder / name: digest for name, digest in expected.items() if (folder / name).is_file()
     }
-    differing = _differing(present, threads, progress)
+    changed = differing(present, threads, progress)
     names = (
         {name for name in expected if folder / name not in present},
-        {name for name in expected if folder / name in differing},
+        {name for name in expected if folder / name in changed},
         visible - expected.keys() - {checksums.NAME},
     )
     findings = tuple(
@@ -89,9 +89,9 @@ def verify_sources(
     if not expected:
         message = f"there is no checksum for any input, such as {unlisted[0]}"
         raise InputError(message, f"put a {checksums.NAME} beside it, or leave out --verify-source")
-    if differing := sorted(_differing(expected, threads, progress)):
-        message = f"{some(differing)} does not have the recorded checksum"
-        raise InputError(message, FETCH_AGAIN, "file-changed", differing)
+    if changed := sorted(differing(expected, threads, progress)):
+        message = f"{some(changed)} does not have the recorded checksum"
+        raise InputError(message, FETCH_AGAIN, "file-changed", changed)
     findings = [Finding("source-verified", f"verified {count(len(expected), 'input file')}")]
     if unlisted:
         message = f"there is no checksum for {some(unlisted)}"
@@ -109,7 +109,7 @@ def _blob_name(file: Path) -> str | None:
     return None
 
 
-def _differing(
+def differing(
     expected: Mapping[Path, str], threads: int | None, progress: Progress | None
 ) -> set[Path]:
     sizes = {file: file.stat().st_size for file in expected}
