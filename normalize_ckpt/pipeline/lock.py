@@ -25,6 +25,8 @@ def claimed(folder: Path) -> Iterator[bool]:
         finally:
             with suppress(OSError):
                 if ours:
+                    if sys.platform == "win32":  # where an open file cannot be removed
+                        stack.close()
                     (folder / LOCK).unlink()
                     stack.close()  # NFS keeps an open file under another name
                     folder.rmdir()

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -27,7 +27,8 @@ class Output:
         if self._written - self._flushed >= WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk on these pages now, so that the last sync finds little to do.
             span = self._flushed, self._written - self._flushed
-            os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
+            with suppress(OSError):  # it is only advice, and some file systems refuse it
+                os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
 
     def finish(self) -> str:
