@@ -1,17 +1,17 @@
 """How long `check` takes on folders of real size. The weights are sparse files."""
 
 import json
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from benchmarks.harness import WORK, measure, ours, scratch, table
-from benchmarks.inputs import Size, config_of, rows_of
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 
-LLAMA_70B = Size(8192, 28672, 80, 64, 8, 128256)
-MOE = Size(4096, 1536, 94, 64, 4, 151936)
+LLAMA_70B = 8192, 28672, 80, 64, 8, 128256
+MOE = 4096, 1536, 94, 64, 4, 151936
 EXPERTS = 140
 
 
@@ -35,22 +35,35 @@ def save(folder, config, shapes, shards):
     return len(names)
 
 
-def experts():
-    for name, _, _, shape in rows_of(MOE):
+def experts(rows):
+    for name, _, _, shape in rows:
         each = (name.replace(".mlp.", f".mlp.experts.{i}.") for i in range(EXPERTS))
         yield from ((full, shape) for full in (each if ".mlp." in name else [name]))
 
 
-if __name__ == "__main__":
+def make(folder):
+    """Prints each model's name and its number of tensors."""
+    from benchmarks.inputs import Size, config_of, rows_of
+
+    llama, moe = Size(*LLAMA_70B), Size(*MOE)
+    dense = {row.name: row.shape for row in rows_of(llama)}
+    kind = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    models = {
+        "Llama 70B": (config_of(llama), dense, 30),
+        "MoE": (config_of(moe) | kind, dict(experts(rows_of(moe))), 118),
+    }
+    print(json.dumps({name: save(folder / name, *made) for name, made in models.items()}))
+
+
+def main():
     with scratch(WORK) as folder:
-        dense = {row.name: row.shape for row in rows_of(LLAMA_70B)}
-        kind = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+        # A child's peak memory starts at its parent's, so this process loads no numpy or models.
+        made = subprocess.check_output([sys.executable, "-m", "benchmarks.check", folder])
         commands = {"--help": [sys.executable, "-m", "normalize_ckpt", "--help"]}
-        for name, made in {
-            "Llama 70B": (config_of(LLAMA_70B), dense, 30),
-            "MoE": (config_of(MOE) | kind, dict(experts()), 118),
-        }.items():
-            with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's
-                tensors = pool.submit(save, folder / name, *made).result()
+        for name, tensors in json.loads(made).items():
             commands[f"{name}, {tensors:,} tensors"] = ours("check", folder / name, "--tp", "8")
         table("check", measure(commands, folder / "out", 7, codes=(0, 5)), floor=None)
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1])) if sys.argv[1:] else main()
