@@ -140,7 +140,11 @@ def colliding():
 def modules():
     """One module of many parameters, under many long names."""
     own = b"".join(text(WIDE + b"w" * 900 + b"%d" % i) + b"N" for i in range(100))
-    state = b"}(%s}(%%su%s}%s}(%%suub" % (text(b"_parameters"), text(b"_buffers"), text(b"_modules"))
+    state = b"}(%s}(%%su%s}%s}(%%suub" % (
+        text(b"_parameters"),
+        text(b"_buffers"),
+        text(b"_modules"),
+    )
     children = b"".join(text(b"m" * 900 + b"%d" % i) + b"h\0" for i in range(1000))
     leaf, root = (b"cm\nf\n" + state % parts for parts in ((own, b""), (b"", children)))
     return archive(leaf + put(0) + root + b".")
@@ -149,6 +153,17 @@ def modules():
 def before_zips():
     start = b"\x80\x02\x8a\x0a" + torch_file.OLD_MAGIC + b"."
     return start + (b"cm\nf\n(" + b"N" * STEPS + b"e.") * 4
+
+
+def deep_routes():
+    """A DCP index whose keys all lead 32 levels down."""
+    keys = [text(b"%d" % i) for i in range(STEPS // 4 - 100)]
+    shared = b"cm\nTensorStorageMetadata\n" + put(0) + b"(" + b"K\1" * 32 + b"t" + put(1)
+    tables = (
+        text(name) + b"}(" + b"".join(key + value for key in keys) + b"u"
+        for name, value in ((b"state_dict_metadata", b"h\0"), (b"planner_data", b"h\1"))
+    )
+    return b"\x80\x02" + shared + b"cm\nMetadata\n}(" + b"".join(tables) + b"ub."
 
 
 HALVES = text(WIDE + b"m" * 490) + put(0)
@@ -182,6 +197,7 @@ CASES = [
     Case(TORCH, "all limits, 5 axes", "z is no plain", lambda: everything(5, TENSORS)),
     Case(TORCH, "all limits, 11 axes", "z is no plain", lambda: everything(11, TENSORS // 5)),
     Case(".metadata", "small dicts", "steps", lambda: b"\x80\x02" + b"}NNs" * STEPS),
+    Case(".metadata", "deep routes", "references", deep_routes),
     Case(SAFETENSORS, "164,000 tensors, bytes left over", "follow", lambda: matrices(4), 4),
     Case(TORCH, "92,000 tensors, the last one bad", "z is no plain",
          lambda: state_dict(92_000), 16),

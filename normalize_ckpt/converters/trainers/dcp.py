@@ -18,7 +18,7 @@ from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.pickles import Record, unpickle
 from normalize_ckpt.formats.refusals import cut_short, expecting, past_limit, unsupported
 from normalize_ckpt.formats.sniff import sniff
-from normalize_ckpt.formats.state_dicts import DEEPEST, find_state_dict
+from normalize_ckpt.formats.state_dicts import DEEPEST, VISITS, find_state_dict
 from normalize_ckpt.formats.torch_file import read_archive
 from normalize_ckpt.formats.torch_tensors import dtype_named, kind_of, name_of, sizes_of
 from normalize_ckpt.layout import Shape
@@ -101,7 +101,7 @@ def _read_index(index: Path, budget: Budget) -> tuple[dict[str, Entry], dict[str
     with open_binary(index) as file:
         metadata = unpickle(file, budget).state
     described = metadata["state_dict_metadata"]
-    records = find_state_dict(budget, _nested(index, metadata), _is_weight)
+    records = find_state_dict(budget, _nested(budget, metadata), _is_weight)
     keys = {record: key for key, record in described.items()}
     entries, boxes = {}, {}
     for name, record in records.items():
@@ -127,14 +127,15 @@ def _read_index(index: Path, budget: Budget) -> tuple[dict[str, Entry], dict[str
     return entries, dict(sorted(places.items()))
 
 
-def _nested(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+def _nested(budget: Budget, metadata: dict[str, Any]) -> dict[str, Any]:
     """The state as it was given to `dcp.save`, which joined the nested keys with dots."""
     root: dict[str, Any] = {}
     routes = metadata.get("planner_data") or {}
     for key, record in metadata["state_dict_metadata"].items():
         if kind_of(record) == "TensorStorageMetadata":
             if len(route := routes.get(key, (key,))) > DEEPEST:
-                raise past_limit(index, DEEPEST, "levels of nesting")
+                raise past_limit(budget.path, DEEPEST, "levels of nesting")
+            budget.spend(VISITS, len(route))
             *branches, leaf = (str(s) if type(s) is int else name_of(s) for s in route)
             level = root
             for branch in branches:
