@@ -31,7 +31,7 @@ def test_vllm_loads_the_parameters_that_it_would_build_itself(vllm, family, out,
 
 @pytest.mark.parametrize("kind", sampled(KINDS, "llama-tied", "gemma2", "llava", "deepseek-v3"))
 def test_pipeline_stages(vllm, family, out, kind):
-    source = family(kind, **({} if kind in families.STORED else {"num_hidden_layers": 3}))
+    source = family(kind, **families.deeper(kind))
     report = convert(source, out, tp=2, pp=2, **NEWEST)
     assert "model-pp-1-tp-0-part-0.safetensors" in report.files
     assert "--pipeline-parallel-size 2" in report.command

@@ -55,7 +55,7 @@ def moved(source, release, parallel, gpu):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_table_is_what_the_engine_does(release, family, kind):
     staged = parse_version(release) >= schemes.STAGE_FILES_SINCE
-    source = family(kind, **({} if kind in families.STORED else {"num_hidden_layers": 3}))
+    source = family(kind, **families.deeper(kind))
     assert moved(source, release, Parallel(2, 1 + staged), "sm100") == []
 
 

@@ -43,6 +43,12 @@ def save(folder, kind, **changes):
     return folder
 
 
+def deeper(kind):
+    """Changes that give it layers that two stages cannot share evenly."""
+    kinds = {"layer_types": None} if kind == "gemma3" else {}
+    return {} if kind in STORED else {"num_hidden_layers": 3} | kinds
+
+
 def reference(folder, kind):
     """transformers' model, in float32."""
     if kind in ("chatglm", "glm-4v"):
