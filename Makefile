@@ -56,6 +56,7 @@ lint: .venv-dev/ready
 bench: .venv-dev/ready $(if $(shell command -v micromamba),$(LLAMA))
 	$(DEV)/python -m benchmarks.decoders
 	$(DEV)/python -m benchmarks.check
+	$(DEV)/python -m benchmarks.experts
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory
 
 coverage: .venv-dev/ready $(JUDGE)

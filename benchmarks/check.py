@@ -6,21 +6,19 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import WORK, measure, ours, scratch, table
-from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.safetensors import header_bytes
-from normalize_ckpt.layout import Slot
 
 LLAMA_70B = 8192, 28672, 80, 64, 8, 128256
 MOE = 4096, 1536, 94, 64, 4, 151936
 EXPERTS = 140
 
 
-def save(folder, config, shapes, shards):
+def save(folder, config, everything, shards):
     folder.mkdir()
-    names, places = list(shapes), {}
+    names, places = list(everything), {}
     for i in range(shards):
         own = names[len(names) * i // shards : len(names) * (i + 1) // shards]
-        slots = {name: Slot(DType.BF16, shapes[name]) for name in own}
+        slots = {name: everything[name] for name in own}
         places |= dict.fromkeys(own, name := f"model-{i + 1:05}-of-{shards:05}.safetensors")
         with (folder / name).open("wb") as file:
             file.truncate(file.write(header_bytes(slots)) + sum(s.nbytes for s in slots.values()))
@@ -35,23 +33,14 @@ def save(folder, config, shapes, shards):
     return len(names)
 
 
-def experts(rows):
-    for name, _, _, shape in rows:
-        each = (name.replace(".mlp.", f".mlp.experts.{i}.") for i in range(EXPERTS))
-        yield from ((full, shape) for full in (each if ".mlp." in name else [name]))
-
-
 def make(folder):
     """Prints each model's name and its number of tensors."""
-    from benchmarks.inputs import Size, config_of, rows_of
+    from benchmarks.inputs import Size, config_of, slots_of
 
-    llama, moe = Size(*LLAMA_70B), Size(*MOE)
-    dense = {row.name: row.shape for row in rows_of(llama)}
     kind = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
-    models = {
-        "Llama 70B": (config_of(llama), dense, 30),
-        "MoE": (config_of(moe) | kind, dict(experts(rows_of(moe))), 118),
-    }
+    moe = config_of(Size(*MOE)) | kind | {"num_experts": EXPERTS, "moe_intermediate_size": MOE[1]}
+    configs = {"Llama 70B": (config_of(Size(*LLAMA_70B)), 30), "MoE": (moe, 118)}
+    models = {name: (config, slots_of(config), n) for name, (config, n) in configs.items()}
     print(json.dumps({name: save(folder / name, *made) for name, made in models.items()}))
 
 

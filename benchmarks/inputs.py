@@ -58,6 +58,11 @@ def rows_of(size):
     return list(architecture_of(Model(Path(), config_of(size), {})).rows())
 
 
+def slots_of(config):
+    rows = architecture_of(Model(Path(), config, {})).rows()
+    return {row.name: Slot(DType.BF16, row.shape) for row in rows}
+
+
 def projections(size):
     return {r.name.removesuffix(".weight"): r.shape for r in rows_of(size) if "_proj" in r.name}
 
@@ -76,8 +81,8 @@ def save(folder, names, settings, slots, sparse=False):
 
 
 def base(folder, size, sparse=False):
-    slots = {row.name: Slot(DType.BF16, row.shape) for row in rows_of(size)}
-    save(folder, ("config.json", "model.safetensors"), config_of(size), slots, sparse)
+    config = config_of(size)
+    save(folder, ("config.json", "model.safetensors"), config, slots_of(config), sparse)
 
 
 def quantized(folder, size, settings, parts):

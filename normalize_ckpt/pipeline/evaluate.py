@@ -29,6 +29,7 @@ from normalize_ckpt.tensors import (
 )
 
 PANEL_BYTES = 8 << 20  # transposed storage takes one read per line, so lines are read ahead
+MATRIX_BYTES = 36 << 20  # a matrix to be transposed is held whole up to this, as gpt-oss's are
 ELEMENTWISE: dict[str, Callable[[Floats, float], object]] = {
     "add": lambda values, operand: np.add(values, operand, out=values),
     "multiply": lambda values, operand: np.multiply(values, operand, out=values),
@@ -79,7 +80,7 @@ class Evaluator:
     ) -> None:
         self._make_device, self._reader = make_device, reader or Reader()
         self._memory = Cpu()  # for bytes that no kernel sees
-        self._held = Held()
+        self._held = self._matrix = Held()
         self._panels: dict[int, Held] = {}
         self._prepared: dict[str, tuple[object, Floats]] = {}
 
@@ -111,7 +112,8 @@ class Evaluator:
             return self._window(tensor)[1]
         source, piece = here[0]
         window = self._sources._window(source)[1]
-        if prod(piece.shape) > window and piece.transposes():  # each step reads all of the source
+        if prod(piece.shape) > window and piece.transposes() and not _is_holdable(source):
+            # Each step reads all of the source.
             return min(PANEL_BYTES // tensor.dtype.size, piece.span("target")[1] - start)
         lines = window // piece.source.strides[0] * piece.target.strides[0]
         return min(lines or window, window, piece.span("target")[1] - start)
@@ -177,16 +179,28 @@ class Evaluator:
         size = tensor.dtype.size
         stop = start + len(out) // size
         pieces = tensor.overlapping(start, stop)
-        parts = [(t, part) for t, piece in pieces for part in piece.clip("target", start, stop)]
-        if sum(prod(part.shape) for _, part in parts) < stop - start:
+        parts = [(t, p, part) for t, p in pieces for part in p.clip("target", start, stop)]
+        if sum(prod(part.shape) for *_, part in parts) < stop - start:
             out[:] = 0
-        for source, part in parts:
+        for source, piece, part in parts:
             (low, high), (unit, window) = part.span("source"), self._sources._window(source)
+            scattered = high - low > max(window, 2 * prod(part.shape)) and piece.transposes()
+            read = self._from_matrix if scattered and _is_holdable(source) else self._sources.read
             for first in range(low - low % unit, high, window):
                 for bit in part.clip("source", first, first + window):
-                    data = self._sources.read(source, *bit.span("source"))
+                    data = read(source, *bit.span("source"))
                     values = _view(data, bit.shape, bit.source, bit.source.offset, size)
                     _view(out, bit.shape, bit.target, start, size)[...] = values
+
+    def _from_matrix(self, stack: Tensor, start: int, stop: int) -> Bytes:
+        """Every band of a transposed matrix needs some of each line, and so does every rank."""
+        each, size = prod(stack.shape[-2:]), stack.dtype.size
+        if (first := start - start % each) + each < stop:
+            return self._sources.read(stack, start, stop)
+        if not self._matrix.covers(stack, start, stop):
+            self._matrix, out = Held(), self._memory.staging("matrix", each * size)
+            self._matrix = Held(stack, first, first + each, self._sources.fill(stack, first, out))
+        return self._matrix.data[(start - first) * size : (stop - first) * size]
 
     def _band(self, tensor: Computed, start: int, stop: int) -> Band:
         source, deltas, columns = tensor.source, tensor.deltas, tensor.columns
@@ -276,6 +290,10 @@ class Evaluator:
             values = self._operands.fill(summed, start, out).view(np.float32).reshape(-1, columns)
             values *= scales
         return out
+
+
+def _is_holdable(stack: Tensor) -> bool:
+    return prod(stack.shape[-2:]) * stack.dtype.size <= MATRIX_BYTES
 
 
 def _view(data: Bytes, shape: Shape, view: View, origin: int, size: int) -> NDArray[Any]:

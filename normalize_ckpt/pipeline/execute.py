@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from normalize_ckpt.errors import EnvironmentFailure, os_failures
+from normalize_ckpt.findings import some
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.model import Model
@@ -50,17 +51,27 @@ def _write_job(
         for output, layout in zip(outputs, layouts, strict=True):
             output.write(header_bytes(layout))
         for name, first in layouts[0].items():
-            tensors = (_bound(layout[name], model.weights) for layout in layouts)
+            slots = [layout[name] for layout in layouts]
+            tensors = (_bound(slot, model.weights) for slot in slots)
             streams = dict(zip(outputs, map(evaluator.stream, tensors), strict=True))
-            with blaming(model, " or ".join(weight for weight, _ in first.pieces)):
-                while streams:  # in turns, so that ranks that share a band find it still there
-                    for output, stream in list(streams.items()):
+            # In turns, so that ranks that share a band find it still there.
+            abreast = len(slots) if _overlap(first, slots[1 % len(slots)]) else 1
+            with blaming(model, some(dict.fromkeys(weight for weight, _ in first.pieces))):
+                while streams:
+                    for output, stream in list(streams.items())[:abreast]:
                         if (band := next(stream, None)) is None:
                             del streams[output]
                         else:
                             output.write(band.data)
                             crew.advance(len(band))
         return {name: output.finish() for name, output in zip(job.files, outputs, strict=True)}
+
+
+def _overlap(ours: Slot, theirs: Slot) -> bool:
+    """Whether they read from the same stretch of some weight."""
+    spans = {name: piece.span("source") for name, piece in ours.pieces}
+    pairs = ((spans[name], piece.span("source")) for name, piece in theirs.pieces if name in spans)
+    return any(low < stop and start < high for (low, high), (start, stop) in pairs)
 
 
 def _bound(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:

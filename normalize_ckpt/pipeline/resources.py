@@ -1,6 +1,6 @@
 """How much of the machine a job takes: threads, memory, and perhaps a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,9 @@ from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.cores import usable_cores
 from normalize_ckpt.pipeline.descriptors import usable_descriptors
-from normalize_ckpt.pipeline.evaluate import PANEL_BYTES
+from normalize_ckpt.pipeline.evaluate import MATRIX_BYTES, PANEL_BYTES
 from normalize_ckpt.pipeline.options import Options
+from normalize_ckpt.pipeline.parts import Job
 from normalize_ckpt.sizes import show_size
 from normalize_ckpt.tensors import Computed, Packed, recipes
 
@@ -40,10 +41,12 @@ def cpu_seconds(recipe: Computed) -> float:
     return recipe.size * (cost + RANK_COST * sum(delta.down.shape[0] for delta in recipe.deltas))
 
 
-def choose_resources(model: Model, options: Options, jobs: int) -> Resources:
+def choose_resources(model: Model, options: Options, jobs: Sequence[Job]) -> Resources:
     work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
     cores = usable_cores()
-    threads = min(jobs, options.threads or 2 * cores)  # while some wait for the disk, others hash
+    threads = min(
+        len(jobs), options.threads or 2 * cores
+    )  # while some wait for the disk, others hash
     threads = max(1, min(threads, usable_descriptors() // (options.tp + MOST_OPEN)))
     repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
     make_device: Callable[[], Device[Any]]
@@ -54,18 +57,28 @@ def choose_resources(model: Model, options: Options, jobs: int) -> Resources:
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
     if options.max_memory:
-        threads = min(threads, _affordable(work, make_device().band_bytes, options.max_memory))
+        each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, jobs)
+        threads = min(threads, _affordable(each, options.max_memory))
     return Resources(device, make_device, threads)
 
 
-def _affordable(work: list[Computed], band_bytes: int, budget: int) -> int:
+def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
     def needs(recipe: Computed) -> int:
         parts = recipe.source.components if isinstance(recipe.source, Packed) else ()
         panels = sum(min(PANEL_BYTES, part.tensor.nbytes) for part in parts if part.by_column)
         factors = 3 * sum(delta.down.nbytes for delta in recipe.deltas)
         return BANDS_IN_FLIGHT * max(band_bytes, 2 * recipe.granule) + panels + factors
 
-    each = max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
+    return max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
+
+
+def _matrix_bytes(model: Model, jobs: Sequence[Job]) -> int:
+    slots = (slot for job in jobs for layout in job.files.values() for slot in layout.values())
+    turned = (name for slot in slots for name, piece in slot.pieces[:1] if piece.transposes())
+    return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in turned), default=0))
+
+
+def _affordable(each: int, budget: int) -> int:
     if budget < PROCESS_BYTES + each:
         message = f"--max-memory is too small: this job needs {show_size(PROCESS_BYTES + each)}"
         raise UsageError(message, "raise it, or leave it out")

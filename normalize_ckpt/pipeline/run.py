@@ -120,7 +120,7 @@ class Conversion:
 
     @cached_property
     def _resources(self) -> Resources:
-        return choose_resources(self._model, self._options, len(self.plan.jobs))
+        return choose_resources(self._model, self._options, self.plan.jobs)
 
     def _fingerprint(self) -> str:
         """Of all that decides the output: the inputs' stamps, and the files made from options."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from normalize_ckpt import convert
 from normalize_ckpt.dtypes import DType
+from normalize_ckpt.formats.stored import Reader
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.layout import Piece, View, dense
 from normalize_ckpt.pipeline.cores import cgroup_quotas
@@ -82,3 +83,15 @@ def test_cgroup_quotas_of_both_versions(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cgroup_quotas(tmp_path, tmp_path / "own")) == [2.5, 0.5]
+
+
+@pytest.mark.parametrize("ep", [False, True])
+def test_a_transposed_expert_is_read_once_for_all_bands_and_ranks(monkeypatch, family, out, ep):
+    source, options = family("gpt-oss"), {"tp": 4, "ep": ep, "engine_version": "0.35", "threads": 1}
+    convert(source, whole := out.with_name("whole"), **options)
+    read, lengths = Reader.read_into, []
+    monkeypatch.setattr(Reader, "read_into", lambda *a: (lengths.append(len(a[3])), read(*a)))
+    monkeypatch.setattr(Cpu, "band_bytes", 2048)
+    report = convert(source, out, **options)
+    assert contents(out) == contents(whole)
+    assert 0.9 < sum(lengths) / report.nbytes < 1.3
