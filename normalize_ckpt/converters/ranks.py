@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from normalize_ckpt.converters.description import read_description
 from normalize_ckpt.converters.tokenizer import conform_side_files
@@ -84,11 +84,15 @@ def sizes_of(folder: Path) -> Parallel:
     return Parallel(count_ranks(folder))
 
 
-def examine_ranks(folder: Path, tp: int | None, engine: Engine | None, gpu: str | None) -> Model:
+def examine_ranks(
+    folder: Path, sizes: Mapping[str, Any], engine: Engine | None, gpu: str | None
+) -> Model:
     model, ranks = read_ranks(folder)
-    if tp not in (None, own := sizes_of(folder).tp):
-        wrong = f"the rank files are for TP {own}, not {tp}; an engine may only warn of that"
-        model.flaw("tp-mismatch", wrong, f"serve them with TP {own}, or {FROM_SOURCE}")
+    for key, own in zip(("tp", "pp"), sizes_of(folder), strict=False):
+        if (given := sizes.get(key, own)) != own:
+            size = f"{key.upper()} {own}"
+            wrong = f"the rank files are for {size}, not {given}; an engine may only warn of that"
+            model.flaw(f"{key}-mismatch", wrong, f"serve them with {size}, or {FROM_SOURCE}")
     if not engine:
         model.flaw("format-unsupported", "transformers does not load rank files", FROM_SOURCE)
     elif engine.name == "vllm" and engine.version[:2] < OLDEST:

@@ -30,9 +30,7 @@ def check_source(
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     if ranks.count_ranks(path):
-        model = ranks.examine_ranks(
-            path, sizes.get("tp"), engine if served else None, options.gpu_arch
-        )
+        model = ranks.examine_ranks(path, sizes, engine if served else None, options.gpu_arch)
         options = replace(options, parallel=ranks.sizes_of(path)._replace(**sizes))
         command = _command(model, path, "ranks", options, False)
     elif (

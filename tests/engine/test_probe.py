@@ -109,7 +109,7 @@ def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
 
 def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, monkeypatch):
     convert(experts, out, **SM90)
-    monkeypatch.setattr(examine, "_version_beside", lambda: (0, 35, 0))
+    monkeypatch.setattr(examine, "_version_beside", lambda _: (0, 35, 0))
     monkeypatch.setattr(sys, "executable", PYTHON)
     monkeypatch.setitem(probing._running, PYTHON, "asking this would fail")
     assert "traced" in codes(convert(experts, tmp_path / "again", tp=2, gpu_arch="sm90"))

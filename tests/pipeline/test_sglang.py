@@ -130,12 +130,17 @@ def test_check_takes_an_adapter_for_something_to_merge(base, adapter):
 
 @pytest.mark.parametrize(("made", "other"), [("sglang", "vllm"), ("vllm", "sglang")])
 def test_rank_files_fit_one_engine(base, out, made, other):
-    report = convert(with_tokenizer(base), out, target=made, tp=2, pp=2)
+    report = convert(with_tokenizer(base), out, target=made, tp=2)
     result = check(out, target=made)
     assert (result.exit_code, result.command) == (0, report.command)
     assert [p.code for p in check(out, target=other).findings] == ["engine-mismatch"]
-    assert check(out, target=made, tp=4, pp=1).exit_code == 1
-    assert check(out, target=made, pp=1).exit_code == 1
+
+
+def test_stages_are_not_taken_for_ranks(base, out):
+    report = convert(with_tokenizer(base), out, **SGLANG, tp=2, pp=2)
+    assert check(out, **SGLANG).command == report.command
+    assert [p.code for p in check(out, **SGLANG, tp=4).findings] == ["tp-mismatch"]
+    assert [p.code for p in check(out, **SGLANG, pp=1).findings] == ["pp-mismatch"]
 
 
 def test_a_batch_takes_the_target(base, tmp_path):
