@@ -12,6 +12,7 @@ from normalize_ckpt.converters.gguf import models_in, read_gguf_model
 from normalize_ckpt.converters.leftovers import subfolders
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.quantized import settle_quantization
+from normalize_ckpt.converters.text_only import keep_language_model
 from normalize_ckpt.converters.tokenizer import conform_side_files
 from normalize_ckpt.converters.weight_files import find_weights
 from normalize_ckpt.errors import InputError, coded
@@ -98,6 +99,8 @@ def _settle_weights(
     with coded("adapter-unusable"):
         found += [adapters.read_adapter(path, weight, model) for path, weight in merges]
         adapters.merge_all(model, found, request.residual_base, same)
+    if request.text_only:
+        keep_language_model(model)
     conform(model, request.strict)
     if not model.refusals:
         ties.settle_tie(model, same)

@@ -129,6 +129,12 @@ def _split_experts(model: Model) -> None:
     model.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
+def split_turned_experts(model: Model) -> None:
+    """For stacks with their inputs first, in a model whose type now has one weight an expert."""
+    model.weights |= {name: _turned(model.weights[name]) for name in _fused(model)}
+    _split_experts(model)
+
+
 def _turn_experts(model: Model) -> None:
     """One of a layer's two stacks may be square, but never both."""
     if model.model_type not in vendors.INPUTS_FIRST:

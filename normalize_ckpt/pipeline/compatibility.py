@@ -81,10 +81,10 @@ def _glm_vision(model: Model, options: Options, engine: Engine) -> None:
         raise InputError(
             f"{model.path}: {engine} takes it for a text model, with no place for its vision tower",
             f"convert it for vLLM {releases_with(ARCHITECTURES, GLM_VISION)}; "
-            "or, for text alone, pass --drop 'transformer.vision.*'",
+            "or, for text alone, pass --text-only",
             "vision-unsupported",
             tower,
-            ["--drop", "transformer.vision.*"],
+            ["--text-only"],
         )
     elif model.architecture != GLM_VISION and engine.has(ARCHITECTURES, GLM_VISION):
         wrong = f"{model.architecture} has no place for the vision tower"

@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from normalize_ckpt.converters.load import Loaded, load_model
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.engine import Engine, Version, parse_version
-from normalize_ckpt.pipeline import compatibility, target
+from normalize_ckpt.pipeline import compatibility
 from normalize_ckpt.pipeline.compare import same_values
+from normalize_ckpt.pipeline.fitting import fit_to_parallel
 from normalize_ckpt.pipeline.options import Options
 
 
@@ -55,5 +56,5 @@ def examine(source: str, options: Options, engine: Engine) -> Loaded:
             with model.refusals.kept():
                 rule(model, options, engine)
         with model.refusals.kept():
-            target.require_divisible(model, options.parallel)
+            fit_to_parallel(model, options, engine)
     return loaded

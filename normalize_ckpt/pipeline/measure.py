@@ -24,9 +24,8 @@ def measure_merge(model: Model) -> Merge | None:
         samples = []
         for name in picks:
             with blaming(model, name):
-                samples.append(
-                    [_sample(evaluator, w[name]) for w in (model.unmerged, model.weights)]
-                )
+                merged = model.unpadded.get(name, model.weights[name])
+                samples.append([_sample(evaluator, w) for w in (model.unmerged[name], merged)])
         both = np.concatenate(samples, axis=1)
         both = both.compress(np.isfinite(both).all(0), axis=1)
         change = both[1] - both[0]

@@ -59,6 +59,9 @@ def check_options(given: dict[str, Any]) -> Options:
     if given["no_merge"] and (given["target"] == "hf" or given["layout"] or given["pad_vocab"]):
         message = "--no-merge writes an adapter for vLLM, which has no layout or vocabulary"
         raise UsageError(message, "leave out --target hf, --layout and --pad-vocab")
+    if given["no_merge"] and (given["text_only"] or given["pad_for_tp"]):
+        message = "--no-merge writes an adapter for the base as it is"
+        raise UsageError(message, "leave out --text-only and --pad-for-tp, or --no-merge")
     target = _choice("target", given["target"], ("vllm", "hf"))
     tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
     parallel = Parallel(tp, pp, bool(given["ep"]))

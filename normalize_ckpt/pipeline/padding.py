@@ -8,7 +8,7 @@ from normalize_ckpt.converters.vocabulary import declared_vocabulary, set_vocabu
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.families import ends_of, family_of
+from normalize_ckpt.mappings.families import architecture_of, ends_of, family_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.evaluate import Evaluator, blaming
 from normalize_ckpt.tensors import Gathered, Tensor, cast, constant, joined
@@ -25,6 +25,9 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
         return
     bias = head and head.removesuffix("weight") + "bias"
     names = [name for name in (embedding, head, bias) if name and name in model.weights]
+    if architecture := architecture_of(model):  # a draft layer has its own embedding and head
+        spare = filter(architecture.is_spare, model.weights)
+        names += [n for n in spare if model.weights[n].shape == model.weights[embedding].shape]
     _require_paddable(model, names, rows)
     made: dict[int, Tensor] = {}  # a tied pair stays one tensor
     for name in names:

@@ -1,5 +1,7 @@
 """Tiny vision-language models."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 
@@ -25,14 +27,18 @@ VLMS = {
 }
 
 
-def tiny_vlm(kind, tower=None, outer=None, **changes):
+def tiny_wrapper(model_type, auto=transformers.AutoModelForImageTextToText, **settings):
     torch.manual_seed(0)
-    text, vision = VLMS[kind]
-    parts = {"text_config": SIZES | text | changes, "vision_config": vision | (tower or {})}
-    config = transformers.AutoConfig.for_model(kind, **parts, **(outer or {}))
-    model = transformers.AutoModelForImageTextToText.from_config(config)
+    settings = deepcopy(settings | {"text_config": SIZES | settings["text_config"]})
+    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     randomize(model.named_parameters())
     return model.eval()
+
+
+def tiny_vlm(kind, tower=None, outer=None, **changes):
+    text, vision = VLMS[kind]
+    parts = {"text_config": text | changes, "vision_config": vision | (tower or {})}
+    return tiny_wrapper(kind, **parts, **(outer or {}))
 
 
 def save_vlm(model, folder, **saving):

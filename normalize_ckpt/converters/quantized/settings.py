@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.converters.side_files import object_in
 from normalize_ckpt.model import Config, Model
 
 KEY = "quantization_config"
@@ -55,8 +54,8 @@ def read_settings(model: Model) -> Config:
 def _records(model: Model) -> Iterator[Config]:
     yield from in_config(model)
     for name, method in FILES.items():
-        if isinstance(file := model.files.get(name), Path):
-            yield {"quant_method": method} | read_object(file)
+        if name in model.files:
+            yield {"quant_method": method} | object_in(model.files, name)
 
 
 def in_config(model: Model) -> Iterator[Config]:

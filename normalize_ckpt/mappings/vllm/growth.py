@@ -1,0 +1,167 @@
+"""The smallest sizes, no smaller than a model's own, that vLLM can split among its ranks."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import count, product
+from typing import Any
+
+from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.vllm.schemes import OLDEST, scheme_of, schemes_of
+from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
+from normalize_ckpt.mappings.vllm.tables import label
+from normalize_ckpt.parallel import Parallel
+
+HEADS, GROUPS, HEAD_SIZE = "num_attention_heads", "num_key_value_heads", "head_dim"
+VOCABULARY = "vocab_size"
+WIDTHS = (
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "vision.intermediate_size",
+)
+ALIGNMENT = 16  # of a rank's part of a width that grows: fast matrix kernels need it
+# Config classes that refuse a number of heads which does not divide the hidden size.
+HEADS_DIVIDE_HIDDEN = ("llama", "gemma2", "gemma3_text", "deepseek_v2")
+Sizes = dict[str, int]
+
+
+class UnpaddableError(Exception):
+    """Why zeros would not leave the model's answers as they are. `fix` is another way to go."""
+
+    def __init__(self, why: str, fix: str = "") -> None:
+        self.why, self.fix = why, fix
+
+
+class _Resized(Settings):
+    def __init__(self, architecture: Architecture, sizes: Sizes) -> None:
+        super().__init__(architecture.family, architecture.model)
+        self._sizes = sizes
+
+    def get(self, key: str) -> Any:
+        return self._sizes.get(key) or super().get(key)
+
+
+class Growth:
+    """`multiples` has the runs of each axis that nothing may cut, such as quantization groups.
+
+    Unless the model is `insertable`, heads can be added only in whole groups, at the end.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        parallel: Parallel,
+        multiples: Mapping[str, int],
+        insertable: bool,
+    ) -> None:
+        self._architecture, self._parallel = architecture, parallel
+        self._multiples, self._insertable = multiples, insertable
+        spellings = {**COMMON_AXES, **architecture.family.axes}
+        self._spellings = {name: spellings[name] for name in architecture.axes}
+
+    def sizes(self, engine: Engine, vocabulary_step: int = 1) -> Sizes:
+        """The settings that have to change."""
+        sizes: Sizes = {}
+        if self._cuts({}, HEADS, GROUPS):
+            self._require_free_heads(engine)
+            sizes |= self._heads()
+        for key in (key for key in WIDTHS if self._cuts({}, key)):
+            sizes[key] = self._width(key, ALIGNMENT * self._parallel.tp)
+        if (rows := self._width(VOCABULARY, vocabulary_step)) > self._number(VOCABULARY):
+            sizes[VOCABULARY] = rows
+        if left := indivisible(self._axes(sizes), self._parallel):
+            raise UnpaddableError(f"its {left[0].units} {left[0].noun} cannot grow")
+        return sizes
+
+    def _number(self, key: str) -> int:
+        return self._architecture.settings.number(key)
+
+    def _axes(self, sizes: Sizes) -> dict[str, Axis]:
+        total = _Resized(self._architecture, sizes).total
+        return {
+            name: Axis(total(units), total(width), noun)
+            for name, (units, width, noun) in self._spellings.items()
+        }
+
+    def _following(self, *keys: str) -> list[str]:
+        """The axes whose units these settings count."""
+        spelled = self._spellings.items()
+        return [name for name, (units, *_) in spelled if set(keys) & set(re.split("[*+]", units))]
+
+    def _cuts(self, sizes: Sizes, *keys: str) -> bool:
+        axes = self._axes(sizes)
+        shares = shares_of(axes, self._parallel, 0)
+        return any(
+            not (share := shares[name])
+            or (share.room < axes[name].size and share.room % self._multiples.get(name, 1))
+            for name in self._following(*keys)
+        )
+
+    def _width(self, key: str, step: int) -> int:
+        widths = count((width := self._number(key)) + -width % step, step)
+        return next(width for width in widths if not self._cuts({key: width}, key))
+
+    def _heads(self) -> Sizes:
+        """The cheapest for a GPU, which holds at least one key/value head."""
+        heads, tp, axes = self._number(HEADS), self._parallel.tp, self._architecture.axes
+        groups = axes["kv"].units if "kv" in axes else heads
+        if heads % groups:
+            raise UnpaddableError(f"its {groups} key/value heads do not divide its {heads} heads")
+        pinned = {HEAD_SIZE: axes["q"].width} if self._spellings["q"][1] == HEAD_SIZE else {}
+        shapes = product(range(groups, 2 * groups + tp + 1), self._group_sizes(heads // groups))
+        pairs = [(n * each, n) for n, each in shapes if not n * each % tp]
+        pairs.sort(key=lambda pair: (pair[0] + max(pair[1], tp), pair[1]))
+        choices = ({HEADS: total, GROUPS: n} | pinned for total, n in pairs)
+        hidden, text = self._number("hidden_size"), self._architecture.model.text_config
+        strict = text.get("model_type", "llama") in HEADS_DIVIDE_HIDDEN
+        for sizes in choices:
+            if not (strict and hidden % sizes[HEADS]) and not self._cuts(sizes, HEADS, GROUPS):
+                return sizes
+        rule = f"its config class takes only numbers of heads that divide the hidden size, {hidden}"
+        raise UnpaddableError(rule if strict else "no number of heads near its own would do")
+
+    def _group_sizes(self, each: int) -> Iterator[int]:
+        yield each
+        axes, multiple = self._architecture.axes, self._multiples.get("q", 1)
+        if "kv" in axes and self._insertable and not each * axes["q"].width % multiple:
+            larger = range(each + 1, 2 * each + self._parallel.tp + 1)
+            yield from (n for n in larger if not n * axes["q"].width % multiple)
+
+    def _require_free_heads(self, engine: Engine) -> None:
+        architecture, name = self._architecture, self._architecture.model.architecture
+        spanning = {(axis,) for axis in self._following(HEADS, GROUPS)}
+        for row in architecture.rows():
+            if row.axes in spanning and row.name.endswith(".weight"):
+                raise UnpaddableError(f"{row.name} is a norm across all heads")
+        if _has_rope_factors(architecture.settings):
+            raise UnpaddableError("its config class derives the rotary size from the heads' number")
+        scheme = scheme_of(architecture, engine.version[:2])
+        if not scheme:
+            raise UnpaddableError(f"whether {name} of {engine} obeys {HEAD_SIZE} is not known")
+        since = heads_free_since(architecture)
+        if not scheme.reads_head_size:
+            fix = f"convert it for vLLM {since} or later, with --pad-for-tp" if since else ""
+            raise UnpaddableError(f"{name} of {engine} ignores {HEAD_SIZE}", fix)
+        if engine.guessed and since != label(OLDEST):
+            raise UnpaddableError(
+                f"{name} of vLLM before {since} ignores {HEAD_SIZE}, "
+                "and --engine-version was not given",
+                "pass --pad-for-tp and --engine-version, with the release that will serve it",
+            )
+
+
+def heads_free_since(architecture: Architecture) -> str | None:
+    """The series from which on vLLM's class takes the size of a head from the config."""
+    since = None
+    for series, scheme in sorted(schemes_of(architecture).items(), reverse=True):
+        if not scheme or not scheme.reads_head_size:
+            break
+        since = label(series)
+    return since
+
+
+def _has_rope_factors(settings: Settings) -> bool:
+    """Phi-3's config counts them against the hidden size over the heads."""
+    ropes = map(settings.get, ("rope_scaling", "rope_parameters"))
+    return any(isinstance(rope, dict) and "short_factor" in rope for rope in ropes)
