@@ -57,7 +57,7 @@ class Model:
 
     `packed` weights are the parts of quantized layers, which stay as they are. `unmerged` has
     each weight that an adapter adds to, as it was before; `replaced` are those that one gave anew.
-    `unpadded` has the merged weights that have grown since, in their own shape.
+    `unpadded` has the merged weights as they were before --pad-for-tp.
 
     `findings` are what `convert` reports. `problems`, `refusals` and `doubts` are what `check`
     does: what is wrong with the source, what stops a conversion, and what could not be judged.

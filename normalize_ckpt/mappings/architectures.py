@@ -193,7 +193,7 @@ class Architecture:
         self.layers = self.settings.number("num_hidden_layers", MOST_LAYERS)
         self._places = list(self._find_places())
         spelled = {module.axes for place in self._places for module in place.modules.values()}
-        used = {"head", *" ".join(spelled).replace("+", " ").split()}
+        used = {"head", "kv_unrepeated", *" ".join(spelled).replace("+", " ").split()}
         self.axes = {
             name: Axis(self.settings.total(units), self.settings.total(width), noun)
             for name, (units, width, noun) in {**COMMON_AXES, **family.axes}.items()

@@ -17,7 +17,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline import target, unmerged
 from normalize_ckpt.pipeline.examine import engine_of, examine
-from normalize_ckpt.pipeline.fitting import INDIVISIBLE
+from normalize_ckpt.pipeline.fitting import FLAG as PAD
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.report import Diagnosis, Progress
 
@@ -59,8 +59,7 @@ def check_source(
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
     valid, nbytes = _fit(model, options.parallel) if for_vllm else ((), None)
-    cured = any(error.flags for error in model.refusals if error.code == INDIVISIBLE)
-    tp = options.tp if not valid or options.tp in valid or cured else 1
+    tp = options.tp if not valid or options.tp in valid or (PAD,) in flags_for_all else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
     findings = tuple(

@@ -56,5 +56,5 @@ def examine(source: str, options: Options, engine: Engine) -> Loaded:
             with model.refusals.kept():
                 rule(model, options, engine)
         with model.refusals.kept():
-            fit_to_parallel(model, options, engine)
+            loaded = loaded._replace(model=fit_to_parallel(model, options, engine))
     return loaded

@@ -8,7 +8,7 @@ import torch
 from normalize_ckpt import check, convert
 from normalize_ckpt.mappings.architectures import Module
 from normalize_ckpt.mappings.families import FAMILIES, dense
-from tests.support import adapters, families, quantized
+from tests.support import adapters, families, packed, quantized
 from tests.support.judge import Judge, python_of
 from tests.support.models import (
     TOKENS,
@@ -49,6 +49,13 @@ def save_odd(folder, kind, heads=True):
     return families.save(folder, kind, **changes)
 
 
+def answers(folder, kind):
+    """transformers' fast kernel for experts takes no odd widths."""
+    model = families.reference(folder, kind)
+    model.set_experts_implementation("eager")
+    return logits(model)
+
+
 def sizes(folder, *keys):
     return tuple(read_json(folder / "config.json")[key] for key in keys)
 
@@ -60,18 +67,21 @@ def heads(folder):
 @pytest.mark.parametrize("kind", sweep([*families.TEXT, *families.MIXTURES, *families.VISION]))
 def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
     source = save_odd(tmp_path / "in", kind)
-    expected = logits(families.reference(source, kind))
+    expected = answers(source, kind)
     assert "padded" in codes(convert(source, folder := tmp_path / "hf", tp=2, layout="hf", **PADDED))
-    assert distance(logits(families.reference(folder, kind)), expected) < 1e-5
+    assert distance(answers(folder, kind), expected) < 1e-5
     convert(source, out, tp=2, layout="ranks", **PADDED)
     assert distance(vllm.serve(out, against=folder, tokens=TOKENS), expected) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["qwen2", pytest.param("gpt-oss", marks=pytest.mark.engines)])
-def test_28_heads_on_8_gpus_get_one_more_in_each_group(vllm, tmp_path, out, kind):
+@pytest.mark.parametrize(
+    ("kind", "grown"),
+    [("qwen2", (32, 4)), pytest.param("gpt-oss", (56, 8), marks=pytest.mark.engines)],
+)
+def test_28_heads_on_8_gpus(vllm, tmp_path, out, kind, grown):
     source = families.save(tmp_path / "in", kind, **QWEN_7B)
     convert(source, out, tp=8, **PADDED)
-    assert heads(out) == (32, 4)
+    assert heads(out) == grown
     assert distance(vllm.serve(out, tokens=TOKENS), logits(load(source))) < 1e-5
 
 
@@ -98,7 +108,7 @@ def test_with_whole_experts_only_the_shared_one_calls_for_padding(vllm, tmp_path
     changes = {"moe_intermediate_size": 45, "n_shared_experts": 1}
     source = families.save(tmp_path / "in", "deepseek-v3", **changes)
     convert(source, folder := tmp_path / "hf", tp=2, ep=True, layout="hf", **PADDED)
-    assert distance(logits(load(folder)), logits(load(source))) < 1e-5
+    assert distance(logits(load(folder)), answers(source, "deepseek-v3")) < 1e-5
     convert(source, out, tp=2, ep=True, **PADDED)
     vllm.serve(out, against=folder)
 
@@ -131,15 +141,17 @@ def test_a_draft_layer_grows_with_the_others(tmp_path, out):
 
 
 def test_a_merge_is_measured_and_rounded_as_without_padding(tmp_path, out):
-    source = save_odd(tmp_path / "in", "qwen3")
-    adapters.adapted(load(source), adapter := tmp_path / "adapter", adapters.lora(use_dora=True))
+    source = save_tiny(tmp_path / "in", "qwen3", intermediate_size=76)
+    dora = adapters.lora(use_dora=True, target_modules=[*adapters.LINEAR, "lm_head"])
+    adapters.adapted(load(source), adapter := tmp_path / "adapter", dora)
     for dtype in ("auto", "float16"):
         options = {"lora": adapter, "dtype": dtype, "force": True, "layout": "hf"}
         plain = convert(source, tmp_path / "plain", **options)
-        assert convert(source, out, tp=2, pad_for_tp=True, **options).merge == plain.merge
+        assert convert(source, out, tp=3, pad_for_tp=True, **options).merge == plain.merge
         ours = tensors_in(out)
         for name, weight in tensors_in(tmp_path / "plain").items():
-            assert torch.equal(ours[name][ours[name] != 0], weight[weight != 0]), name
+            own = ours[name][:300] if len(weight) == 300 else ours[name]
+            assert torch.equal(own[own != 0], weight[weight != 0]), name
 
 
 def test_decoded_sources_are_padded(tmp_path, out):
@@ -212,6 +224,60 @@ def test_a_norm_across_heads_is_refused(base, refused, monkeypatch):
     refused(base, "q_norm.weight is a norm across all heads", tp=16, pad_for_tp=True)
 
 
+# At TP 4: heads in three groups or in two groups of three, and widths of 3 and 5 blocks.
+BLOCKS = {"hidden_size": 256, "intermediate_size": 640, "moe_intermediate_size": 384}
+BLOCKS |= {"vocab_size": 256}
+SIX = BLOCKS | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128}
+QUANTIZED = [
+    *(("qwen3", form, SIX) for form in packed.FORMS),
+    ("phi3", "awq", SIX),
+    ("qwen3-moe", "gptq", SIX | {"num_key_value_heads": 3}),
+    ("deepseek-v3", "fp8-block", BLOCKS | LATENT | {"intermediate_size": 704}),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "changes"), QUANTIZED, ids=[f"{k}-{form}" for k, form, _ in QUANTIZED]
+)
+def test_quantized_weights_stay_packed(vllm, tmp_path, out, kind, form, changes):
+    source = packed.quantize(packed.save_plain(tmp_path / "in", kind, **changes), form)
+    if form == "gptq-channel":  # the zero point that symmetric codes have
+        edit_tensors(
+            source / "model.safetensors",
+            lambda t: [t[name].fill_(0x77777777) for name in t if name.endswith("qzeros")],
+        )
+    convert(source, out, tp=4, layout="hf", pad_for_tp=True, engine_version="0.35")
+    assert heads(out)[0] % 4 == 0
+    assert tensors_in(out).keys() == tensors_in(source).keys()
+    for folder in (source, out):
+        convert(folder, folder.with_suffix(".plain"), dequantize=True, dtype="float32")
+    before, after = (tensors_in(folder.with_suffix(".plain")) for folder in (source, out))
+    assert all(torch.equal(after[n][after[n] != 0], w[w != 0]) for n, w in before.items())
+    ours, expected = (answers(folder.with_suffix(".plain"), kind) for folder in (out, source))
+    assert distance(ours, expected) < 1e-4
+    if form in ("gptq", "fp8-block", "w4a16-zeros"):
+        vllm.serve(out)
+
+
+def test_rows_with_zero_points_of_their_own_get_whole_groups(tmp_path, out):
+    source = packed.save_plain(tmp_path / "in", "qwen3", **SIX)
+    packed.quantize(source, "gptq-channel", sym=False)
+    options = {"target": "hf", "dequantize": True, "dtype": "float32"}
+    convert(source, out, tp=4, layout="hf", pad_for_tp=True, engine_version="0.20")
+    assert heads(out) == (12, 4)
+    for folder in (source, out):
+        convert(folder, folder.with_suffix(".plain"), **options)
+    ours, expected = (answers(folder.with_suffix(".plain"), "qwen3") for folder in (out, source))
+    assert distance(ours, expected) < 1e-4
+
+
+def test_activation_order_is_refused(tmp_path, refused):
+    source = packed.save_plain(tmp_path / "in", "qwen3", **SIX)
+    shuffled = (lambda w: quantized.gptq(w, 4, 64, shuffled=True), packed.FORMS["gptq"][1])
+    options = {"tp": 4, "pad_for_tp": True, "engine_version": "0.20"}
+    refused(packed.quantize(source, shuffled), "activation order", "--dequantize", **options)
+
+
 @pytest.mark.engines
 @pytest.mark.parametrize("release", ["0.20.0", "0.34.0"])
 def test_older_releases_answer_as_before(tmp_path, out, release):
@@ -220,6 +286,6 @@ def test_older_releases_answer_as_before(tmp_path, out, release):
         for kind in ("llama-biased", "granite", "qwen2", "qwen3", "phi3", "glm", "gemma3", "mixtral"):
             source = save_odd(tmp_path / kind, kind, heads=kind != "qwen2")
             convert(source, out, tp=2, force=True, **PADDED | {"engine_version": release})
-            assert distance(judge.serve(out, tokens=TOKENS), logits(load(source))) < 1e-5, kind
+            assert distance(judge.serve(out, tokens=TOKENS), answers(source, kind)) < 1e-5, kind
     finally:
         judge.close()

@@ -94,6 +94,4 @@ def test_nine_heads_do_not_split_in_two(published, refused):
 def test_nine_heads_are_padded_to_twelve(vllm, published, out, tp, layout):
     convert(published, out, tp=tp, layout=layout, pad_for_tp=True, dtype="float32")
     ids = prompt(out)[1]
-    error = (vllm.serve(out, tokens=ids) - logits(load(published), ids)).abs().max()
-    print("ERR", float(error))
-    assert error < 1e-3
+    assert (vllm.serve(out, tokens=ids) - logits(load(published), ids)).abs().max() < 1e-3

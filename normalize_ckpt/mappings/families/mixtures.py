@@ -148,6 +148,7 @@ GPT_OSS = Family(
     axes=WIDE_EXPERTS
     | {
         "stack": ("num_experts", "1", "experts"),
+        "kv_unrepeated": ("num_key_value_heads", "1", "key/value heads"),  # no two ranks share one
         "pairs": ("intermediate_size", "2", "units of an expert"),  # gate and up, in turns
     },
     spellings=LOCAL_EXPERTS,

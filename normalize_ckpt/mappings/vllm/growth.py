@@ -1,11 +1,13 @@
 """The smallest sizes, no smaller than a model's own, that vLLM can split among its ranks."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import count, product
 from typing import Any
 
+from normalize_ckpt.mappings import packings
 from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
+from normalize_ckpt.mappings.blanks import blank_inputs
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.vllm.schemes import OLDEST, scheme_of, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
@@ -43,20 +45,11 @@ class _Resized(Settings):
 
 
 class Growth:
-    """`multiples` has the runs of each axis that nothing may cut, such as quantization groups.
+    """No rank may get a part of a head, nor of a quantization group or block."""
 
-    Unless the model is `insertable`, heads can be added only in whole groups, at the end.
-    """
-
-    def __init__(
-        self,
-        architecture: Architecture,
-        parallel: Parallel,
-        multiples: Mapping[str, int],
-        insertable: bool,
-    ) -> None:
+    def __init__(self, architecture: Architecture, parallel: Parallel) -> None:
         self._architecture, self._parallel = architecture, parallel
-        self._multiples, self._insertable = multiples, insertable
+        self._multiples = packings.multiples(architecture)
         spellings = {**COMMON_AXES, **architecture.family.axes}
         self._spellings = {name: spellings[name] for name in architecture.axes}
 
@@ -92,11 +85,14 @@ class Growth:
     def _cuts(self, sizes: Sizes, *keys: str) -> bool:
         axes = self._axes(sizes)
         shares = shares_of(axes, self._parallel, 0)
-        return any(
-            not (share := shares[name])
-            or (share.room < axes[name].size and share.room % self._multiples.get(name, 1))
-            for name in self._following(*keys)
-        )
+
+        def is_cut(name: str) -> bool:
+            if not (share := shares[name]):
+                return True
+            left_alone = share.room == axes[name].size == self._architecture.size(name)
+            return not left_alone and bool(share.room % self._multiples.get(name, 1))
+
+        return any(map(is_cut, self._following(*keys)))
 
     def _width(self, key: str, step: int) -> int:
         widths = count((width := self._number(key)) + -width % step, step)
@@ -122,9 +118,10 @@ class Growth:
         raise UnpaddableError(rule if strict else "no number of heads near its own would do")
 
     def _group_sizes(self, each: int) -> Iterator[int]:
+        """A head in an old group sees its values, so the output's weights for it must be zero."""
         yield each
         axes, multiple = self._architecture.axes, self._multiples.get("q", 1)
-        if "kv" in axes and self._insertable and not each * axes["q"].width % multiple:
+        if "kv" in axes and blank_inputs(self._architecture.model) and not each * axes["q"].width % multiple:
             larger = range(each + 1, 2 * each + self._parallel.tp + 1)
             yield from (n for n in larger if not n * axes["q"].width % multiple)
 

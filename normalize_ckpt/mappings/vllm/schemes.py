@@ -79,7 +79,7 @@ QWEN2 = Scheme(reads_head_size=False)
 PHI3 = Scheme(assumes=(*NO_BIAS, ("mlp_bias", False)))
 CHUNKED = Scheme(chunked=r".*gate_up_proj")  # by transformers' plan, which vLLM's back end follows
 GEMMA2 = SPREAD._replace(ties="must").renaming(("lm_head", "model.embed_tokens"))
-GPT2 = Scheme((), "attn.attn", everywhere=ENDS)
+GPT2 = Scheme((), "attn.attn", everywhere=ENDS, reads_head_size=False)
 CHATGLM = Scheme(
     (
         (r"embedding\.word_embeddings", "embedding"),
