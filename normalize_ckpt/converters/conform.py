@@ -18,6 +18,7 @@ from normalize_ckpt.mappings.architectures import (
     Family,
 )
 from normalize_ckpt.mappings.families import family_of
+from normalize_ckpt.mappings.language_models import TOWER
 from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
@@ -131,6 +132,10 @@ def _settle_extras(
     fix = f"if serving does not need it, pass {shlex.join(flags)}"
     if missing:  # probably the same tensors, under other names
         fix, flags = f"if it is {missing[0]} under another name, pass --rename OLD=NEW", []
+    elif (
+        "vision_config" not in model.config and family_of(model) and all(map(TOWER.match, unknown))
+    ):
+        fix, flags = "if serving needs no images, pass --text-only", ["--text-only"]
     elif all(name.endswith(".bias") for name in unknown):
         fix, flags = f"set attention_bias or mlp_bias in the config; or, {fix}", []
     elif any(name.startswith("model.layers.") for name in unknown):  # these were part of the answer

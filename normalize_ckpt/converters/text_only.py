@@ -12,6 +12,7 @@ from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.mappings import language_models as tables
 from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.files import PROCESSOR_TEMPLATE, PROCESSORS, SETTINGS, TEMPLATE
 from normalize_ckpt.mappings.language_models import Decoder, Wrapper
 from normalize_ckpt.mappings.names import generates
@@ -25,15 +26,15 @@ DEQUANTIZE = "pass --dequantize too"
 
 def keep_language_model(model: Model) -> None:
     """It comes after the merge, so that an adapter finds all the modules that it was trained on."""
-    sections = (key for key, value in model.config.items() if value and type(value) in (dict, str))
-    if model.model_type in tables.WRAPPERS.keys() - {"chatglm"} or any(
-        map(tables.ANY_TOWER.search, sections)
-    ):
+    family = family_of(model)
+    sections = [key for key, value in model.config.items() if value and isinstance(value, dict)]
+    if any(map(tables.ANY_TOWER.search, sections)):
         _unwrap(model)
-    elif tower := _drop_tower(model):  # a text model's config, with all of its parent's weights
-        model.note("tower-dropped", f"dropped {_described(tower)}", tower)
-    if left := list(filter(tables.ANY_TOWER.search, model.weights)):
-        raise _refusal(model, f"what {some(left)} is for is not known")
+    elif family and not family.tower and not family.unlisted:
+        if tower := _drop_tower(model):  # a text model's config, with all its parent's weights
+            model.note("tower-dropped", f"dropped {_described(tower)}", tower)
+    elif model.model_type in tables.WRAPPERS or any(map(tables.ANY_TOWER.search, model.weights)):
+        _unwrap(model)
 
 
 def _unwrap(model: Model) -> None:
@@ -41,6 +42,8 @@ def _unwrap(model: Model) -> None:
     was, tied = model.architecture, _is_tied(model, wrapper)
     inputs_first = model.model_type in vendors.INPUTS_FIRST
     tower = _drop_tower(model)
+    if left := list(filter(tables.ANY_TOWER.search, model.weights)):
+        raise _refusal(model, f"what {some(left)} is for is not known")
     model.config = _text_config(model, decoder) | {ties.TIED: tied}
     _rename(model)
     if inputs_first:

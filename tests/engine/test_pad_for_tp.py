@@ -68,7 +68,9 @@ def heads(folder):
 def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
     source = save_odd(tmp_path / "in", kind)
     expected = answers(source, kind)
-    assert "padded" in codes(convert(source, folder := tmp_path / "hf", tp=2, layout="hf", **PADDED))
+    assert "padded" in codes(
+        convert(source, folder := tmp_path / "hf", tp=2, layout="hf", **PADDED)
+    )
     assert distance(answers(folder, kind), expected) < 1e-5
     convert(source, out, tp=2, layout="ranks", **PADDED)
     assert distance(vllm.serve(out, against=folder, tokens=TOKENS), expected) < 1e-5
@@ -218,7 +220,9 @@ def test_what_cannot_be_exact_is_refused(tmp_path, refused, kind, changes, why):
 
 def test_a_norm_across_heads_is_refused(base, refused, monkeypatch):
     norm = {"self_attn.q_norm": Module("q")}
-    monkeypatch.setitem(FAMILIES, "LlamaForCausalLM", dense.LLAMA._replace(layer=dense.LLAMA.layer | norm))
+    monkeypatch.setitem(
+        FAMILIES, "LlamaForCausalLM", dense.LLAMA._replace(layer=dense.LLAMA.layer | norm)
+    )
     norms = {f"model.layers.{i}.self_attn.q_norm.weight": torch.rand(128) for i in range(2)}
     edit_tensors(base / "model.safetensors", lambda t: t | norms)
     refused(base, "q_norm.weight is a norm across all heads", tp=16, pad_for_tp=True)
@@ -283,7 +287,16 @@ def test_activation_order_is_refused(tmp_path, refused):
 def test_older_releases_answer_as_before(tmp_path, out, release):
     judge = Judge(tmp_path, python_of(release))
     try:
-        for kind in ("llama-biased", "granite", "qwen2", "qwen3", "phi3", "glm", "gemma3", "mixtral"):
+        for kind in (
+            "llama-biased",
+            "granite",
+            "qwen2",
+            "qwen3",
+            "phi3",
+            "glm",
+            "gemma3",
+            "mixtral",
+        ):
             source = save_odd(tmp_path / kind, kind, heads=kind != "qwen2")
             convert(source, out, tp=2, force=True, **PADDED | {"engine_version": release})
             assert distance(judge.serve(out, tokens=TOKENS), answers(source, kind)) < 1e-5, kind

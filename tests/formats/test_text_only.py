@@ -22,7 +22,7 @@ from tests.support.models import (
     read_json,
     tensors_in,
 )
-from tests.support.vlms import CLIP, EXPERTS, MROPE, QWEN, TOWER, save_vlm, tiny_vlm
+from tests.support.vlms import CLIP, EXPERTS, MROPE, QWEN, save_vlm, tiny_vlm
 
 LLAMA, QWEN2, MISTRAL = ({"model_type": kind} for kind in ("llama", "qwen2", "mistral"))
 ROPE = {"rope_parameters": MROPE}
@@ -66,7 +66,7 @@ KINDS = {
     "glm4v-unsaid": ("glm4v", ROPE, QWEN, "Glm4"),
     "glm4v_moe": ("glm4v_moe", PARTIAL | GLM_EXPERTS, QWEN, "Glm4Moe"),
     "qwen2_audio": ("qwen2_audio", QWEN2, AUDIO, "Qwen2"),
-    "voxtral": ("voxtral", LLAMA, TOWER | {"num_hidden_layers": 1, "num_attention_heads": 4}, "Llama"),
+    "voxtral": ("voxtral", LLAMA, CLIP | {"model_type": "voxtral_encoder"}, "Llama"),
 }  # fmt: skip
 HEARING = ("qwen2_audio", "voxtral")
 
@@ -83,7 +83,9 @@ def whole_model(kind, **outer):
 def test_the_language_model_answers_as_the_whole_did(tmp_path, out, kind):
     source = save_vlm(model := whole_model(kind), tmp_path / "in")
     report = convert(source, out, text_only=True)
-    assert report.architecture == type(alone := load(out)).__name__ == f"{KINDS[kind][3]}ForCausalLM"
+    assert (
+        report.architecture == type(alone := load(out)).__name__ == f"{KINDS[kind][3]}ForCausalLM"
+    )
     assert distance(logits(alone), logits(model)) < 1e-5
     config = (out / "config.json").read_text()
     assert not any(word in config for word in ("vision", "audio", "image", "mrope", "text_config"))
@@ -94,7 +96,9 @@ def test_the_language_model_answers_as_the_whole_did(tmp_path, out, kind):
 @pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl", "qwen3_vl_moe", "glm4v", "mistral3"])
 def test_vllm_answers_alike(vllm, tmp_path, out, kind):
     source = save_vlm(model := whole_model(kind), tmp_path / "in")
-    convert(source, out, text_only=True, tp=2, layout="ranks", gpu_arch="sm90", engine_version="0.35")
+    convert(
+        source, out, text_only=True, tp=2, layout="ranks", gpu_arch="sm90", engine_version="0.35"
+    )
     assert distance(vllm.serve(out, tokens=TOKENS), logits(model)) < 1e-5
 
 
@@ -194,7 +198,9 @@ def test_a_pattern_that_cannot_be_followed_is_refused(tmp_path, refused):
 
 def test_the_processors_template_becomes_the_tokenizers(tmp_path, out):
     source = save_vlm(tiny_vlm("llava"), tmp_path / "in")
-    template = "{% for p in messages[0].content | selectattr('text') %}USER: {{ p.text }}{% endfor %}"
+    template = (
+        "{% for p in messages[0].content | selectattr('text') %}USER: {{ p.text }}{% endfor %}"
+    )
     (source / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     edit_json(source / "tokenizer_config.json", processor_class="LlavaProcessor")
     assert "template-needs-parts" in codes(convert(source, out, text_only=True))
@@ -222,11 +228,23 @@ def test_what_is_not_known_to_be_exact_is_refused(tmp_path, refused, outer, text
     refused(config.parent, why, "leave out --text-only", text_only=True)
 
 
+def test_a_tower_of_an_unknown_class_is_not_half_dropped(base, refused):
+    edit_json(
+        base / "config.json", architectures=["LlavaLlamaForCausalLM"], model_type="llava_llama"
+    )
+    tower = {
+        f"model.{name}.weight": torch.rand(4, 4) for name in ("vision_tower.a", "mm_projector")
+    }
+    edit_tensors(base / "model.safetensors", lambda t: t | tower)
+    refused(base, "llava_llama", text_only=True)
+
+
 def test_chameleon_is_refused(tmp_path, refused):
     refused(families.save(tmp_path / "in", "chameleon"), "same vocabulary", text_only=True)
 
 
 def test_a_text_model_stays_as_it_is_but_for_a_stray_tower(base, tmp_path, out):
+    edit_json(base / "config.json", image_aspect_ratio="pad")
     convert(base, tmp_path / "plain")
     convert(base, out, text_only=True)
     ours, expected = contents(out), contents(tmp_path / "plain")
@@ -235,6 +253,7 @@ def test_a_text_model_stays_as_it_is_but_for_a_stray_tower(base, tmp_path, out):
         "SHA256SUMS",
     }
     edit_tensors(base / "model.safetensors", lambda t: t | {"visual.proj.weight": torch.rand(4, 4)})
+    assert "--text-only" in check(base).findings[0].command
     assert "tower-dropped" in codes(convert(base, out, text_only=True, force=True))
     assert_same_tensors(tensors_in(out), tensors_in(tmp_path / "plain"))
 

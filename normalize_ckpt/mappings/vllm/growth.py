@@ -121,7 +121,11 @@ class Growth:
         """A head in an old group sees its values, so the output's weights for it must be zero."""
         yield each
         axes, multiple = self._architecture.axes, self._multiples.get("q", 1)
-        if "kv" in axes and blank_inputs(self._architecture.model) and not each * axes["q"].width % multiple:
+        if (
+            "kv" in axes
+            and blank_inputs(self._architecture.model)
+            and not each * axes["q"].width % multiple
+        ):
             larger = range(each + 1, 2 * each + self._parallel.tp + 1)
             yield from (n for n in larger if not n * axes["q"].width % multiple)
 
