@@ -75,6 +75,9 @@ CLASSES = {
         Scheme(ties="cannot"), unproved="the type of the attention sinks depends on the GPU"
     ),
 }
+FREE_HEADS = frozenset(
+    f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Granite", "Qwen2", "Qwen3", "Qwen3Moe")
+)
 
 
 def stage_layers(layers: int, pp: int) -> list[range]:

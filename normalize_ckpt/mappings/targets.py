@@ -16,7 +16,8 @@ class Target(NamedTuple):
 
     `rank_flags` are those that an architecture's rank files depend on, beyond the usual ones.
     If it is `probed`, --engine-python can ask it. If it has `lora`, --no-merge can write for it.
-    Without tables by release, it has one known `release`, with these `traits`.
+    Without tables by release, it has one known `release`, with these `traits`, and
+    `free_heads` are the architectures whose heads can be padded.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Target(NamedTuple):
     lora: bool = False
     release: tuple[int, int, int] | None = None
     traits: frozenset[str] = frozenset()
+    free_heads: frozenset[str] = frozenset()
 
     @property
     def serve_file(self) -> str:
@@ -56,5 +58,6 @@ SGLANG = Target(
     {name: own.flags for name, own in sglang.CLASSES.items()},
     release=sglang.RELEASE,
     traits=sglang.TRAITS,
+    free_heads=sglang.FREE_HEADS,
 )
 TARGETS = {target.name: target for target in (VLLM, SGLANG)}

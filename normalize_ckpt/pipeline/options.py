@@ -73,6 +73,9 @@ def check_options(given: dict[str, Any]) -> Options:
     if given["engine_python"] and not (engine and engine.probed):
         message = f"--engine-python asks a vLLM, and means nothing to --target {target}"
         raise UsageError(message, "leave it out, or use --target vllm")
+    if given["no_merge"] and (given["text_only"] or given["pad_for_tp"]):
+        message = "--no-merge writes an adapter for the base as it is"
+        raise UsageError(message, "leave out --text-only and --pad-for-tp, or --no-merge")
     tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
     parallel = Parallel(tp, pp, bool(given["ep"]))
     layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))

@@ -87,6 +87,15 @@ def test_expert_parallelism(sglang, tmp_path, out, kind):
         assert prove(sglang, source, out, tp=tp, pp=pp, ep=True)["settings"]["ep_size"] == tp
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "granite", "qwen2", "qwen3", "qwen3-moe"])
+def test_padded_heads(sglang, tmp_path, out, kind):
+    sizes = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
+    source, options = families.save(tmp_path / "in", kind, **sizes), {"tp": 2, "pad_for_tp": True}
+    convert(source, tmp_path / "padded", target="sglang", layout="hf", **options)
+    report = convert(source, out, target="sglang", layout="ranks", **options)
+    assert len(sglang.serve(report.command, against=tmp_path / "padded")["ranks"]) == 2
+
+
 @pytest.mark.parametrize("sm", [80, 100])
 def test_the_files_fit_other_gpus(on_gpu, tmp_path, out, sm):
     for kind in (*RANKED, *TIED):

@@ -87,6 +87,7 @@ def test_what_sglang_would_get_wrong_is_told(tmp_path, out, refused, kind, chang
 @pytest.mark.parametrize(
     ("kind", "changes", "options", "words"),
     [
+        ("mixtral", {}, {"tp": 3, "pad_for_tp": True}, "TP 3 does not divide"),
         ("granite", {}, {"pp": 2}, "no pipeline stages"),
         ("deepseek-v3", {"n_routed_experts": 6}, {"tp": 4, "ep": True}, "its 6 experts"),
     ],
@@ -96,7 +97,8 @@ def test_sizes_that_sglang_cannot_take_are_refused(
 ):
     source = families.save(tmp_path / "in", kind, **changes)
     refused(source, words, **SGLANG, **options)
-    assert any(words in p.message for p in check(source, **SGLANG, **options).findings)
+    sizes = {key: value for key, value in options.items() if key != "pad_for_tp"}
+    assert any(words in p.message for p in check(source, **SGLANG, **sizes).findings)
 
 
 def test_a_head_that_sglang_would_not_tie_is_written_out(tmp_path, out):
