@@ -73,6 +73,7 @@ def convert(
     ep: bool = False,
     layout: str | None = None,
     base: _Path | None = None,
+    source_engine: str | None = None,
     lora: _Path | Sequence[_Path | tuple[_Path, float]] = (),
     no_merge: bool = False,
     already_merged: bool = False,
@@ -144,6 +145,7 @@ def check(
     pp: int | None = None,
     ep: bool | None = None,
     base: _Path | None = None,
+    source_engine: str | None = None,
     deep: bool = False,
     progress: Progress | None = None,
 ) -> Diagnosis:
@@ -156,7 +158,7 @@ def check(
     from normalize_ckpt.pipeline.options import check_options, path_text
 
     given = {"target": target, "engine_version": engine_version, "base": base}
-    given |= {"engine_python": engine_python, "gpu_arch": gpu_arch}
+    given |= {"engine_python": engine_python, "gpu_arch": gpu_arch, "source_engine": source_engine}
     sizes = {name: n for name, n in {"tp": tp, "pp": pp, "ep": ep}.items() if n is not None}
     options = check_options((convert.__kwdefaults__ or {}) | given | sizes)
     with visiting_hub(whole=deep) as hub, os_failures(source := path_text("source", src)):
@@ -188,6 +190,7 @@ def diff(
     *,
     atol: float = 0.0,
     base: _Path | None = None,
+    source_engine: str | None = None,
     logits: bool = False,
     max_memory: int | str | None = None,
     progress: Progress | None = None,
@@ -196,12 +199,13 @@ def diff(
     from normalize_ckpt.converters.locate import visiting_hub
     from normalize_ckpt.extras import require_extra
     from normalize_ckpt.pipeline.compare import compare_weights, load_side
-    from normalize_ckpt.pipeline.options import check_size, check_tolerance, path_text
+    from normalize_ckpt.pipeline.options import check_saver, check_size, check_tolerance, path_text
 
     atol, limit = check_tolerance(atol), check_size("max-memory", max_memory)
     base_text = None if base is None else path_text("base", base)
+    saver = check_saver(source_engine)
     with visiting_hub(whole=True) as hub, os_failures(a):
-        first, second = (load_side(path_text("checkpoint", side), base_text) for side in (a, b))
+        first, second = (load_side(path_text("checkpoint", s), base_text, saver) for s in (a, b))
         if not logits:
             return hub.named(compare_weights(first, second, atol, progress))
         require_extra("peft", "--logits")

@@ -72,6 +72,10 @@ class Gathered(Dense):
     def _spans(self) -> list[tuple[int, int]]:
         return [piece.span("target") for _, piece in self.pieces]
 
+    @cached_property
+    def transposes(self) -> bool:
+        return any(piece.transposes() for _, piece in self.pieces)
+
     def overlapping(self, start: int, stop: int) -> list[tuple["Tensor", Piece]]:
         spans = zip(self._spans, self.pieces, strict=True)
         return [pair for (low, high), pair in spans if low < stop and start < high]

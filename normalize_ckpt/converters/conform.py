@@ -19,9 +19,11 @@ from normalize_ckpt.mappings.architectures import (
 )
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
+from normalize_ckpt.mappings.vllm.schemes import schemes_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
+ABSENT = "weights-absent"
 RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
 
 
@@ -61,9 +63,26 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
         _clear_idle_biases(model)
     architecture = Architecture(family, model)
     shapes = {row.name: row.shape for row in architecture.rows()}
+    for name in _unused_and_absent(model, architecture):
+        del shapes[name]
     missing = _hold_against(model, shapes, architecture.head)
     extras = [n for n in model.weights if n not in shapes and not architecture.is_spare(n)]
     _settle_extras(model, extras, strict, missing)
+
+
+def _unused_and_absent(model: Model, architecture: Architecture) -> list[str]:
+    """What vLLM builds its model without is lost on the way through rank files."""
+    schemes = [scheme for scheme in schemes_of(architecture).values() if scheme]
+    if not schemes or not (unused := schemes[-1].unused):
+        return []
+    rows = (row for row in architecture.rows() if row.name not in model.weights)
+    names = [row.name for row in rows if unused(architecture.settings, row)]
+    if names and not any(finding.code == ABSENT for finding in model.findings):
+        message = (
+            f"it lacks {some(names)}: vLLM serves without them, and transformers would invent them"
+        )
+        model.warn(ABSENT, message, names)
+    return names
 
 
 def _hold_against(model: Model, shapes: dict[str, Shape], head: str) -> list[str]:

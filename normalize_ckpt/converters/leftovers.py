@@ -20,9 +20,6 @@ SAMPLED_BYTES = 4096
 
 
 def no_weights(folder: Path) -> InputError:
-    if any(folder.glob("model-rank-*")):
-        message = f"{folder} holds vLLM rank files, which cannot be read"
-        return InputError(message, "convert the checkpoint that they were made from")
     if unfinished := _unfinished(folder):
         message = f"{folder} has no finished weights, only {some(unfinished)}"
         fix = "wait until the save or the download has finished"

@@ -13,14 +13,16 @@ from normalize_ckpt.converters.leftovers import subfolders
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.quantized import settle_quantization
 from normalize_ckpt.converters.tokenizer import conform_side_files
-from normalize_ckpt.converters.weight_files import find_weights
+from normalize_ckpt.converters.weight_files import find_weights, has_ranks
 from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.files import CONFIG
+from normalize_ckpt.mappings.vllm.saved import Saver
 from normalize_ckpt.model import Model
 
-PARTS = (CONFIG, "params.json", "consolidated")  # a file that stands for its whole folder
+# Files that stand for their whole folder.
+PARTS = (CONFIG, "params.json", "consolidated", "model-rank-", "model-pp-")
 PUBLISHED_WITH_LORA = ("phi4mm",)  # its classes choose among adapters by the kind of input
 
 
@@ -36,6 +38,7 @@ class Request(NamedTuple):
     already_merged: bool = False
     residual_base: bool = False
     strict: bool = False
+    source_engine: Saver | None = None
 
 
 class Loaded(NamedTuple):
@@ -62,7 +65,7 @@ def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
             model.mend("adapter-as-model", wrong, [path.name])
             merges.insert(0, (path, 1.0))
             path, base, role = base or adapters.declared_base(path), None, "base"
-        model = read_source(path, role, base)
+        model = read_source(path, role, base, request.source_engine)
         model.problems[:0] = problems
     with model.refusals.kept():
         if model.weights:
@@ -104,12 +107,16 @@ def _settle_weights(
     return found
 
 
-def read_source(path: Path, role: str, base: Path | None) -> Model:
+def read_source(path: Path, role: str, base: Path | None, saver: Saver | None) -> Model:
     """As it is stored."""
     if base and not base.is_dir():
         raise InputError(f"{base} is not a folder", "give --base a folder with a config.json")
     if path.is_dir() and adapters.is_adapter(path):
         raise InputError(f"{path} is an adapter, not a base model", "pass it to --lora instead")
+    if has_ranks(path):
+        from normalize_ckpt.converters.ranks import read_ranks
+
+        return read_ranks(path, role, base, saver)
     if not (file := find_gguf(path)):
         return hf.read_hf(path, role, base)
     model = read_gguf_model(file, role, base)

@@ -14,6 +14,7 @@ from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.files import INDEX, NOT_THE_MODEL, PICKLES, USUAL_NAMES
 from normalize_ckpt.mappings.names import HEADS
+from normalize_ckpt.mappings.vllm.files import RANK_FILE
 from normalize_ckpt.tensors import Tensor
 
 SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)(\.\w+)")
@@ -44,6 +45,16 @@ def find_weights(path: Path) -> WeightFiles | None:
         beside = _candidates(path.parent, (path.suffix,))
         return _numbered(f for f in {path, *beside} if _series(f) == match.group(1, 3))
     return WeightFiles([path])
+
+
+def has_ranks(path: Path) -> bool:
+    """Whether its model is vLLM's rank files. An index beside them is a copy of their source's."""
+    if not path.is_dir() or not any(RANK_FILE.fullmatch(file.name) for file in path.iterdir()):
+        return False
+    stems = tuple(Path(name).stem for name in USUAL_NAMES)
+    return not any(
+        file.name.startswith(stems) for file in _candidates(path, (".safetensors", ".bin"))
+    )
 
 
 def find_pickle(folder: Path) -> WeightFiles | None:

@@ -40,6 +40,12 @@ def read_header(path: Path) -> dict[str, Stored]:
     return tensors
 
 
+def has_metadata(path: Path) -> bool:
+    """Writers put it first."""
+    with open_binary(path) as file:
+        return METADATA.encode() in file.read(32)
+
+
 def _entries(path: Path) -> tuple[int, dict[str, Any]]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):

@@ -16,8 +16,8 @@ _TRAINING = (
 )
 TRAINING = re.compile(_TRAINING)
 NOT_THE_MODEL = re.compile(
-    r"\.|adapter_model|new_embeddings|consolidated|model-rank-|model_world_size|.*_states\.pt"
-    rf"|openvino|{_TRAINING}"
+    r"\.|adapter_model|new_embeddings|consolidated|model-(rank|pp)-|model_world_size"
+    rf"|.*_states\.pt|openvino|{_TRAINING}"
 )
 # The same model once more, for another framework or runtime.
 COPIES = re.compile(

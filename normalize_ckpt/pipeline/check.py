@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from normalize_ckpt.converters import adapters, ranks
+from normalize_ckpt.converters import adapters
 from normalize_ckpt.converters.load import whole
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.tokenizer import needs_remote_code
+from normalize_ckpt.converters.weight_files import has_ranks
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem
 from normalize_ckpt.mappings.engine import OVERLOOKED_BY_TRANSFORMERS, Engine
@@ -20,6 +21,8 @@ from normalize_ckpt.pipeline.examine import engine_of, examine
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.report import Diagnosis, Progress
 
+Fit = tuple[tuple[int, ...], int | None]  # the TP sizes that would do, and the bytes on a GPU
+
 
 def check_source(
     source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
@@ -29,12 +32,11 @@ def check_source(
     if whole(path) != path:
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
-    if ranks.count_ranks(path):
-        model = ranks.examine_ranks(
-            path, sizes.get("tp"), engine if for_vllm else None, options.gpu_arch
-        )
-        options = replace(options, parallel=Parallel(ranks.count_ranks(path))._replace(**sizes))
-        command = target.serve_command(path, target.serve_flags(model, "ranks", options), False)
+    fit = None
+    if has_ranks(path):
+        model, options, fit = _check_ranks(source, path, options, sizes, engine)
+        remote = not model.refusals and needs_remote_code(model)
+        command = target.serve_command(path, target.serve_flags(model, "ranks", options), remote)
     elif for_vllm and options.request.base and adapters.is_adapter(path, prefer=True):
         model, flags = unmerged.judge_adapter(source, options, engine)
         own = dict.fromkeys(unmerged.CLEANED, ("--no-merge",))
@@ -43,7 +45,7 @@ def check_source(
         model = examine(source, options, engine).model
         remote = not model.refusals and needs_remote_code(model)
         command = target.serve_command(path, target.serve_flags(model, "hf", options), remote)
-    if options.engine_python and model.weights:
+    if options.engine_python and model.weights and not fit:
         from normalize_ckpt.pipeline.verdict import ask_engine
 
         ask_engine(model, path, options)
@@ -57,8 +59,8 @@ def check_source(
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    valid, nbytes = _fit(model, options.parallel) if for_vllm else ((), None)
-    tp = options.tp if not valid or options.tp in valid else 1
+    valid, nbytes = (fit or _fit(model, options.parallel)) if for_vllm else ((), None)
+    tp = options.tp if fit or not valid or options.tp in valid else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
     findings = tuple(
@@ -82,6 +84,26 @@ def check_source(
     )
 
 
+def _check_ranks(
+    source: str, path: Path, options: Options, sizes: Mapping[str, Any], engine: Engine
+) -> tuple[Model, Options, Fit]:
+    """The options come back with the files' own sizes, where none were given."""
+    from normalize_ckpt.pipeline import rank_check, verdict
+
+    judged = rank_check.judge_ranks(path, options, sizes, engine)
+    model, own = judged.model, judged.parallel
+    if options.target != "hf":
+        options = replace(options, parallel=own._replace(**sizes))
+    if options.engine_python and options.parallel == own and not model.refusals:
+        verdict.ask_about_ranks(judged, options)
+    rank_check.settle_repairs(model, source, options, engine)
+    held = (
+        sum(t.nbytes for t in rank.values())
+        for rank in (judged.files.ranks if judged.files else ())
+    )
+    return model, options, ((own.tp,), max(held, default=None))
+
+
 def _as_problem(error: InputError, path: Path) -> Problem:
     subjects = error.subjects or (path.name,)
     return Problem(error.code, error.message, subjects, error.fix, repairable=bool(error.flags))
@@ -101,15 +123,13 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
         "--engine-python": options.engine_python,
         "--gpu-arch": options.gpu_arch,
         "--base": options.request.base,
+        "--source-engine": options.request.source_engine,
     }
     words += [word for flag, value in flags.items() if value for word in (flag, str(value))]
     return words + options.parallel.as_flags()
 
 
-def _fit(model: Model, parallel: Parallel) -> tuple[tuple[int, ...], int | None]:
-    if model.format == ranks.FORMAT:
-        written = ranks.count_ranks(model.path)
-        return (written,), sum(w.nbytes for w in model.weights.values()) // written or None
+def _fit(model: Model, parallel: Parallel) -> Fit:
     try:
         sizes = target.valid_sizes(model, parallel) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)

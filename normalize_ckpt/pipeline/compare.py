@@ -13,6 +13,7 @@ from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.kernels.device import Bytes
 from normalize_ckpt.mappings.names import essence
+from normalize_ckpt.mappings.vllm.saved import Saver
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.cores import usable_cores
 from normalize_ckpt.pipeline.crew import Crew
@@ -21,9 +22,10 @@ from normalize_ckpt.report import Comparison, Difference, Progress
 from normalize_ckpt.tensors import Tensor
 
 
-def load_side(source: str, base: str | None) -> Model:
+def load_side(source: str, base: str | None, saver: Saver | None) -> Model:
     """As `convert` would write it. A quantization that cannot be decoded is compared as stored."""
-    request = Request(base=base if base and is_adapter(locate(source), prefer=True) else None)
+    base = base if base and is_adapter(locate(source), prefer=True) else None
+    request = Request(base=base, source_engine=saver)
     model = load_model(source, request._replace(dequantize=True), same_values).model
     if any("--dequantize" in error.fix for error in model.refusals):
         model = load_model(source, request, same_values).model

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from normalize_ckpt.converters import adapters, ranks
+from normalize_ckpt.converters import adapters
 from normalize_ckpt.converters.adapters.sources import read_settings, weight_files_of
 from normalize_ckpt.converters.hf import read_hf
-from normalize_ckpt.converters.load import find_gguf
+from normalize_ckpt.converters.load import find_gguf, whole
 from normalize_ckpt.converters.locate import locate
-from normalize_ckpt.converters.weight_files import read_tensors
+from normalize_ckpt.converters.weight_files import has_ranks, read_tensors
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.gguf import read_gguf
 from normalize_ckpt.model import Model
 from normalize_ckpt.report import Description
@@ -41,18 +45,36 @@ def describe(source: str) -> Description:
         return _description(path, "PEFT adapter", None, tensors, settings.fields, ADAPTER_FIELDS)
     if file := find_gguf(path):
         return _describe_gguf(file)
-    model = (
-        ranks.read_ranks(path)[0]
-        if ranks.count_ranks(path)
-        else read_hf(path, "source", None, bare=True)
-    )
+    if has_ranks(whole(path)):
+        return _describe_ranks(whole(path))
+    return _describe_model(read_hf(path, "source", None, bare=True), {})
+
+
+def _describe_ranks(path: Path) -> Description:
+    from normalize_ckpt.converters.ranks import open_ranks
+    from normalize_ckpt.converters.ranks.origin import find_origin
+
+    model, files = open_ranks(path, "source", None)
+    if not files:
+        return _describe_model(model, {})
+    model.weights = files.tensors()
+    facts: dict[str, Any] = {"tp": files.parallel.tp, "pp": files.parallel.pp}
+    config = deepcopy(model.config)
+    with suppress(InputError):  # `check` tells what is wrong
+        origin = find_origin(replace(model, config=config), files, None)
+        facts |= origin.trace.parallel._asdict()
+        if record := origin.record:
+            facts |= {**record.versions, "gpu_archs": " ".join(record.gpus)}
+    return _describe_model(model, facts)
+
+
+def _describe_model(model: Model, facts: dict[str, Any]) -> Description:
     if not model.weights:
         model.refusals.raise_any()
-    fields = model.config | model.text_config | {"quantization": _method(model)}
+    fields = model.config | model.text_config | {"quantization": _method(model)} | facts
     tensors = _stored(model.weights.values())
-    return _description(
-        path, model.format, model.architecture, tensors, fields, (*SIZES, "quantization")
-    )
+    keys = (*facts, *SIZES, "quantization")
+    return _description(model.path, model.format, model.architecture, tensors, fields, keys)
 
 
 def _method(model: Model) -> Any:

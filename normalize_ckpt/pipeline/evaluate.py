@@ -120,32 +120,30 @@ class Evaluator:
         """The unit that reads are widened to, whole rows if they fit, and the size of a band."""
         computed = isinstance(tensor, Computed)
         granule = tensor.granule if isinstance(tensor, Computed | Gathered) else 1
-        band = (self._device if computed else self._memory).band_bytes // tensor.dtype.size
+        nbytes = (self._device if computed else self._memory).band_bytes
+        if isinstance(tensor, Gathered) and tensor.size > nbytes and tensor.transposes:
+            nbytes = PANEL_BYTES
+        band = nbytes // tensor.dtype.size
         unit = lcm(granule, *tensor.shape[-1:])
         unit = unit if 0 < unit <= band else granule
         return unit, max(1, band // unit) * unit
 
     def read(self, tensor: Tensor, start: int, stop: int) -> Bytes:
         """The bytes of elements [start, stop), which should be about a band."""
-        if isinstance(tensor, Gathered):
-            return self._read_gathered(tensor, start, stop)
+        for source, piece in (
+            tensor.overlapping(start, stop)[:1] if isinstance(tensor, Gathered) else ()
+        ):
+            low, high = piece.span("target")
+            if low <= start and stop <= high and piece.is_dense():  # no copy is needed
+                shift = piece.source.offset - low
+                return self._sources.read(source, start + shift, stop + shift)
         if not self._held.covers(tensor, start, stop):
             self._held = Held()
             self._held = self._produce(tensor, start, stop)
         size, first = tensor.dtype.size, self._held.start
         return self._held.data[(start - first) * size : (stop - first) * size]
 
-    def _read_gathered(self, tensor: Gathered, start: int, stop: int) -> Bytes:
-        for source, piece in tensor.overlapping(start, stop)[:1]:
-            low, high = piece.span("target")
-            if low <= start and stop <= high and piece.is_dense():  # no copy is needed
-                shift = piece.source.offset - low
-                return self._sources.read(source, start + shift, stop + shift)
-        out = self._memory.staging("gathered", (stop - start) * tensor.dtype.size)
-        self._gather(tensor, start, out)
-        return out
-
-    def _produce(self, tensor: Stored | Supplied | Computed, start: int, stop: int) -> Held:
+    def _produce(self, tensor: Tensor, start: int, stop: int) -> Held:
         if isinstance(tensor, Supplied):
             inputs = (
                 self._operands.fill(t, 0, np.empty(t.nbytes, np.uint8)) for t in tensor.inputs

@@ -13,6 +13,7 @@ from normalize_ckpt.converters.locate import as_local
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.engine import Version, parse_version
+from normalize_ckpt.mappings.vllm.saved import Saver, parse_saver
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.sizes import parse_size
 
@@ -81,6 +82,7 @@ def check_options(given: dict[str, Any]) -> Options:
         rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
         already_merged=bool(given["already_merged"]),
         residual_base=bool(given["residual_base"]),
+        source_engine=check_saver(given["source_engine"]),
         strict=target != "hf",
     )
     return Options(
@@ -148,6 +150,13 @@ def _version(value: object) -> Version | None:
     if value is not None and not version:
         raise _invalid("engine-version", value, "a version, as a string such as '0.35.0'")
     return version
+
+
+def check_saver(value: object) -> Saver | None:
+    saver = parse_saver(value) if isinstance(value, str) else None
+    if value is not None and not saver:
+        raise _invalid("source-engine", value, "a release, such as '0.34.0' or '0.34.0:triton'")
+    return saver
 
 
 def path_text(what: str, value: object) -> str:

@@ -393,9 +393,9 @@ def test_rank_files(base, out):
     assert (result.ok, result.tp, "sharded_state" in result.command) == (True, 4, True)
     assert result.bytes_per_gpu == check(base, tp=4).bytes_per_gpu
     assert [finding.code for finding in check(out, tp=2).findings] == ["tp-mismatch"]
-    for rank, code in {3: "ranks-wrong", 1: "file-missing"}.items():
+    for rank in (3, 1):
         (out / f"model-rank-{rank}-part-0.safetensors").unlink()
-        assert [finding.code for finding in check(out).findings] == [code]
+        assert [finding.code for finding in check(out).findings] == ["file-missing"]
 
 
 @pytest.mark.parametrize(

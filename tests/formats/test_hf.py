@@ -276,10 +276,8 @@ def test_damaged_files(base, refused, name, damage, words):
     refused(base, str(base / name), words)
 
 
-def test_sources_that_are_no_checkpoint(base, tmp_path, refused):
-    convert(base, tmp_path / "ranks", tp=2)
+def test_sources_that_are_no_checkpoint(tmp_path, refused):
     (tmp_path / "empty").mkdir()
-    refused(tmp_path / "ranks", "rank files")
     refused(tmp_path / "empty", "no weights")
     refused(tmp_path / "typo", "does not exist")
     refused("s3://bucket/model", "URL", "sync")

@@ -5,6 +5,7 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     flags    engine arguments, as vllm.yaml has them, and `sm`, the GPU's compute capability
     against  a folder that vLLM's default loader must turn into the very same parameters
     adapter  a LoRA to apply, as --enable-lora would
+    save     a folder for save_sharded_state's files, which it writes after processing the weights
     tokens, logits   a prompt, and the file to save its logits to
 """
 
@@ -30,7 +31,7 @@ from safetensors.torch import save_file
 from tests.oracle.host_cuda import pretend_capability, pretend_cuda
 from tests.oracle.lora import apply_adapter
 from tests.oracle.more_layers import pretend_more_layers
-from tests.oracle.one_rank import build, compare, logits_of
+from tests.oracle.one_rank import build, compare, logits_of, save
 
 TIMEOUT_SECONDS = 300
 
@@ -73,6 +74,9 @@ def run_rank(job, configs, rank, scratch):
         for reference in references:
             compare(model, reference)
         torch.distributed.barrier()  # a failure after this says that every rank has loaded
+        if job.get("save"):
+            doing = "saving"
+            save(model, config, job["save"])
         doing = "the forward pass"
         if job.get("adapter"):
             apply_adapter(model, config, job["adapter"])

@@ -51,6 +51,17 @@ def build(config: Any) -> nn.Module:
     return model.eval()
 
 
+def save(model: nn.Module, config: Any, folder: str) -> None:
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import ShardedStateLoader
+    from vllm.model_executor.model_loader.utils import process_weights_after_loading
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+    ShardedStateLoader.save_model(model, folder, max_size=300_000)
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
     x, y = (t.contiguous().view(-1).view(torch.uint8) for t in (a, b))
     return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(x, y)

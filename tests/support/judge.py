@@ -26,13 +26,14 @@ class Judge:
         command, pipe = [python, "-m", "tests.oracle"], subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
 
-    def serve(self, folder, against=None, tokens=None, adapter=None, **overrides):
+    def serve(self, folder, against=None, tokens=None, adapter=None, save=None, **overrides):
         """Load `folder` with the flags in vllm.yaml, if any. Given tokens, return their logits."""
         file = (adapter or folder) / "vllm.yaml"
         flags = yaml.safe_load(file.read_text()) if file.exists() else {}
         flags |= {name.replace("_", "-"): value for name, value in overrides.items()}
         job = {"folder": folder, "flags": flags, "against": against, "tokens": tokens}
-        line = json.dumps(job | {"adapter": adapter, "logits": self._logits}, default=str)
+        job |= {"adapter": adapter, "save": save, "logits": self._logits}
+        line = json.dumps(job, default=str)
         print(line, file=self._process.stdin, flush=True)
         if problem := json.loads(self._process.stdout.readline() or '"the oracle died"'):
             raise RejectedError(problem)

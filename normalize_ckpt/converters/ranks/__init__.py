@@ -1,0 +1,48 @@
+"""vLLM's rank files as a source: ours, by their record, and vLLM's own, by the tables."""
+
+from pathlib import Path
+
+from normalize_ckpt.converters.conform import ABSENT
+from normalize_ckpt.converters.description import describe
+from normalize_ckpt.converters.ranks.files import FORMAT, RankFiles, read_rank_files
+from normalize_ckpt.converters.ranks.inverse import Inverse
+from normalize_ckpt.converters.ranks.origin import Origin, find_origin
+from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.vllm.saved import Saver
+from normalize_ckpt.model import Model, Source
+
+
+def open_ranks(folder: Path, role: str, base: Path | None) -> tuple[Model, RankFiles | None]:
+    """The config and side files, with no weights, and the files if they could be read."""
+    model = Model(folder, {}, {}, sources=[Source(role, folder, {})], format=FORMAT)
+    files = None
+    with model.refusals.kept():
+        files = read_rank_files(folder, model.sources[0])
+    describe(model, folder, base)
+    return model, files
+
+
+def read_ranks(folder: Path, role: str, base: Path | None, saver: Saver | None) -> Model:
+    model, files = open_ranks(folder, role, base)
+    if not files or model.refusals:
+        return model
+    with model.refusals.kept():
+        origin = find_origin(model, files, saver)
+        if origin.unsure:
+            raise origin.unsure
+        inverse = Inverse(files, origin)
+        inverse.require_consistent()
+        model.weights = inverse.weights()
+        _tell(model, origin)
+    return model
+
+
+def _tell(model: Model, origin: Origin) -> None:
+    model.note("ranks-joined", f"joined the files for {origin.trace.parallel}, {origin.authority}")
+    absent = [name for name in origin.trace.weights if name not in model.weights]
+    if absent := [*absent, *origin.spare]:
+        message = (
+            f"the rank files lack {some(absent)}, which vLLM serves without. "
+            "So does the result, and another loader may fill them with noise"
+        )
+        model.warn(ABSENT, message, absent)

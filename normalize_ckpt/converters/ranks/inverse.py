@@ -1,0 +1,160 @@
+"""Weights from the pieces of them that lie in rank files."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from math import prod
+from typing import NamedTuple
+
+from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
+from normalize_ckpt.converters.ranks.origin import Origin
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.stored import read_bytes
+from normalize_ckpt.layout import Piece, Shape, Slot, View
+from normalize_ckpt.tensors import Gathered, Stored, Tensor, cast
+
+SAMPLE_BYTES = 4096
+SAMPLES = 16  # of each kind and rank: on the Hub, each is a request
+PRIME, POINT = (1 << 127) - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
+
+
+class Place(NamedTuple):
+    """One rank's tensor. `tensor` is `stored`, in the order in which it was loaded."""
+
+    gpu: int
+    name: str
+    stored: Stored
+    tensor: Tensor
+
+
+class Cut(NamedTuple):
+    """How to join a weight. The numbers count its pieces; each of the `copies` repeats another."""
+
+    whole: bool
+    pieces: list[tuple[int, Piece]]
+    copies: list[tuple[int, int]]
+
+
+Found = list[tuple[Place, Piece]]
+
+
+class Inverse:
+    def __init__(self, files: RankFiles, origin: Origin) -> None:
+        self._files, self._trace = files, origin.trace
+        self._found: defaultdict[str, Found] = defaultdict(list)
+        self._cuts: dict[tuple[int, ...], Cut] = {}
+        for gpu, layout in enumerate(origin.trace.ranks):
+            for name, slot in layout.items():
+                tensor: Tensor = (stored := files.ranks[gpu][name])
+                if order := origin.rearranged.get((name, slot.shape)):
+                    tensor = Gathered(slot.dtype, slot.shape, tuple((stored, p) for p in order))
+                place = Place(gpu, name, stored, tensor)
+                for weight, piece in slot.pieces:
+                    self._found[weight].append((place, piece))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Those that the files have."""
+        return {name: self._weight(name) for name in self._trace.weights if name in self._found}
+
+    def _weight(self, name: str) -> Tensor:
+        (dtype, shape), found = self._trace.weights[name], self._found[name]
+        groups: defaultdict[str, Found] = defaultdict(list)  # it may be whole in each of several
+        for pair in found:
+            groups[pair[0].name].append(pair)
+        why = "they do not hold each of its values once"
+        for own in (*groups.values(), found):
+            kinds = {(place.name, place.stored.dtype) for place, _ in own}
+            if losses := list(filter(None, (self._loss(dtype, *kind) for kind in kinds))):
+                why = min(losses)
+            elif len({kept for _, kept in kinds}) == 1 and (cut := self._cut(shape, own)).whole:
+                pieces = tuple((own[i][0].tensor, piece) for i, piece in cut.pieces)
+                return cast(Gathered(pieces[0][0].dtype, shape, pieces), dtype)
+        message = f"{self._files.folder}: {name} cannot be had back from the rank files: {why}"
+        raise InputError(message, FROM_SOURCE, "ranks-irreversible", [name])
+
+    def _loss(self, dtype: DType, name: str, kept: DType) -> str:
+        """What the loader did on the way into this tensor that cannot be undone bit for bit."""
+        steps = self._trace.steps.get(name, ())
+        if done := [step.operation for step in steps if step.operation != "round"]:
+            return f"{name} has it after the step {done[0]}"
+        narrower = (t for t in (*(step.dtype for step in steps), kept) if not _holds(t, dtype))
+        return next((f"{name} has it rounded to {t.label}" for t in narrower), "")
+
+    def _cut(self, shape: Shape, found: Found) -> Cut:
+        """Layers share their pieces, so a large mixture has few different cuts."""
+        key = (prod(shape), *[id(piece) for _, piece in found])
+        if key not in self._cuts:
+            self._cuts[key] = _cut(key[0], [piece for _, piece in found])
+        return self._cuts[key]
+
+    def require_consistent(self) -> None:
+        """By samples: copies must agree, and padding must be zero."""
+        taken: Counter[int] = Counter()
+        for name, found in self._found.items():
+            for i, j in self._cut(self._trace.weights[name].shape, found).copies:
+                (one, piece), (other, copy) = found[i], found[j]
+                if taken[other.gpu] < SAMPLES and self._comparable(one, other):
+                    taken[other.gpu] += 1
+                    if _start_of(one.stored, piece) != _start_of(other.stored, copy):
+                        files = f"{one.stored.path} and {other.stored.path.name}"
+                        why = f"{files} should both hold {name}, and they differ"
+                        raise _inconsistent(why, "use the files of one save", name)
+        for gpu, layout in enumerate(self._trace.ranks):
+            for name, end in islice(_padded(layout), SAMPLES):
+                stored = self._files.ranks[gpu][name]
+                if any(read_bytes(stored, end, SAMPLE_BYTES)):
+                    why = f"{stored.path}: {name} has values where the config calls for padding"
+                    raise _inconsistent(why, "use the config that they were saved with", name)
+
+    def _comparable(self, one: Place, other: Place) -> bool:
+        steps = self._trace.steps
+        alike = one.stored.dtype is other.stored.dtype and steps.get(one.name) == steps.get(
+            other.name
+        )
+        return alike and one.tensor is one.stored and other.tensor is other.stored
+
+
+def _inconsistent(why: str, fix: str, name: str) -> InputError:
+    return InputError(why, f"{fix}, or {FROM_SOURCE}", "ranks-inconsistent", [name])
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return wide is narrow or (wide in FLOATS and narrow in FLOATS and wide.size > narrow.size)
+
+
+def _cut(size: int, pieces: Sequence[Piece]) -> Cut:
+    first: dict[int, int] = {}
+    kept, copies = [], []
+    for i, (shape, source, target) in enumerate(pieces):
+        if (j := first.setdefault(_signature(shape, source), i)) == i:
+            kept.append((i, Piece(shape, target, source).simplified()))
+        elif pieces[j][:2] == (shape, source) and pieces[j].target.strides == target.strides:
+            copies.append((j, i))
+    whole = sum(first) % PRIME == _signature((size,), View(0, (1,)))
+    return Cut(whole, sorted(kept, key=lambda pair: pair[1].target.offset), copies)
+
+
+@cache
+def _signature(shape: Shape, view: View) -> int:
+    """The sum of POINT ** i over the view's elements i. Those of a tiling add up to the whole's."""
+    total = pow(POINT, view.offset, PRIME)
+    for size, stride in zip(shape, view.strides, strict=True):
+        step = pow(POINT, stride, PRIME)
+        total *= size if step == 1 else (pow(step, size, PRIME) - 1) * pow(step - 1, -1, PRIME)
+    return total % PRIME
+
+
+def _start_of(stored: Stored, piece: Piece) -> bytearray:
+    run, size = piece.shape[-1] if piece.target.strides[-1] == 1 else 1, stored.dtype.size
+    return read_bytes(stored, piece.target.offset * size, min(run * size, SAMPLE_BYTES))
+
+
+def _padded(layout: dict[str, Slot]) -> Iterator[tuple[str, int]]:
+    """The tensors that end in padding, and the byte at which it starts."""
+    for name, slot in layout.items():
+        if not slot.constant and ".experts." not in name:  # vLLM may not clear their padding
+            ends = (piece.span("target")[1] for _, piece in slot.pieces)
+            if (end := max(ends, default=0) * slot.dtype.size) < slot.nbytes:
+                yield name, end

@@ -1,0 +1,103 @@
+"""The layouts of the tables that have the names and shapes of some rank files."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.layout import Layout
+from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.files import RANK_RECORD
+from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.schemes import GPUS, NEWEST, Series, scheme_of, schemes_of
+from normalize_ckpt.mappings.vllm.splits import indivisible
+from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
+from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.trace import Header
+
+UNKNOWN = "ranks-unknown"
+
+
+class Match(NamedTuple):
+    """`series` is the newest that has these layouts."""
+
+    series: Series
+    parallel: Parallel
+    tied: bool
+    layouts: list[Layout]
+
+
+def unknown(files: RankFiles, why: str, way_out: str = "") -> InputError:
+    message = f"{files.folder} has rank files without {RANK_RECORD}, and {why}"
+    return InputError(message, way_out + FROM_SOURCE, UNKNOWN)
+
+
+class Matcher:
+    """Raises if no table describes the model."""
+
+    def __init__(self, model: Model, files: RankFiles) -> None:
+        if model.config.get("quantization_config"):
+            raise unknown(files, "vLLM saves quantized weights as its kernels have repacked them")
+        # A table asks of the weights only whether there is a tower, and what it does not list.
+        seen = replace(model, weights={n: t for own in files.ranks for n, t in own.items()})
+        architecture, dtype = architecture_of(seen), seen.stored_dtype
+        if not architecture or not dtype or not schemes_of(architecture):
+            raise unknown(files, f"no rank layout is known for {model.architecture}")
+        self.architecture, self.dtype, self._files = architecture, dtype, files
+        self.tied = bool(architecture.settings.get("tie_word_embeddings"))
+
+    def weights(self, tied: bool) -> dict[str, Header]:
+        rows, head = self.architecture.rows(), self.architecture.head if tied else None
+        return {row.name: Header(self.dtype, row.shape) for row in rows if row.name != head}
+
+    def unknown_series(self) -> str:
+        """The first whose class has no table."""
+        lacking = (s for s in self._all_series()[::-1] if not scheme_of(self.architecture, s))
+        return next(map(label, lacking), "")
+
+    def matches(self, engine: Engine | None) -> list[Match]:
+        """The newest first. A head that the files hold is read, even if the config ties it."""
+        files, every = self._files, self._all_series()
+        if engine and engine.version[:2] < every[-1]:
+            raise unknown(files, f"what {engine} saves with {files.parallel} is not known")
+        series = [min(engine.version[:2], NEWEST)] if engine else every
+        misfits: list[tuple[int, list[Layout]]] = []
+        for tied in dict.fromkeys((False, self.tied)):
+            found = []
+            for serving, newest in self._servings(series, tied).items():
+                layouts = rank_layouts(self.architecture, serving)
+                if wrong := len(files.misfits(layouts)):
+                    misfits = [min([*misfits, (wrong, layouts)], key=lambda pair: pair[0])]
+                else:
+                    found.append(Match(newest, serving.parallel, tied, layouts))
+            if found:
+                return found
+        for _, nearest in misfits:
+            files.require(nearest, f"the config, on {engine}," if engine else "the config")
+        if all(indivisible(self.architecture.axes, parallel) for parallel in self._parallels()):
+            message = f"{files.folder} has files for {files.parallel}, which the config rules out"
+            raise InputError(message, f"copy the missing files, or {FROM_SOURCE}", "ranks-wrong")
+        raise unknown(files, f"no rank layout is known for this model on {engine or 'any release'}")
+
+    def _all_series(self) -> list[Series]:
+        first = first_series(self._files.parallel)
+        return [(NEWEST[0], minor) for minor in range(NEWEST[1], first[1] - 1, -1)]
+
+    def _parallels(self) -> Iterator[Parallel]:
+        yield (parallel := self._files.parallel)
+        if parallel.tp > 1 and "experts" in self.architecture.axes:
+            yield parallel._replace(ep=True)
+
+    def _servings(self, series: list[Series], tied: bool) -> dict[Serving, Series]:
+        found: dict[Serving, Series] = {}
+        usable = [p for p in self._parallels() if not indivisible(self.architecture.axes, p)]
+        for each, parallel, gpu in product(series, usable, GPUS):
+            with suppress(NoRanksError):
+                serving = Case(self.architecture, parallel, self.dtype, tied).serving(each, gpu)
+                found.setdefault(serving, each)
+        return found
