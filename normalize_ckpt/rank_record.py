@@ -8,7 +8,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain, cycle
 from math import prod
+from operator import index
 from sys import intern
 from typing import Any, NamedTuple, get_args
 
@@ -19,8 +22,9 @@ from normalize_ckpt.trace import Header, Operation, Step, Trace
 
 FORMAT_VERSION = 1
 LAYER, EXPERT = "{layer}", "{expert}"
-NUMBER = re.compile(r"(?<![^.])(0|[1-9]\d{0,8})(?![^.])")
-MOST_EXPERTS = 1 << 16  # a damaged record must not make an endless list
+NUMBER = re.compile(r"(?<![^.])(0|[1-9]\d{0,8})(?![^.])", re.ASCII)
+MOST = 1 << 16  # ranks, layers or experts
+MOST_ITEMS = 1 << 23  # weights and pieces: a damaged record must not make an endless list
 Json = dict[str, Any]
 
 
@@ -51,7 +55,8 @@ def read_record(fields: Json) -> Record:
     trace = decode(fields)
     match fields:
         case {"versions": {"vllm": str()}, "gpu_archs": [_, *_], "config_sha256": str(digest)}:
-            return Record(trace, fields["versions"], tuple(map(str, fields["gpu_archs"])), digest)
+            versions = {name: str(version) for name, version in fields["versions"].items()}
+            return Record(trace, versions, tuple(map(str, fields["gpu_archs"])), digest)
     raise ValueError("it does not say what it was made for")
 
 
@@ -84,6 +89,7 @@ def _without_layer(name: str, only: int | None = None) -> tuple[str, int | None]
     return name[: match.start()] + LAYER + name[match.end() :], int(match[0])
 
 
+@lru_cache(maxsize=1 << 12)  # each rank asks for the same names in turn
 def _without_expert(name: str) -> tuple[str, int | None]:
     """And the second for its expert."""
     if len(matches := list(NUMBER.finditer(name))) < 2:
@@ -154,34 +160,61 @@ def _by_layer(entries: Iterable[tuple[str, Json]]) -> list[Json]:
 def decode(record: Mapping[str, Any]) -> Trace:
     """Raises ValueError, unless every piece lies within its weight and its tensor."""
     try:
-        if (version := record["format_version"]) != FORMAT_VERSION:
-            raise ValueError(f"its format version is {version}, and {FORMAT_VERSION} is known")
+        if (version := record["format_version"]) != FORMAT_VERSION or type(version) is not int:
+            raise ValueError(f"its format version is {version!r}, and {FORMAT_VERSION} is known")
         return _decode(record)
-    except (KeyError, TypeError, IndexError, AttributeError) as error:
+    except (KeyError, TypeError, IndexError, AttributeError, OverflowError) as error:
         raise ValueError(f"an entry is missing or malformed: {error}") from error
 
 
 def _decode(record: Mapping[str, Any]) -> Trace:
+    parallel = _parallel(record["parallel"], len(record["stages"]))
+    if _items(record, parallel) > MOST_ITEMS:
+        raise ValueError(f"it lists more than {MOST_ITEMS:,} weights and pieces")
     weights: dict[str, Header] = {}
     for entry in record["weights"]:
         header = Header(DType[entry["dtype"]], _numbers(entry["shape"]))
-        for layer in entry.get("layers", [0]):
-            weights |= dict.fromkeys(_names(entry["name"], layer, entry), header)
-    parallel = Parallel(**record["parallel"])
-    tp, pp = _numbers(parallel[:2])
-    if not 1 <= tp * pp <= MOST_EXPERTS or pp != len(record["stages"]):
-        raise ValueError(f"it is for {parallel}, and has {len(record['stages'])} stages")
+        for layer in _layers(entry):
+            _add(weights, dict.fromkeys(_names(entry["name"], layer, entry), header))
     ranks: list[Layout] = [{} for _ in range(parallel.size)]
     steps: dict[str, tuple[Step, ...]] = {}
     for layouts, entries in zip(parallel.by_stage(ranks), record["stages"], strict=True):
         for entry in entries:
-            names = {n: entry["name"].replace(LAYER, str(n)) for n in entry.get("layers", [0])}
+            names = {n: entry["name"].replace(LAYER, str(n)) for n in _layers(entry)}
             if own := tuple(map(_step, entry.get("steps", ()))):
                 steps |= dict.fromkeys(names.values(), own)
             each = [_slots(DType[entry["dtype"]], c, names, weights) for c in entry["ranks"]]
-            for layout, slots in zip(layouts, each * tp if len(each) == 1 else each, strict=True):
-                layout |= slots
+            if len(each) not in (1, parallel.tp):
+                raise ValueError(f"{entry['name']} has {len(each)} ranks, with {parallel}")
+            for layout, slots in zip(layouts, cycle(each)):
+                _add(layout, slots)
     return Trace(weights, parallel, ranks, steps)
+
+
+def _parallel(fields: Json, stages: int) -> Parallel:
+    tp, pp = _numbers((fields["tp"], fields["pp"]))
+    if not 1 <= tp * pp <= MOST or pp != stages or type(fields["ep"]) is not bool:
+        raise ValueError(f"it is for {fields}, and has {stages} stages")
+    return Parallel(tp, pp, fields["ep"])
+
+
+def _items(record: Mapping[str, Any], parallel: Parallel) -> int:
+    """How many there are once it is written out."""
+    total = sum(len(_layers(entry)) * len(_count(entry)) for entry in record["weights"])
+    for entry in chain(*record["stages"]):
+        pieces = (piece for content in entry["ranks"] for piece in content.get("pieces", ()))
+        total += len(_layers(entry)) * (parallel.tp + sum(len(_count(p)) for p in pieces))
+    return total
+
+
+def _add(known: dict[str, Any], more: Mapping[str, Any]) -> None:
+    if twice := [name for name in more if name in known]:
+        raise ValueError(f"it lists {twice[0]} twice")
+    known |= more
+
+
+def _layers(entry: Json) -> tuple[int, ...]:
+    return _numbers(entry.get("layers", [0]))
 
 
 def _numbers(values: Iterable[Any]) -> tuple[int, ...]:
@@ -202,7 +235,7 @@ def _step(entry: list[Any]) -> Step:
 
 
 def _count(entry: Json) -> range:
-    if not 1 <= (count := entry.get("experts", (0, 1))[1]) <= MOST_EXPERTS:
+    if not 1 <= (count := _numbers(entry.get("experts", (0, 1)))[1]) <= MOST:
         raise ValueError(f"it has a run of {count} experts")
     return range(count)
 
@@ -228,7 +261,8 @@ def _slots(
         first = Piece(_numbers(entry["shape"]), source, target)
         if not len(first.shape) == len(source.strides) == len(target.strides) > 0:
             raise ValueError(f"a piece of {entry['weight']} has not a stride for each axis")
-        offsets = (target.offset + i * entry.get("distance", 0) for i in _count(entry))
+        distance = index(entry.get("distance", 0))
+        offsets = (target.offset + i * distance for i in _count(entry))
         run = [first._replace(target=View(offset, target.strides)) for offset in offsets]
         spans, reach = [piece.span("target") for piece in run], first.span("source")[1]
         if min(spans)[0] < 0 or max(spans)[1] > prod(shape):

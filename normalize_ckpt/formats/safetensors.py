@@ -9,7 +9,7 @@ from typing import Any
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
-from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.access import open_binary, read_at
 from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.refusals import damaged, past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated

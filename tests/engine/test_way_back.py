@@ -28,6 +28,7 @@ from tests.support.models import (
 )
 
 RECORD, SECOND = "rank-layout.json", "model-rank-1-part-0.safetensors"
+H100 = {"gpu_arch": "sm90", "engine_version": "0.35"}
 TP2 = {"tensor_parallel_size": 2}
 
 
@@ -116,11 +117,11 @@ def test_what_vllm_saved_comes_back(published, saved, out, refused, kind, flags,
 
 def test_a_record_that_vllm_copied_along_is_not_believed(published, saved, tmp_path, out, refused):
     source = published("qwen3-moe")
-    folder = saved(convert(source, tmp_path / "ours", tp=2, gpu_arch="sm90").destination)
+    folder = saved(convert(source, tmp_path / "ours", tp=2, **H100).destination)
     assert (folder / RECORD).exists()
     refused(folder, "MoE backend")
     refused(folder, "flashinfer_trtllm", "not known", source_engine="0.35:flashinfer_trtllm")
-    result = check(folder, source_engine="0.35:flashinfer_cutedsl", gpu_arch="sm90")
+    result = check(folder, source_engine="0.35:flashinfer_cutedsl", **H100)
     assert found(result) == (["ranks-wrong"], [])  # vLLM would interleave them a second time
     assert [note.code for note in result.notes] == ["record-stale"]
     assert diff(source, repaired(result)).ok
@@ -161,14 +162,15 @@ def test_what_no_table_can_tell_is_refused(ranks, published, tmp_path, refused):
     edit_json(ranks / "config.json", quantization_config=..., architectures=["OlmoForCausalLM"])
     refused(ranks, "no rank layout is known for OlmoForCausalLM")
     assert found(check(ranks)) == ([], ["ranks-unjudged"])
-    convert(published("deepseek-v3"), dealt := tmp_path / "dealt", tp=2, ep=True, gpu_arch="sm80")
+    options = {"tp": 2, "ep": True, "gpu_arch": "sm80", "engine_version": "0.35"}
+    dealt = convert(published("deepseek-v3"), tmp_path / "dealt", **options).destination
     (dealt / RECORD).unlink()
     refused(dealt, "--expert-placement-strategy", source_engine="0.35:triton")
 
 
 def test_check_holds_them_against_the_sizes_and_repairs(published, out):
     sizes = {"tp": 2, "pp": 2, "ep": True}
-    convert(published("qwen3-moe"), out, gpu_arch="sm90", engine_version="0.35", **sizes)
+    convert(published("qwen3-moe"), out, **H100, **sizes)
     result = check(out)
     assert (result.ok, result.tp, result.pp, result.ep) == (True, 2, 2, True)
     assert "--pipeline-parallel-size 2 --enable-expert-parallel --load-format" in result.command
