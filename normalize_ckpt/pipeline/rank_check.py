@@ -19,7 +19,7 @@ from normalize_ckpt.mappings.engine import Engine, parse_version
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import rank_layouts
-from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.mappings.vllm.schemes import GPUS, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
@@ -104,9 +104,9 @@ def _compare_with_engine(
         names = sorted({name for name, _ in origin.rearranged})
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
         return _mismatch(model, "ranks-wrong", wrong, names)
-    if not record and _head_is_surplus(model, files, trace):
-        wrong = "the config ties the head, and vLLM would refuse the one that the files have"
-        return _mismatch(model, "ranks-wrong", wrong)
+    if not record and (names := _surplus(model, files, trace, engine)):
+        wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
+        return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
     if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
@@ -131,9 +131,12 @@ def _compare_with_engine(
     return _mismatch(model, "ranks-wrong", wrong, names)
 
 
-def _head_is_surplus(model: Model, files: RankFiles, trace: Trace) -> bool:
+def _surplus(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
+    """Its default loader unties a head that differs, and its sharded loader does not."""
     matcher = Matcher(model, files)
-    return matcher.tied and trace.parallel.pp == 1 and matcher.architecture.head in trace.weights
+    scheme, head = scheme_of(matcher.architecture, engine.version[:2]), matcher.architecture.head
+    shares = matcher.tied and trace.parallel.pp == 1 and scheme and scheme.ties == "can"
+    return files.derived() + [head] * bool(shares and head in trace.weights)
 
 
 def _engine_of(record: Record) -> tuple[int, int, int] | None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from normalize_ckpt import EnvironmentFailure, UsageError, check, convert
+from normalize_ckpt import EnvironmentFailure, UsageError, check, convert, diff
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline import examine, probing
 from normalize_ckpt.pipeline.options import Options
@@ -71,6 +71,7 @@ def test_stages_and_whole_experts_of_a_model_with_no_table(vllm, tmp_path, out):
     last = load_file(out / "model-pp-1-tp-1-part-0.safetensors")
     stack = last["model.layers.3.feed_forward.experts.routed_experts.w2_weight"]
     assert stack.shape == (2, 128, 256)
+    assert diff(source, out).ok
 
 
 def test_what_vllm_objects_to_is_quoted_plainly(base):
@@ -126,7 +127,7 @@ def test_rank_files_are_checked_by_their_record(experts, out):
     convert(experts, out, **SM90)
     assert str(experts.parent) not in (out / RECORD).read_text()
     assert found(check(out)) == found(check(out, engine_python=PYTHON)) == ([], [])
-    assert found(check(out, engine_version="0.34")) == ([], ["ranks-unjudged"])
+    assert found(check(out, engine_version="0.34")) == (["ranks-wrong"], [])  # it pads no expert
     [tensors] = read_json(out / RECORD)["stages"]
     [stack] = (entry for entry in tensors if entry["name"].endswith("w13_weight"))
     stack["ranks"].reverse()  # as if another release had dealt the halves out the other way

@@ -35,8 +35,12 @@ class RankFiles(NamedTuple):
         """As they are stored."""
         return {self.named(n, g): t for g, own in enumerate(self.ranks) for n, t in own.items()}
 
+    def derived(self) -> list[str]:
+        """What vLLM computed from the weights, and saved beside them."""
+        return sorted({name for own in self.ranks for name in own if DERIVED.search(name)})
+
     def misfits(self, layouts: Sequence[Layout]) -> list[str]:
-        """The tensors that are missing, surplus or misshapen."""
+        """The tensors that are missing, surplus or misshapen, but for the derived."""
         return sorted(
             self.named(name, gpu)
             for gpu, pair in enumerate(zip(self.ranks, layouts, strict=True))

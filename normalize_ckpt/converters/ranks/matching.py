@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from operator import itemgetter
 from typing import NamedTuple
 
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
@@ -13,7 +14,7 @@ from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
-from normalize_ckpt.mappings.vllm.schemes import GPUS, NEWEST, Series, scheme_of, schemes_of
+from normalize_ckpt.mappings.vllm.schemes import GPUS, NEWEST, Series, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
@@ -56,9 +57,9 @@ class Matcher:
         return {row.name: Header(self.dtype, row.shape) for row in rows if row.name != head}
 
     def unknown_series(self) -> str:
-        """The first whose class has no table."""
-        lacking = (s for s in self._all_series()[::-1] if not scheme_of(self.architecture, s))
-        return next(map(label, lacking), "")
+        """The first since which vLLM has built the model with a class that has no table."""
+        first, scheme = max(schemes_of(self.architecture).items(), key=itemgetter(0))
+        return "" if scheme else label(first)
 
     def matches(self, engine: Engine | None) -> list[Match]:
         """The newest first. A head that the files hold is read, even if the config ties it."""

@@ -105,7 +105,7 @@ def _require_one_meaning(files: RankFiles, matches: list[Match], unknown_series:
         if name := min((name for pair in pairs for name in differing(*pair)), default=None):
             releases = f"vLLM {label(other.series)} and {label(newest.series)}"
             why = f"{releases} put other values in {name}"
-    if why := why or (unknown_series and f"those of vLLM {unknown_series} may hold other values"):
+    if why := why or (unknown_series and f"vLLM {unknown_series} and later may save others"):
         message = f"{files.folder}: nothing says which release saved these rank files, and {why}"
         raise InputError(message, "pass --source-engine with that release", UNSTATED)
 
