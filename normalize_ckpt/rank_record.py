@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, cycle
 from math import prod
-from operator import index
 from sys import intern
 from typing import Any, NamedTuple, get_args
 
@@ -168,6 +167,8 @@ def decode(record: Mapping[str, Any]) -> Trace:
 
 
 def _decode(record: Mapping[str, Any]) -> Trace:
+    if {type(each) for each in (record["weights"], record["stages"], *record["stages"])} != {list}:
+        raise ValueError("its weights and stages are not lists")
     parallel = _parallel(record["parallel"], len(record["stages"]))
     if _items(record, parallel) > MOST_ITEMS:
         raise ValueError(f"it lists more than {MOST_ITEMS:,} weights and pieces")
@@ -261,7 +262,8 @@ def _slots(
         first = Piece(_numbers(entry["shape"]), source, target)
         if not len(first.shape) == len(source.strides) == len(target.strides) > 0:
             raise ValueError(f"a piece of {entry['weight']} has not a stride for each axis")
-        distance = index(entry.get("distance", 0))
+        if type(distance := entry.get("distance", 0)) is not int:
+            raise ValueError(f"{distance!r} is not a distance")
         offsets = (target.offset + i * distance for i in _count(entry))
         run = [first._replace(target=View(offset, target.strides)) for offset in offsets]
         spans, reach = [piece.span("target") for piece in run], first.span("source")[1]

@@ -17,7 +17,8 @@ VERSION_1 = json.loads("""{
 "weights": [{"name": "h.{layer}.e.{expert}", "dtype": "BF16", "shape": [4],
              "experts": [0, 2], "layers": [3]}],
 "stages": [[
-  {"name": "h.{layer}.one", "dtype": "U8", "ranks": [{"shape": [], "constant": "01"}], "layers": [3]},
+  {"name": "h.{layer}.one", "dtype": "U8", "ranks": [{"shape": [], "constant": "01"}],
+   "layers": [3]},
   {"name": "h.{layer}.stack", "dtype": "F32", "steps": [["add", 1.0, "BF16"]], "ranks": [
     {"shape": [2, 3], "pieces": [{"weight": "h.{layer}.e.{expert}", "shape": [2],
       "from": [0, [1]], "to": [0, [1]], "experts": [0, 2], "distance": 3}]},
