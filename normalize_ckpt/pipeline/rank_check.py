@@ -27,7 +27,6 @@ from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.rank_record import Record
-from normalize_ckpt.tensors import Gathered
 from normalize_ckpt.trace import Header, Trace
 
 UNJUDGED, ASK = "ranks-unjudged", "pass --engine-python to find out whether they fit"
@@ -152,7 +151,7 @@ def _agrees_with_tables(model: Model, record: Record) -> bool:
 
 def _tabled(model: Model, trace: Trace, engine: Engine) -> dict[str, Trace]:
     """The files that this release takes for these weights, by GPU family. Empty if not known."""
-    blank = replace(model, weights={n: Gathered(*header) for n, header in trace.weights.items()})
+    blank = ranks.outline(model, trace)
     known = engine.is_known and engine.version[:2] >= first_series(trace.parallel)
     with suppress(NoRanksError, InputError):
         architecture, dtype = architecture_of(blank), model.declared_dtype

@@ -209,14 +209,16 @@ def joined(folder, pieces, dtype=DType.BF16, steps=()):
     layouts = [{"t": Slot(dtype, piece.shape, (("w", piece),))} for piece in pieces]
     stored = [{"t": Stored(dtype, piece.shape, ())} for piece in pieces]
     trace = Trace({"w": Header(DType.BF16, (6,))}, Parallel(len(pieces)), layouts, {"t": steps})
-    return Inverse(RankFiles(folder, trace.parallel, [], stored), Origin(trace, "")).weights()["w"]
+    return Inverse(RankFiles(folder, trace.parallel, [], stored), Origin(trace, "")).weights({})[
+        "w"
+    ]
 
 
 @pytest.mark.parametrize(
     ("pieces", "more", "words"),
     [
-        ([run(0, 3), run(2, 3)], {}, "each of its values"),  # as many, but not all
-        ([run(0, 3, 2), run(0, 3, 2)], {}, "each of its values"),
+        ([run(0, 3), run(2, 3)], {}, "all of its values"),  # as many, but not all
+        ([run(0, 3, 2), run(0, 3, 2)], {}, "all of its values"),
         ([run(0, 6)], {"dtype": DType.F16}, "rounded to float16"),
         ([run(0, 6)], {"steps": (Step("round", 0, DType.F16),)}, "rounded to float16"),
         ([run(0, 6)], {"steps": (Step("exp", 0, DType.F32),)}, "step exp"),
@@ -224,6 +226,7 @@ def joined(folder, pieces, dtype=DType.BF16, steps=()):
 )
 def test_only_what_is_exact_is_undone(tmp_path, pieces, more, words):
     assert joined(tmp_path, [run(0, 3, 2), run(1, 3, 2)], DType.F32).dtype is DType.BF16
+    assert joined(tmp_path, [run(0, 4), run(2, 4)]).shape == (6,)
     with pytest.raises(InputError, match=f"w cannot be had back.*{words}"):
         joined(tmp_path, pieces, **more)
 

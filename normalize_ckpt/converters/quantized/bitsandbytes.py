@@ -18,7 +18,7 @@ def read(layer: Layer) -> Tensor:
 
 
 def _eight_bits(layer: Layer) -> Tensor:
-    if "weight_format" in layer.parts and not is_zero(layer.take("weight_format", [DType.U8])):
+    if "weight_format" in layer.parts and not is_zero(layer.stored("weight_format", [DType.U8])):
         raise layer.refusal("its weight_format says that it was reordered for one kind of GPU")
     codes = layer.take("weight", [DType.I8], 2)
     rows = tiles.tiles_of(layer, codes.shape, layer.take("SCB", [DType.F32]), [tiles.ROW])
@@ -29,13 +29,13 @@ def _eight_bits(layer: Layer) -> Tensor:
 def _four_bits(layer: Layer) -> Tensor:
     name = layer.first_of(*STATES)
     try:
-        state = json.loads(read_bytes(layer.take(name, [DType.U8]), most=1 << 16))
+        state = json.loads(read_bytes(layer.stored(name, [DType.U8]), most=1 << 16))
         rows, columns = map(int, state["shape"])
         block, nested = int(state["blocksize"]), int(state.get("nested_blocksize", 0))
         offset = array("f", [state["nested_offset"] if nested else 0]).tobytes()
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise layer.refusal(f"its {name} does not describe a matrix") from error
-    codes, size = layer.take("weight", list(DType)), rows * columns  # bytes, whatever the label
+    codes, size = layer.stored("weight", list(DType)), rows * columns  # bytes, whatever the label
     usable = min(rows, columns, block) > 0 and nested >= 0 and max(block, nested) < tiles.ENDLESS
     if not usable or block % 32 or codes.nbytes != -(-size // 2):
         raise layer.refusal(f"its {codes.nbytes:,} bytes do not fit {name}")

@@ -16,7 +16,7 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.formats.stored import is_zero, read_bytes
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.model import Config
-from normalize_ckpt.tensors import Component, Stored, Tensor, constant
+from normalize_ckpt.tensors import Component, Stored, Supplied, Tensor, constant
 
 FORMATS = {
     *(f"{name}-quantized" for name in ("pack", "int", "float", "naive", "mxfp8")),
@@ -107,7 +107,7 @@ def _read(layer: Layer, schemes: set[Scheme]) -> Tensor:
 
 def _drop_idle_zeros(layer: Layer) -> None:
     """Early versions saved them for symmetric layers too."""
-    if ZERO_POINT in layer.parts and not is_zero(layer.parts.pop(ZERO_POINT)):
+    if ZERO_POINT in layer.parts and not is_zero(layer.stored(ZERO_POINT, list(DType))):
         raise layer.refusal(f"it should be symmetric, but its {ZERO_POINT} is not zero")
 
 
@@ -129,10 +129,13 @@ def _integers(layer: Layer, part: str, schemes: list[Scheme]) -> Tensor:
     return layer.decoded(shape, tiling.codec(formula, bits, form), *parts)
 
 
-def _packing(layer: Layer, codes: Stored, schemes: list[Scheme]) -> tuple[Shape, int]:
+def _packing(layer: Layer, codes: Tensor, schemes: list[Scheme]) -> tuple[Shape, int]:
     """The weight's shape, and the bits of a code."""
-    stored = layer.require(layer.take("weight_shape", (DType.I64, DType.I32)), "weight_shape", (2,))
-    rows, columns = array("q" if stored.dtype is DType.I64 else "i", read_bytes(stored))
+    sizes = layer.require(layer.take("weight_shape", (DType.I64, DType.I32)), "weight_shape", (2,))
+    if not isinstance(sizes, Stored | Supplied):  # the reader of rank files supplies it
+        raise layer.refusal("its weight_shape is not stored in one piece")
+    data = sizes.make() if isinstance(sizes, Supplied) else read_bytes(sizes)
+    rows, columns = array("q" if sizes.dtype is DType.I64 else "i", data)
     fitting = {s.bits for s in schemes if codes.shape == (rows, -(-columns * s.bits // 32))}
     if len(fitting) != 1:
         raise layer.refusal(
@@ -153,7 +156,7 @@ def _zeros(layer: Layer, tiling: tiles.Tiles, bits: int) -> tuple[int, Component
     return PACKED_ZEROS, Component(zeros, 32 * columns, bits * groups)
 
 
-def _order(layer: Layer, tiling: tiles.Tiles, needed: bool) -> Stored | None:
+def _order(layer: Layer, tiling: tiles.Tiles, needed: bool) -> Tensor | None:
     columns, width = tiling.shape[1], tiling.block[1]
     if G_IDX not in layer.parts and not (needed and width < columns):
         return None

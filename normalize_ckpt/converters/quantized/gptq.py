@@ -6,7 +6,7 @@ from normalize_ckpt.converters.quantized.groups import shuffled_groups
 from normalize_ckpt.converters.quantized.layers import Layer, Reader, UnsupportedError
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.model import Config
-from normalize_ckpt.tensors import Codec, Component, Stored, Tensor
+from normalize_ckpt.tensors import Codec, Component, Tensor
 
 # The fields that name a method's packing, and the packing if none does.
 FIELDS = {
@@ -46,7 +46,7 @@ def has_disputed_zeros(settings: Config) -> bool:
     return ours and settings.get("sym") is False and packing(settings) == "v1"
 
 
-def _tensors(layer: Layer) -> tuple[Stored, Stored, Stored]:
+def _tensors(layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
     codes, zeros = layer.take("qweight", [DType.I32], 2), layer.take("qzeros", [DType.I32], 2)
     return codes, zeros, layer.take("scales", FLOATS, 2)
 

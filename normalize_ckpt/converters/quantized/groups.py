@@ -13,7 +13,7 @@ def shuffled_groups(
     layer: Layer, part: str, inputs: int, size: int, unset: int | None = None
 ) -> Stored | None:
     """The list, unless it says what no list would: in order, or all `unset`."""
-    order = layer.require(layer.take(part, [DType.I32]), part, (inputs,))
+    order = layer.require(layer.stored(part, [DType.I32]), part, (inputs,))
     indices, groups = array("i", read_bytes(order)), -(-inputs // size)
     if indices == _in_order(inputs, size) or (used := set(indices)) == {unset}:
         return None

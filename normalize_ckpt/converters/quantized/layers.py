@@ -6,12 +6,22 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import TypeVar
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.model import Config, Model
-from normalize_ckpt.tensors import Codec, Component, Computed, Extent, Packed, Stored, Tensor
+from normalize_ckpt.tensors import (
+    Codec,
+    Component,
+    Computed,
+    Extent,
+    Packed,
+    Stored,
+    Tensor,
+    reshaped,
+)
 
 MODULE_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)")
 FUSED_PART = re.compile(r"(.*\.\w+?_proj)(_\w+)?")  # fused experts are parameters, not modules
@@ -52,28 +62,29 @@ def find_layers(model: Model, declared: bool) -> dict[str, Names]:
     return quantized
 
 
+Part = TypeVar("Part", bound=Tensor)
+
+
 @dataclass
 class Layer:
     """One quantized weight. A reader takes the `parts` that it understands."""
 
     path: Path
     name: str
-    parts: dict[str, Stored]
+    parts: dict[str, Tensor]
     settings: Config
     dtype: DType  # to decode to
 
     @staticmethod
     def of(model: Model, weight: str, names: Names, settings: Config) -> "Layer":
-        found = {part: model.weights[name] for part, name in names.items()}
-        parts = {part: tensor for part, tensor in found.items() if isinstance(tensor, Stored)}
-        path = next((tensor.path for tensor in parts.values() if tensor.extents), model.path)
+        parts = {part: model.weights[name] for part, name in names.items()}
+        paths = (t.path for t in parts.values() if isinstance(t, Stored) and t.extents)
         dtype = model.declared_dtype or DType.BF16
-        layer = Layer(path, weight.removesuffix(".weight"), parts, settings, dtype)
-        if scattered := sorted(found.keys() - parts.keys()):
-            raise layer.refusal(f"its {scattered[0]} is not stored in one piece")
-        return layer
+        return Layer(
+            next(paths, model.path), weight.removesuffix(".weight"), parts, settings, dtype
+        )
 
-    def take(self, part: str, dtypes: Collection[DType], *axes: int) -> Stored:
+    def take(self, part: str, dtypes: Collection[DType], *axes: int) -> Tensor:
         """`axes` are the numbers of axes that it may have, if that matters."""
         if not (tensor := self.parts.pop(part, None)):
             raise self.refusal(f"it has no {part}")
@@ -85,7 +96,13 @@ class Layer:
             raise self.refusal(f"its {part} is {tensor.dtype.label}{list(tensor.shape)}")
         return tensor
 
-    def require(self, tensor: Stored, part: str, *shapes: Shape) -> Stored:
+    def stored(self, part: str, dtypes: Collection[DType], *axes: int) -> Stored:
+        """Take a part whose bytes planning reads, or takes as another type."""
+        if not isinstance(tensor := self.take(part, dtypes, *axes), Stored):
+            raise self.refusal(f"its {part} is not stored in one piece")
+        return tensor
+
+    def require(self, tensor: Part, part: str, *shapes: Shape) -> Part:
         if tensor.shape not in shapes:
             raise self.refusal(f"its {part} is {list(tensor.shape)}, not {list(shapes[0])}")
         return tensor
@@ -105,8 +122,10 @@ class Layer:
 Reader = Callable[[Layer], Tensor]
 
 
-def expert(stack: Stored, index: int, shape: Shape) -> Stored:
+def expert(stack: Tensor, index: int, shape: Shape) -> Tensor:
     """One slice of the first axis, as `shape`. It is read straight from the file, line by line."""
+    if not isinstance(stack, Stored):
+        return reshaped(stack, shape, index * prod(shape))
     nbytes, extents = prod(shape) * stack.dtype.size, []
     start = index * nbytes
     for path, offset, length in stack.extents:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from normalize_ckpt.converters.quantized.layers import Layer
 from normalize_ckpt.dtypes import FLOATS, NUMBERS, DType
 from normalize_ckpt.layout import Shape
-from normalize_ckpt.tensors import Codec, Component, Computed, Stored
+from normalize_ckpt.tensors import Codec, Component, Computed, Tensor
 
 FP8 = (DType.F8_E4M3, DType.F8_E5M2)
 ENDLESS = 1 << 30  # a side that no matrix outgrows
@@ -22,17 +22,17 @@ class Tiles(NamedTuple):
 
     shape: Shape
     block: Block
-    scales: Stored
+    scales: Tensor
 
     def codec(self, name: str, *constants: int) -> Codec:
         return Codec(name, (NUMBERS.index(self.scales.dtype), *self.block, *constants))
 
-    def component(self, tensor: Stored) -> Component:
+    def component(self, tensor: Tensor) -> Component:
         """For a tensor that has an element for each tile."""
         (height, width), columns = self.block, self.shape[1]
         return Component(tensor, 0 if height == ENDLESS else height * columns, -(-columns // width))
 
-    def parts(self, codes: Stored) -> tuple[Component, Component]:
+    def parts(self, codes: Tensor) -> tuple[Component, Component]:
         return Component(codes, self.shape[1], codes.shape[1]), self.component(self.scales)
 
 
@@ -44,13 +44,13 @@ def block_of(value: Any) -> list[Block]:
     return []
 
 
-def take_scales(layer: Layer, part: str, *others: DType) -> Stored:
+def take_scales(layer: Layer, part: str, *others: DType) -> Tensor:
     """Scales of type uint8 are exponents."""
     scales = layer.take(part, (*FLOATS, DType.F8_E8M0, DType.U8, *others))
     return replace(scales, dtype=DType.F8_E8M0) if scales.dtype is DType.U8 else scales
 
 
-def tiles_of(layer: Layer, shape: Shape, scales: Stored, blocks: Iterable[Block]) -> Tiles:
+def tiles_of(layer: Layer, shape: Shape, scales: Tensor, blocks: Iterable[Block]) -> Tiles:
     """The one of `blocks` that fits. With partial blocks, shapes alone could not give it."""
     fitting = set()
     for height, width in blocks:
@@ -68,7 +68,7 @@ def tiles_of(layer: Layer, shape: Shape, scales: Stored, blocks: Iterable[Block]
     return Tiles(shape, block, scales)
 
 
-def fp8(layer: Layer, codes: Stored, scales: Stored, blocks: Iterable[Block]) -> Computed:
+def fp8(layer: Layer, codes: Tensor, scales: Tensor, blocks: Iterable[Block]) -> Computed:
     tiles = tiles_of(layer, codes.shape, scales, blocks)
     codec = tiles.codec("fp8", NUMBERS.index(codes.dtype))
     return layer.decoded(codes.shape, codec, *tiles.parts(codes))
@@ -86,7 +86,7 @@ def nvfp4(layer: Layer, part: str, second_scale: str, formula: str) -> Computed:
 
 
 def _fp4(
-    layer: Layer, part: str, scales: Stored, block: Block, formula: str, *rest: Component
+    layer: Layer, part: str, scales: Tensor, block: Block, formula: str, *rest: Component
 ) -> Computed:
     codes = layer.take(part, [DType.U8], 2)
     tiles = tiles_of(layer, (codes.shape[0], codes.shape[1] * 2), scales, [block])

@@ -1,5 +1,6 @@
 """vLLM's rank files as a source: ours, by their record, and vLLM's own, by the tables."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from normalize_ckpt.converters.conform import ABSENT
@@ -8,8 +9,11 @@ from normalize_ckpt.converters.ranks.files import FORMAT, RankFiles, read_rank_f
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
 from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.saved import Saver
 from normalize_ckpt.model import Model, Source
+from normalize_ckpt.tensors import Gathered, Tensor, constant
+from normalize_ckpt.trace import Trace
 
 
 def open_ranks(folder: Path, role: str, base: Path | None) -> tuple[Model, RankFiles | None]:
@@ -32,9 +36,29 @@ def read_ranks(folder: Path, role: str, base: Path | None, saver: Saver | None) 
             raise origin.unsure
         inverse = Inverse(files, origin)
         inverse.require_consistent()
-        model.weights = inverse.weights()
+        model.weights = inverse.weights(_packed_shapes(model, origin.trace))
         _tell(model, origin)
     return model
+
+
+def _packed_shapes(model: Model, trace: Trace) -> dict[str, Tensor]:
+    """compressed-tensors notes each weight's shape, and vLLM overwrites one note with the next."""
+    notes = {
+        name: header for name, header in trace.weights.items() if name.endswith(".weight_shape")
+    }
+    if not notes or not (architecture := architecture_of(outline(model, trace))):
+        return {}
+    shapes = ((f"{row.name}_shape", row.shape) for row in architecture.rows())
+    return {
+        name: constant(*note, b"".join(n.to_bytes(note.dtype.size, "little") for n in shape))
+        for name, shape in shapes
+        if (note := notes.get(name)) and note.shape == (len(shape),)
+    }
+
+
+def outline(model: Model, trace: Trace) -> Model:
+    """With weights of the right names and shapes, all zeros, which is enough for a table."""
+    return replace(model, weights={n: Gathered(*header) for n, header in trace.weights.items()})
 
 
 def _tell(model: Model, origin: Origin) -> None:
@@ -43,6 +67,6 @@ def _tell(model: Model, origin: Origin) -> None:
     if absent := [*absent, *origin.spare]:
         message = (
             f"the rank files lack {some(absent)}, which vLLM serves without. "
-            "So does the result, and another loader may fill them with noise"
+            "So does the result, and another loader may need them"
         )
         model.warn(ABSENT, message, absent)

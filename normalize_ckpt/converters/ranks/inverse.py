@@ -1,9 +1,9 @@
 """Weights from the pieces of them that lie in rank files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from normalize_ckpt.tensors import Gathered, Stored, Tensor, cast
 
 SAMPLE_BYTES = 4096
 SAMPLES = 16  # of each kind and rank: on the Hub, each is a request
+LARGEST_OVERLAPPED = 1 << 19  # values: they are counted one by one
 PRIME, POINT = (1 << 127) - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
@@ -54,16 +55,17 @@ class Inverse:
                 for weight, piece in slot.pieces:
                     self._found[weight].append((place, piece))
 
-    def weights(self) -> dict[str, Tensor]:
-        """Those that the files have."""
-        return {name: self._weight(name) for name in self._trace.weights if name in self._found}
+    def weights(self, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those that the files have, and those that are `known` without them."""
+        names = (name for name in self._trace.weights if name in known or name in self._found)
+        return {name: known.get(name) or self._weight(name) for name in names}
 
     def _weight(self, name: str) -> Tensor:
         (dtype, shape), found = self._trace.weights[name], self._found[name]
         groups: defaultdict[str, Found] = defaultdict(list)  # it may be whole in each of several
         for pair in found:
             groups[pair[0].name].append(pair)
-        why = "they do not hold each of its values once"
+        why = "they do not hold all of its values"
         for own in (*groups.values(), found):
             kinds = {(place.name, place.stored.dtype) for place, _ in own}
             if losses := list(filter(None, (self._loss(dtype, *kind) for kind in kinds))):
@@ -133,10 +135,24 @@ def _cut(size: int, pieces: Sequence[Piece]) -> Cut:
         elif pieces[j][:2] == (shape, source) and pieces[j].target.strides == target.strides:
             copies.append((j, i))
     whole = sum(first) % PRIME == _signature((size,), View(0, (1,)))
+    views = frozenset(pieces[i][:2] for i, _ in kept)
+    whole = whole or (size <= LARGEST_OVERLAPPED and _count_elements(views) == size)
     return Cut(whole, sorted(kept, key=lambda pair: pair[1].target.offset), copies)
 
 
-@cache
+@lru_cache(maxsize=256)
+def _count_elements(views: frozenset[tuple[Shape, View]]) -> int:
+    """Ranks share a scale where their border runs through its block, so views may overlap."""
+    seen: set[int] = set()
+    for shape, (offset, strides) in views:
+        steps = (
+            [i * stride for i in range(size)] for size, stride in zip(shape, strides, strict=True)
+        )
+        seen.update(map(sum, product([offset], *steps)))
+    return len(seen)
+
+
+@lru_cache(maxsize=4096)
 def _signature(shape: Shape, view: View) -> int:
     """The sum of POINT ** i over the view's elements i. Those of a tiling add up to the whole's."""
     total = pow(POINT, view.offset, PRIME)
