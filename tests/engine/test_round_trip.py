@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from normalize_ckpt import InputError, convert
 from normalize_ckpt.mappings.families import CHOSEN, FAMILIES, architecture_of
-from normalize_ckpt.mappings.vllm.schemes import GPUS, SCHEMES
+from normalize_ckpt.mappings.vllm.schemes import GPUS, SCHEMES, schemes_of
 from normalize_ckpt.model import Model
 from tests.support.models import assert_same_tensors, codes, tensors_in
 
@@ -33,14 +33,14 @@ def random_config(name, dice):
         **dict.fromkeys(("head_dim", "kv_channels", "qk_nope_head_dim"), head),
         **dict.fromkeys(("vocab_size", "padded_vocab_size"), vocab),
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
-        **dict.fromkeys(("attention_bias", "add_qkv_bias"), coin() and "Qwen3" not in name),
+        **dict.fromkeys(("attention_bias", "add_qkv_bias"), coin()),
         **{key: pick(1, 9) for key in ("n_positions", "v_head_dim", "kv_lora_rank")},
         **{
             k: unit * pick(1, 40)
             for k in ("moe_intermediate_size", "shared_expert_intermediate_size")
         },
         **{key: coin() for key in ("mlp_bias", "norm_topk_prob", "multi_query_attention")},
-        "tie_word_embeddings": "Gemma2" in name or (coin() and "GLM" not in name),
+        "tie_word_embeddings": coin() and "GLM" not in name,
         "qk_rope_head_dim": 2,
         "q_lora_rank": dice.choice((None, 5)),
         "first_k_dense_replace": pick(0, layers - 1),
@@ -65,8 +65,13 @@ def random_config(name, dice):
 def save_random(folder, name, dice):
     """Straight from the table, which is quicker than transformers and takes any shape."""
     config = random_config(name, dice)
+    tied = config["tie_word_embeddings"]
     architecture = architecture_of(Model(Path(), config, {}))
     config["model_type"] = architecture.family.model_type
+    for scheme in filter(None, schemes_of(architecture).values()):
+        architecture.model.text_config.update(scheme.assumes)
+        config["tie_word_embeddings"] = {"must": True, "cannot": False}.get(scheme.ties, tied)
+    architecture = architecture_of(architecture.model)
     torch.manual_seed(dice.getrandbits(32))
     dtype = getattr(torch, config["dtype"])
     tensors = {row.name: torch.randn(row.shape).to(dtype) for row in architecture.rows()}
