@@ -9,7 +9,7 @@ from typing import Any
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
-from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.access import open_binary, read_at
 from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.refusals import damaged, past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
@@ -46,6 +46,12 @@ def read_header(path: Path) -> dict[str, Stored]:
         name: Stored(dtype, tuple(shape), (Extent(path, start + begin, end - begin),))
         for begin, end, name, dtype, shape in entries
     }
+
+
+def has_metadata(path: Path) -> bool:
+    """Writers put it first."""
+    with open_binary(path) as file:
+        return METADATA.encode() in read_at(file, 0, 32)
 
 
 def _listed(path: Path) -> tuple[int, dict[str, Any]]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from normalize_ckpt.converters import adapters, ranks
+from normalize_ckpt.converters import adapters
 from normalize_ckpt.converters.load import whole
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.tokenizer import needs_remote_code
+from normalize_ckpt.converters.weight_files import has_ranks
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem
 from normalize_ckpt.mappings.engine import OVERLOOKED_BY_TRANSFORMERS, Engine
@@ -21,6 +22,8 @@ from normalize_ckpt.pipeline.fitting import FLAG as PAD
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.report import Diagnosis, Progress
 
+Fit = tuple[tuple[int, ...], int | None]  # the TP sizes that would do, and the bytes on a GPU
+
 
 def check_source(
     source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
@@ -30,10 +33,11 @@ def check_source(
     if whole(path) != path:
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
-    if ranks.count_ranks(path):
-        model = ranks.examine_ranks(path, sizes, engine if served else None, options.gpu_arch)
-        options = replace(options, parallel=ranks.sizes_of(path)._replace(**sizes))
-        command = _command(model, path, "ranks", options, False)
+    fit = None
+    if has_ranks(path):
+        model, options, fit = _check_ranks(source, path, options, sizes, engine)
+        remote = not model.refusals and needs_remote_code(model)
+        command = _command(model, path, "ranks", options, remote)
     elif (
         served
         and options.server.lora
@@ -47,7 +51,7 @@ def check_source(
         model = examine(source, options, engine).model
         remote = not model.refusals and needs_remote_code(model)
         command = _command(model, path, "hf", options, remote)
-    if options.engine_python and model.weights:
+    if options.engine_python and model.weights and not fit:
         from normalize_ckpt.pipeline.verdict import ask_engine
 
         ask_engine(model, path, options)
@@ -61,8 +65,8 @@ def check_source(
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    valid, nbytes = _fit(model, options.parallel) if served else ((), None)
-    tp = options.tp if not valid or options.tp in valid or (PAD,) in flags_for_all else 1
+    valid, nbytes = (fit or _fit(model, options.parallel)) if served else ((), None)
+    tp = options.tp if fit or not valid or options.tp in valid or (PAD,) in flags_for_all else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
     findings = tuple(
@@ -92,6 +96,26 @@ def _command(model: Model, path: Path, layout: str, options: Options, remote: bo
     return target.serve_command(options.server, path, flags, remote)
 
 
+def _check_ranks(
+    source: str, path: Path, options: Options, sizes: Mapping[str, Any], engine: Engine
+) -> tuple[Model, Options, Fit]:
+    """The options come back with the files' own sizes, where none were given."""
+    from normalize_ckpt.pipeline import rank_check, verdict
+
+    judged = rank_check.judge_ranks(path, options, sizes, engine)
+    model, own = judged.model, judged.parallel
+    if options.target != "hf":
+        options = replace(options, parallel=own._replace(**sizes))
+    if options.engine_python and options.parallel == own and not model.refusals:
+        verdict.ask_about_ranks(judged, options)
+    rank_check.settle_repairs(model, source, options, engine)
+    held = (
+        sum(t.nbytes for t in rank.values())
+        for rank in (judged.files.ranks if judged.files else ())
+    )
+    return model, options, ((own.tp,), max(held, default=None))
+
+
 def _as_problem(error: InputError, path: Path) -> Problem:
     subjects = error.subjects or (path.name,)
     return Problem(error.code, error.message, subjects, error.fix, repairable=bool(error.flags))
@@ -111,15 +135,13 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
         "--engine-python": options.engine_python,
         "--gpu-arch": options.gpu_arch,
         "--base": options.request.base,
+        "--source-engine": options.request.source_engine,
     }
     words += [word for flag, value in flags.items() if value for word in (flag, str(value))]
     return words + options.parallel.as_flags()
 
 
-def _fit(model: Model, parallel: Parallel) -> tuple[tuple[int, ...], int | None]:
-    if model.format == ranks.FORMAT:
-        own = ranks.sizes_of(model.path)
-        return (own.tp,), sum(w.nbytes for w in model.weights.values()) // own.size or None
+def _fit(model: Model, parallel: Parallel) -> Fit:
     try:
         sizes = target.valid_sizes(model, parallel) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)

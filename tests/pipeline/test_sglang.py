@@ -9,7 +9,14 @@ from click.testing import CliRunner
 from normalize_ckpt import UsageError, batch, check, convert
 from normalize_ckpt.cli import commands
 from tests.support import families
-from tests.support.models import codes, edit_json, read_json, tensors_in, with_tokenizer
+from tests.support.models import (
+    assert_same_tensors,
+    codes,
+    edit_json,
+    read_json,
+    tensors_in,
+    with_tokenizer,
+)
 from tests.support.samples import GGUF
 
 SGLANG = {"target": "sglang"}
@@ -143,6 +150,23 @@ def test_stages_are_not_taken_for_ranks(base, out):
     assert check(out, **SGLANG).command == report.command
     assert [p.code for p in check(out, **SGLANG, tp=4).findings] == ["tp-mismatch"]
     assert [p.code for p in check(out, **SGLANG, pp=1).findings] == ["pp-mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("qwen3-tied", {"tp": 2, "pp": 2}), ("gemma3", {"tp": 4}), ("mixtral", {"tp": 2, "ep": True})],
+)
+def test_the_way_back(tmp_path, out, kind, sizes):
+    source = families.save(tmp_path / "in", kind)
+    assert convert(source, out, **SGLANG, **sizes).layout == "ranks"
+    convert(out, tmp_path / "back", target="hf")
+    assert_same_tensors(tensors_in(tmp_path / "back"), tensors_in(source))
+
+
+def test_rank_files_without_their_record_are_not_vouched_for(base, out):
+    convert(with_tokenizer(base), out, **SGLANG, tp=2)
+    (out / "rank-layout.json").unlink()
+    assert [finding.code for finding in check(out, **SGLANG).skipped] == ["ranks-unjudged"]
 
 
 def test_a_batch_takes_the_target(base, tmp_path):
