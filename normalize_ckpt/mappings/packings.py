@@ -34,14 +34,14 @@ class Packing(NamedTuple):
     block: int = 1
 
 
-def records(model: Model) -> Iterator[Config]:
+def in_config(model: Model) -> Iterator[Config]:
     """The settings that the config has."""
     found = (config.get(key) for config in (model.config, model.text_config) for key in KEYS)
     return (record for record in found if isinstance(record, dict))
 
 
 def settings_of(model: Model) -> Config:
-    return next(filter(None, records(model)), {})
+    return next(filter(None, in_config(model)), {})
 
 
 def method_of(model: Model) -> str:

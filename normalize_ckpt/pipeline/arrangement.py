@@ -1,6 +1,7 @@
 """Where each weight goes in the rank files, whether a table said so or the engine itself."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.parts import natural
 from normalize_ckpt.tensors import Computed, Elementwise, Supplied, Tensor, cast
 from normalize_ckpt.trace import Header, Step, Trace
+
+COUNTS = (DType.I32, DType.I64)
 
 
 class Arrangement(NamedTuple):
@@ -52,6 +55,9 @@ def bound(model: Model, layout: Layout, trace: Trace) -> Layout:
         name = f"{weight} as {dtype.label}" + "".join(f", {o} {n} {t.name}" for o, n, t in steps)
         if name not in model.weights:
             tensor = model.weights[weight]
+            if tensor.dtype in COUNTS:  # the kernels read only floats
+                wide = dtype if dtype in COUNTS else DType.F32
+                tensor = Supplied(wide, tensor.shape, partial(_recast, tensor.dtype, wide), (tensor,))
             for step in steps:
                 tensor = _after(tensor, step)
             exact = Computed(dtype, tensor.shape, tensor) if steps else cast(tensor, dtype)
@@ -74,6 +80,10 @@ def _after(tensor: Tensor, step: Step) -> Tensor:
         return Computed(step.dtype, tensor.shape, Supplied(DType.F32, tensor.shape, _exp, (wide,)))
     maps = () if step.operation == "round" else (Elementwise(step.operation, step.operand),)
     return Computed(step.dtype, tensor.shape, tensor, maps=maps)
+
+
+def _recast(source: DType, target: DType, data: bytes) -> bytes:
+    return np.frombuffer(data, source.label).astype(target.label).tobytes()
 
 
 def _exp(data: bytes) -> bytes:

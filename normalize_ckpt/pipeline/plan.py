@@ -7,6 +7,7 @@ from pathlib import Path
 
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
+from normalize_ckpt.converters.quantized.listing import list_modules
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
 from normalize_ckpt.findings import count
@@ -60,6 +61,8 @@ def make_plan(source: str, options: Options) -> Plan:
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
     files = dict(model.files)
+    if ranks and model.packed:
+        list_modules(model)
     if ranks:
         layouts, more = ranks.adopt(model)
         jobs = rank_jobs(layouts, options.parallel, options.max_shard_size)
@@ -86,6 +89,9 @@ def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | No
         pad_vocabulary(trial, options.pad_vocab, shapes_only=True)
     try:
         target.require_splittable(model, options.parallel, engine)
+        if trial.packed:
+            list_modules(trial)
+            target.require_listed(trial)
         asks = options.engine_python or not target.has_table(model, engine)
         if asks and (python := python_with(engine, options)):
             return _trace(trial, options, python)

@@ -6,9 +6,11 @@ from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.packings import method_of
+from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import NEWEST, schemes_of
 from normalize_ckpt.mappings.vllm.splits import padded
-from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, label
+from normalize_ckpt.mappings.vllm.tables import ASK, Case, NoRanksError, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.arrangement import Arrangement, headers_of
 from normalize_ckpt.pipeline.options import Options
@@ -19,12 +21,16 @@ def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
     architecture, dtype = architecture_of(model), model.declared_dtype
     if not architecture or not schemes_of(architecture):
         what = model.architecture or "a config without architectures"
-        fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
-        raise NoRanksError(f"no rank layout is known for {what} without --engine-python", fix)
+        raise NoRanksError(f"no rank layout is known for {what} without --engine-python", ASK)
+    quantized = Quantized.of(architecture)
+    if model.packed and not quantized:
+        raise NoRanksError(f"no rank layout is known for this form of {method_of(model)}", ASK)
     assert dtype
-    case = Case(architecture, options.parallel, dtype, bool(model.tie))
+    case = Case(architecture, options.parallel, dtype, bool(model.tie), quantized)
     layouts, gpus = case.layouts(engine, options.gpu_arch)
     trace = Trace(headers_of(model), options.parallel, layouts, {})
+    if quantized and (lost := quantized.lost(trace.ignored())):
+        raise NoRanksError(f"no place is known in the rank files for {some(lost)}", ASK)
     findings = list(_findings(architecture, trace, engine))
     return Arrangement(trace, {"vllm": engine.label}, gpus, findings)
 
@@ -38,6 +44,7 @@ def _findings(architecture: Architecture, trace: Trace, engine: Engine) -> Itera
     if (share := padded(vocabulary, 0, tp)) and share.room * tp != vocabulary.size:
         message = f"padded the vocabulary from {vocabulary.size} to {share.room * tp} rows"
         yield Finding("vocabulary-padded", f"{message}, {share.room} a rank")
-    if unused := trace.ignored():
+    model = architecture.model
+    if unused := [n for n in trace.ignored() if n not in model.packed or architecture.is_spare(n)]:
         message = f"left out {some(unused)}, which vLLM builds the model without"
         yield Finding("unused-left-out", message, tuple(unused))

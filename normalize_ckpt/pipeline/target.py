@@ -3,14 +3,17 @@
 import shlex
 from pathlib import Path
 
+from normalize_ckpt.converters.quantized.listing import exempted
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.findings import count
+from normalize_ckpt.findings import count, some
 from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
+from normalize_ckpt.mappings.packings import TABLES, method_of, packing_of
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series, label
@@ -40,15 +43,23 @@ def require_splittable(model: Model, parallel: Parallel, engine: Engine) -> None
         raise NoRanksError(f"the rank layout of vLLM before {label(OLDEST)} is not known")
     if engine.version[:2] < (first := first_series(parallel)):
         raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
-    if model.packed:
-        raise NoRanksError("it is quantized, and --dequantize was not given")
+    if model.packed and (method := method_of(model)) not in TABLES:
+        fix = "pass --dequantize, or use --layout hf"
+        raise NoRanksError(f"it is quantized with {method}, and --dequantize was not given", fix)
     if is_pooled(model):
         raise NoRanksError("it is an embedding model, for which vLLM builds another class")
 
 
+def require_listed(model: Model) -> None:
+    if modules := exempted(model):
+        why = f"its quantization_config exempts {some(modules)}, whose weights are quantized"
+        raise NoRanksError(why, "correct the config, or pass --dequantize")
+
+
 def has_table(model: Model, engine: Engine) -> bool:
     architecture, series = architecture_of(model), engine.version[:2]
-    return bool(architecture and series <= NEWEST and scheme_of(architecture, series))
+    known = architecture and series <= NEWEST and scheme_of(architecture, series)
+    return bool(known and (not model.packed or packing_of(model)))
 
 
 def require_divisible(model: Model, parallel: Parallel) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from normalize_ckpt.converters.quantized import gptq
 from normalize_ckpt.converters.quantized.layers import Layer, Names, UnsupportedError
-from normalize_ckpt.converters.quantized.settings import COPY, FILES, in_config
+from normalize_ckpt.converters.quantized.settings import COPY, FILES
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.jsonfile import json_bytes, read_object
+from normalize_ckpt.mappings.packings import in_config
 from normalize_ckpt.model import Config, Model
 from normalize_ckpt.tensors import Packed, recipes
 

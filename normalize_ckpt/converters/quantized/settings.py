@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.mappings.packings import KEYS, in_config
 from normalize_ckpt.model import Config, Model
 
-KEY = "quantization_config"
-KEYS = (KEY, "compression_config")  # compressed-tensors used the second at first
 # Files that older tools kept the settings in, and the method that each implies.
 FILES = {
     "quantize_config.json": "gptq",
@@ -57,11 +56,6 @@ def _records(model: Model) -> Iterator[Config]:
     for name, method in FILES.items():
         if isinstance(file := model.files.get(name), Path):
             yield {"quant_method": method} | read_object(file)
-
-
-def in_config(model: Model) -> Iterator[Config]:
-    records = (config.get(key) for config in (model.config, model.text_config) for key in KEYS)
-    return (record for record in records if isinstance(record, dict))
 
 
 def _method(settings: Config) -> Any:

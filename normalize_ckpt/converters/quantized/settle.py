@@ -14,9 +14,7 @@ from normalize_ckpt.converters.quantized.layers import (
 )
 from normalize_ckpt.converters.quantized.methods import METHODS, evident_method
 from normalize_ckpt.converters.quantized.settings import (
-    KEY,
     forget_settings,
-    in_config,
     read_settings,
     unknown_fields,
 )
@@ -24,6 +22,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.mappings.names import is_conv1d
+from normalize_ckpt.mappings.packings import KEY, in_config
 from normalize_ckpt.model import Config, Model
 from normalize_ckpt.sizes import show_size
 from normalize_ckpt.tensors import Tensor, transposed

@@ -6,17 +6,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
+from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
+from normalize_ckpt.mappings.packings import WHOLE
+from normalize_ckpt.mappings.vllm.quantized import Held, Holding
 from normalize_ckpt.mappings.vllm.schemes import AT_THE_START, FIRST_RANK_ONLY, FLOAT32, Scheme
 from normalize_ckpt.mappings.vllm.splits import (
     EACH_EXPERT,
     WITHIN_EXPERT,
     Share,
     even,
+    outputs_of,
     shares_of,
     stage_layers,
 )
@@ -34,6 +39,7 @@ class Serving(NamedTuple):
     dtype: DType
     tied: bool
     rounding: int = 1
+    holding: Holding | None = None
 
 
 def rank_layouts(
@@ -51,17 +57,13 @@ def rank_layouts(
 def _stages(
     architecture: Architecture, serving: Serving
 ) -> Iterator[tuple[dict[str, list[Row]], Layout]]:
-    """For each: the weights that go into each tensor, and the tensors that no weight goes into."""
+    """For each: the weights that go into each tensor, and the scales of its attention."""
     scheme, family, settings = serving.scheme, architecture.family, architecture.settings
-    rows = [r for r in architecture.rows() if not (scheme.unused and scheme.unused(settings, r))]
+    holding, renamed = serving.holding, cache(scheme.renamed)
+    listed = holding.rows(architecture) if holding else architecture.rows()
+    rows = [r for r in listed if not (scheme.unused and scheme.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
     stages = stage_layers(architecture.layers, serving.parallel.pp)
-
-    @cache
-    def renamed(stem: str) -> str:
-        for pattern, replacement in scheme.renames:
-            stem = re.sub(pattern, replacement, stem)
-        return stem
 
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
@@ -82,9 +84,28 @@ def _stages(
             stacks[first] = [embedding]
             for name in others:
                 del stacks[name]
-        attention = renamed(family.root + family.prefix) + scheme.scales
-        scales = (f"{attention}.{scale}".format(layer=i) for i in layers for scale in SCALES)
-        yield stacks, dict.fromkeys(scales, ONE)
+        scales, prefix = {}, family.root + family.prefix
+        for i in layers:
+            slots = dict.fromkeys(SCALES, ONE)
+            if holding:
+                slots |= holding.attention(architecture, prefix.format(layer=i), serving.dtype)
+            attention = renamed(prefix).format(layer=i) + scheme.scales
+            scales |= {f"{attention}.{name}": slot for name, slot in slots.items()}
+        yield stacks, scales
+
+
+class Run(NamedTuple):
+    """`size` items of a weight's axis from `start`, which go to every `step`th place from `at`."""
+
+    start: int
+    size: int
+    at: int
+    step: int = 1
+
+
+class Cut(NamedTuple):
+    runs: list[Run]
+    room: int
 
 
 class Rank:
@@ -101,11 +122,17 @@ class Rank:
 
     def slot(self, rows: Sequence[Row]) -> Slot:
         """`rows` are fused along their outputs, and their experts stacked."""
-        first, parallel = rows[0], self._serving.parallel
-        dtype = DType.F32 if re.search(FLOAT32, first.stem) else self._serving.dtype
+        first, parallel, holding = rows[0], self._serving.parallel, self._serving.holding
+        held = holding.held(first) if holding and first.part else Held()
+        usual = DType.F32 if re.search(FLOAT32, first.stem) else self._serving.dtype
+        dtype = held.dtype or usual
+        if held.single:  # each part overwrites the one before, and they are loaded by name
+            last = max(row.stem for row in rows)
+            rows = [r._replace(axes=(str(*r.shape),), divisors=()) for r in rows if r.stem == last]
         parts = (row._replace(name="", gguf="", layer=None) for row in rows if not row.expert)
         shape, places = self._geometry(tuple(parts))
-        if self._rank and not parallel.ep and re.search(FIRST_RANK_ONLY, first.stem):
+        elsewhere = self._rank and not parallel.ep and re.search(FIRST_RANK_ONLY, first.stem)
+        if elsewhere or not first.name:
             return Slot(dtype, shape)
         pieces = ((r.name, p) for r in rows for p in places.get((r.stem, r.expert), ()))
         if first.expert is not None:  # in the order in which they are written
@@ -116,28 +143,48 @@ class Rank:
         self, parts: tuple[Row, ...]
     ) -> tuple[Shape, dict[tuple[str, int | None], list[Piece]]]:
         """The tensor's shape, and the pieces that each part of each expert has in it."""
-        cuts = [[self._cut(row, axis) for axis in row.axes] for row in parts]
-        order = list(range(len(parts[0].axes)))
+        cuts = [[self._items(row, axis) for axis in range(len(row.axes))] for row in parts]
+        order, along = list(range(len(parts[0].axes))), parts[0].outputs
         if parts[0].inputs_first:
             order[-2:] = order[:-3:-1]
-        rooms = [[sum(share.room for share in own[axis]) for axis in order] for own in cuts]
-        tops = list(accumulate((room[0] for room in rooms), initial=0))
-        shape = (tops[-1], *rooms[0][1:])
+        rooms = [[own[axis].room for axis in order] for own in cuts]
+        tops = list(accumulate((room[along] for room in rooms), initial=0))
+        shape = (*rooms[0][:along], tops[-1], *rooms[0][along + 1 :])
         experts: Sequence[int | None] = [None]
         if parts[0].expert is not None:
             start, size, _ = self._shares[EACH_EXPERT]
             experts = range(start, start + size)
         places = {}
         for row, own, top in zip(parts, cuts, tops, strict=False):
-            pieces = list(_pieces(row.shape, own, order, shape, top))
+            pieces = list(_pieces(row.shape, own, order, shape))
             for i, expert in enumerate(experts):
-                shift = i * shape[0] * dense(shape)[0]
+                shift = i * prod(shape) + top * dense(shape)[along]
                 places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
-        return (shape if experts == [None] else (len(experts), *shape)), places
+        if experts == [None]:
+            return shape, places
+        return (len(experts), *(shape if shape != (1,) else ())), places
+
+    def _items(self, row: Row, axis: int) -> Cut:
+        """Where this rank's items along one axis of a weight or a component go."""
+        shares, holding = self._cut(row, row.axes[axis]), self._serving.holding
+        divisor = row.divisors[axis] if row.divisors else 1
+        if divisor == WHOLE:  # fused outputs get one each, even if the checkpoint has one for all
+            return Cut([Run(0, 1, i) for i in range(len(shares))], len(shares))
+        refined = holding.refined if holding and divisor > 1 and row.expert is not None else 0
+        unit, runs, room = refined or divisor, list[Run](), 0
+        repeats = divisor // unit
+        for share in shares:
+            start, size = share.start // unit, -(-share.size // unit)
+            runs += (
+                Run((start + i) // repeats, len(range(i, size, repeats)), room + i, repeats)
+                for i in range(repeats)
+            )
+            room += -(-share.room // unit)
+        return Cut(runs, room)
 
     def _cut(self, row: Row, spelled: str) -> list[Share]:
         """This rank's shares of an axis that may be several, one after the other."""
-        size, names = self._architecture.size, spelled.split("+")
+        size, names = self._architecture.size, outputs_of(spelled)
         if len(names) > 1 and re.match(self._serving.scheme.chunked, row.stem):
             chunk = even(Axis(size(spelled), 1, ""), self._rank, self._serving.parallel.tp)
             assert chunk
@@ -147,18 +194,16 @@ class Rank:
         return [s._replace(start=s.start + at) for s, at in zip(shares, starts, strict=False)]
 
 
-def _pieces(
-    weight: Shape, cuts: list[list[Share]], order: list[int], tensor: Shape, top: int
-) -> Iterator[Piece]:
+def _pieces(weight: Shape, cuts: list[Cut], order: list[int], tensor: Shape) -> Iterator[Piece]:
     """`order` has the weight's axis for each of the tensor's."""
-    placed = [zip(cut, accumulate((s.room for s in cut), initial=0), strict=False) for cut in cuts]
-    for box in product(*placed):
-        source = corner(weight, [share.start for share, _ in box])
-        starts = [box[axis][1] for axis in order]
+    for box in product(*(cut.runs for cut in cuts)):
+        runs = [box[axis] for axis in order]
+        source = corner(weight, [run.start for run in box])
+        target = corner(tensor, [run.at for run in runs])
         piece = Piece(
-            tuple(box[axis][0].size for axis in order),
+            tuple(run.size for run in runs),
             View(source.offset, tuple(source.strides[axis] for axis in order)),
-            corner(tensor, [starts[0] + top, *starts[1:]]),
+            View(target.offset, tuple(map(mul, target.strides, (run.step for run in runs)))),
         )
         if 0 not in piece.shape:
             yield piece.simplified()

@@ -1,5 +1,6 @@
 """What each series of vLLM's releases makes of each family. Every entry is held against a trace."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeVar
 
@@ -54,6 +55,11 @@ class Scheme(NamedTuple):
 
     def renaming(self, *pairs: tuple[str, str]) -> "Scheme":
         return self._replace(renames=(*self.renames, *pairs))
+
+    def renamed(self, stem: str) -> str:
+        for pattern, replacement in self.renames:
+            stem = re.sub(pattern, replacement, stem)
+        return stem
 
     def misfit(self, architecture: Architecture, tied: bool) -> str | None:
         """Why the class would build another model than the checkpoint's, whatever the layout."""

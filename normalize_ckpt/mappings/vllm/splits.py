@@ -56,6 +56,12 @@ SPLITS: dict[str, Split] = {
 }
 
 
+def outputs_of(spelled: str) -> list[str]:
+    """The parts that vLLM sees in an axis such as `q+kv+kv`. What it does not split is one."""
+    names = spelled.split("+")
+    return names if SPLITS.keys() & names else [spelled]
+
+
 def splits_for(parallel: Parallel) -> dict[str, Split]:
     if parallel.ep:
         return SPLITS | {EACH_EXPERT: dealt, "stack": even}

@@ -8,6 +8,7 @@ from normalize_ckpt.layout import Layout, same_layouts
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import (
     GPUS,
     NEWEST,
@@ -19,6 +20,8 @@ from normalize_ckpt.mappings.vllm.schemes import (
 )
 from normalize_ckpt.mappings.vllm.splits import shares_of
 from normalize_ckpt.parallel import Parallel
+
+ASK = "pass --engine-python with the python that has your vLLM, or use --layout hf"
 
 
 class NoRanksError(Exception):
@@ -49,6 +52,7 @@ class Case(NamedTuple):
     parallel: Parallel
     dtype: DType
     tied: bool
+    quantized: Quantized | None = None
 
     def serving(self, series: Series, gpu: str) -> Serving:
         """Raises `NoRanksError` if vLLM's class of this series is unknown, or would not fit."""
@@ -57,10 +61,14 @@ class Case(NamedTuple):
         whose = f"{model.architecture} of vLLM {label(series)}"
         if not (scheme := scheme_of(architecture, series)):
             known = " or ".join(self._spans()) or "none"
-            fix = "pass --engine-python with the python that has your vLLM, or use --layout hf"
-            raise NoRanksError(f"no rank layout is known for {whose}, only for {known}", fix)
+            raise NoRanksError(f"no rank layout is known for {whose}, only for {known}", ASK)
         if why := scheme.misfit(architecture, self.tied):
             raise NoRanksError(f"{whose} {why}")
+        if quantized := self.quantized:  # their kernels pad after loading, whatever the GPU
+            if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
+                raise NoRanksError(f"no rank layout of vLLM {label(series)} is known for {what}", ASK)
+            holding = quantized.holding(self.parallel, series)
+            return Serving(scheme, self.parallel, self.dtype, self.tied, holding=holding)
         rounding = scheme.rounding(settings, gpu, self.dtype)
         share = shares_of(architecture.axes, self.parallel, 0).get("expert")
         rounding = rounding if share and share.room % rounding else 1
@@ -102,7 +110,8 @@ class Case(NamedTuple):
         self, serving: Serving, layouts: list[Layout], gpu: str | None
     ) -> Series | None:
         first = first_series(self.parallel)
-        for series in sorted({max(first, s) for s in schemes_of(self.architecture)}, reverse=True):
+        firsts = {*schemes_of(self.architecture), *(self.quantized.firsts() if self.quantized else ())}
+        for series in sorted({max(first, s) for s in firsts}, reverse=True):
             try:
                 other = self.serving(series, gpu or GPUS[0])
             except NoRanksError:

@@ -1,0 +1,193 @@
+"""What vLLM cannot do with a quantized model, and what our tables do not know that it does."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
+from normalize_ckpt.mappings.packings import (
+    WHOLE,
+    Packing,
+    is_matrix,
+    multiples,
+    only_scheme,
+    packing_of,
+    settings_of,
+    stored_rows,
+)
+from normalize_ckpt.mappings.vllm.quantized import METHODS, Holding, refinement
+from normalize_ckpt.mappings.vllm.schemes import Scheme, Series
+from normalize_ckpt.mappings.vllm.splits import outputs_of, shares_of
+from normalize_ckpt.model import Config
+from normalize_ckpt.parallel import Parallel
+
+MARLIN_GROUPS = (WHOLE, 32, 64, 128)
+
+
+class Cut(NamedTuple):
+    """A rank's `share` of an axis is no whole number of what quantization keeps `together`."""
+
+    axis: Axis
+    share: int
+    together: int
+
+
+class Quantized:
+    """A model whose format has a table. Its rows are gone through once, for all the questions."""
+
+    def __init__(self, architecture: Architecture, packing: Packing) -> None:
+        self.architecture, self.packing = architecture, packing
+        self._rows = list(stored_rows(architecture))
+        self._multiples = multiples(architecture)
+        self._has_experts = any(row.expert is not None for row in self._rows)
+
+    @staticmethod
+    def of(architecture: Architecture | None) -> "Quantized | None":
+        packing = architecture and packing_of(architecture.model)
+        return Quantized(architecture, packing) if architecture and packing else None
+
+    def cuts(self, parallel: Parallel, series: Series) -> Iterator[Cut]:
+        """Those that vLLM refuses."""
+        axes = self.architecture.axes
+        for name, share in shares_of(axes, parallel, 0).items():
+            together = self._multiples.get(name, 1)
+            cut = share and share.room % together and share.room < axes[name].size
+            if share and cut and not (name == "expert" and self._refined(parallel, series)):
+                yield Cut(axes[name], share.room, together)
+
+    def mixed(self, scheme: Scheme) -> tuple[str, str] | None:
+        """A quantized module and a plain one that vLLM would fuse."""
+        renamed = cache(scheme.renamed)
+        fused: defaultdict[object, dict[bool, str]] = defaultdict(dict)
+        for row in self._rows:
+            if row.part or is_matrix(row):
+                stem = renamed(row.stem.rpartition(".")[0] + ".weight")
+                fused[stem, row.layer].setdefault(bool(row.part), row.name.rpartition(".")[0])
+        return next(((own[True], own[False]) for own in fused.values() if len(own) > 1), None)
+
+    def holding(self, parallel: Parallel, series: Series) -> Holding | None:
+        method = METHODS.get((self.packing.method, self.packing.form))
+        return method and Holding(self.packing, method, self._refined(parallel, series))
+
+    def firsts(self) -> set[Series]:
+        """The series in which something changes for it."""
+        method = METHODS.get((self.packing.method, self.packing.form))
+        return {method.since, method.experts_since} if method else set()
+
+    def unknown(self, parallel: Parallel, series: Series, dtype: DType) -> Iterator[str]:
+        """What it has that the tables have not been held against."""
+        packing, model = self.packing, self.architecture.model
+        if not (holding := self.holding(parallel, series)):
+            yield f"{packing.method} with codes of {packing.form}"
+            return
+        if series < holding.method.since:
+            yield f"this form of {packing.method}"
+        if dtype is DType.F32:
+            yield "quantized weights in a float32 model"
+        if setting := _unusual_setting(packing, settings_of(model)):
+            yield f"{packing.method} with this {setting}"
+        if self._has_experts:
+            yield from self._unknown_experts(holding, parallel, series)
+        for row in self._rows:
+            if row.part and (what := self._unknown_part(holding, row)):
+                yield f"{row.name}, {what}"
+        names = {row.name for row in self._rows}
+        if absent := sorted(names - model.weights.keys()):
+            yield f"a quantized model that does not have {some(absent)} under that name"
+
+    def lost(self, ignored: list[str]) -> list[str]:
+        """Those among the weights in no rank file that vLLM's default loader might have used."""
+        architecture, known = self.architecture, {row.name for row in self._rows}
+        return [name for name in ignored if name not in known and not architecture.is_spare(name)]
+
+    def _refined(self, parallel: Parallel, series: Series) -> int:
+        share = shares_of(self.architecture.axes, parallel, 0).get("expert")
+        if not share or not share.room % self._multiples.get("expert", 1):
+            return 0
+        return refinement(self.packing, series, share.room, self.architecture.size("hidden"))
+
+    def _unknown_experts(
+        self, holding: Holding, parallel: Parallel, series: Series
+    ) -> Iterator[str]:
+        packing, share = self.packing, shares_of(self.architecture.axes, parallel, 0)["expert"]
+        assert share
+        if series < holding.method.experts_since:
+            yield f"experts in this form of {packing.method}"
+        if plain := [row.name for row in self._rows if row.expert is not None and not row.part]:
+            yield f"a quantized model in which {some(plain)} are plain"
+        # Where Marlin's kernel does not fit, vLLM holds these experts in another form.
+        marlin = packing.method in ("gptq", "awq")
+        unit = max(64, packing.group) if marlin else self._multiples.get("expert", 1)
+        refined = holding.refined and not marlin
+        if (share.room % unit and not refined) or (marlin and self.architecture.size("hidden") % 128):
+            yield f"{packing.method} experts of which a rank has {share.room} units"
+        if packing.form == "int8" and "input_scale" in _needed(packing):
+            yield "int8 experts with static activations"
+
+    def _unknown_part(self, holding: Holding, row: Row) -> str | None:
+        weight = self.architecture.model.weights.get(row.name)
+        if row.visual or row.layer is None or {"experts", "1"} & {*row.axes}:
+            return "since heads, routers and towers are known only unquantized"
+        if not weight or self.packing.parts[row.part].idle:
+            return None
+        if row.part not in holding.method.linear:
+            return "which only some schemes have"
+        held = holding.held(row).dtype
+        cast = weight.dtype in FLOATS or row.part == "weight_shape"
+        if weight.dtype is not held and not cast:
+            return f"which is {weight.dtype.label}"
+        # A block may be short, but only the last of those that are fused.
+        for spelled, divisor in zip(row.axes, row.divisors, strict=True):
+            sizes = [self.architecture.size(axis) for axis in outputs_of(spelled)]
+            short = self.packing.block > 1 and len(sizes) == 1
+            if divisor > 1 and not short and any(size % divisor for size in sizes):
+                return "whose last group is short"
+        return None
+
+
+def _needed(packing: Packing) -> set[str]:
+    return {name for name, part in packing.parts.items() if not part.idle}
+
+
+def _unusual_setting(packing: Packing, settings: Config) -> str | None:
+    """One that makes vLLM choose another class or kernel than those that the table describes."""
+    own, weights, inputs = only_scheme(settings) or ({}, {}, {})
+    cache, packed = settings.get("kv_cache_scheme"), packing.form.startswith("packed")
+    usual = {
+        "gptq": {
+            "sym": settings.get("sym") is True,
+            "desc_act": settings.get("desc_act") is False,
+            "group_size": packing.group in MARLIN_GROUPS,
+            "lm_head": not settings.get("lm_head"),
+        },
+        "awq": {
+            "zero_point": settings.get("zero_point") is True,
+            "group_size": packing.group in MARLIN_GROUPS[1:],
+            "lm_head": not settings.get("lm_head"),
+        },
+        "fp8": {
+            "activation_scheme": settings.get("activation_scheme")
+            in ("dynamic", "static")[: 1 if packing.group else 2],
+            "weight_block_size": packing.group == packing.block in (WHOLE, 128),
+        },
+        "compressed-tensors": {
+            "targets": own.get("targets") == ["Linear"],
+            "actorder": weights.get("actorder") not in (True, "group", "dynamic"),
+            "strategy": packing.group in MARLIN_GROUPS
+            if packed
+            else (packing.block, packing.group) in TILES.get(packing.form, ()),
+            "input_activations": not inputs
+            if packed
+            else f"{inputs.get('type')}{inputs.get('num_bits')}" == packing.form,
+            "symmetric": packed or weights.get("symmetric", True),
+            "kv_cache_scheme": not cache
+            or (isinstance(cache, dict) and cache.get("strategy") == "tensor"),
+        },
+    }[packing.method]
+    return next((key for key, holds in usual.items() if not holds), None)
+
+
+TILES = {"float8": ((WHOLE, WHOLE), (1, WHOLE), (128, 128)), "int8": ((1, WHOLE),)}
