@@ -1,0 +1,59 @@
+"""Holds the components of quantized weights against the table of their format."""
+
+import re
+
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.mappings.packings import KEY, Packing, packing_of, stored_rows
+
+CACHE_SCALE = re.compile(
+    r".*\.self_attn\.(([qkv]_proj\.)?(q|k|v|kv|prob|output|prob_output)_(scale|zero_point))"
+)
+
+
+def is_tabled(architecture: Architecture) -> bool:
+    """Quantized weights keep the names and stacks that their tool chose, which no table may have."""
+    model, rows = architecture.model, list(stored_rows(architecture))
+    if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):
+        return False
+    ours = {row.name.rpartition(".")[0] for row in rows}
+    stored = (n for n in model.weights if not architecture.is_spare(n) and not is_cache_scale(n))
+    theirs = {name.rpartition(".")[0] for name in stored}
+    turned = any(row.inputs_first for row in rows)
+    return not turned and not (ours - theirs and theirs - ours)
+
+
+def is_cache_scale(name: str) -> bool:
+    return bool(CACHE_SCALE.fullmatch(name))
+
+
+def hold_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
+    model = architecture.model
+    if missing := [row.name for row in rows if row.name not in model.weights]:
+        message = f"{model.path} lacks {some(missing)}, which its {KEY} calls for"
+        fix = f"check that all the shards are there, and that {KEY} is this checkpoint's"
+        model.refusals.append(InputError(message, fix, "tensor-missing", missing))
+    wrong = [
+        row
+        for row in rows
+        if (weight := model.weights.get(row.name))
+        and (
+            _sides(weight.shape) != _sides(row.shape)
+            or weight.dtype not in packing.parts[row.part].dtypes
+        )
+    ]
+    if wrong:
+        first, weight = wrong[0], model.weights[wrong[0].name]
+        message = (
+            f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, but the config "
+            f"calls for {packing.parts[first.part].dtypes[0].label}{list(first.shape)}"
+        )
+        fix = f"use the sizes and the {KEY} that these weights were quantized with"
+        model.refusals.append(InputError(message, fix, "shape-wrong", [row.name for row in wrong]))
+
+
+def _sides(shape: Shape) -> list[int]:
+    """Tools differ in whether they keep an axis of one item."""
+    return [size for size in shape if size != 1]
