@@ -4,6 +4,11 @@ import shlex
 
 from normalize_ckpt.converters import ties
 from normalize_ckpt.converters.config_fields import require_sound_fields
+from normalize_ckpt.converters.quantized.components import (
+    hold_components,
+    is_cache_scale,
+    is_tabled,
+)
 from normalize_ckpt.converters.vocabulary import repair_vocabulary
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.dtypes import FLOATS
@@ -19,6 +24,7 @@ from normalize_ckpt.mappings.architectures import (
 )
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
+from normalize_ckpt.mappings.packings import packing_of, stored_rows
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
@@ -39,12 +45,13 @@ def conform(model: Model, strict: bool) -> None:
     repair_vocabulary(model)
     require_sound_fields(model)
     family = family_of(model)
-    if family and not model.packed and (strict or "auto_map" not in model.config):
+    followed = strict or "auto_map" not in model.config
+    if family and followed and (not model.packed or is_tabled(Architecture(family, model))):
         return _conform_to_table(model, family, strict)
     with model.refusals.kept():
         ties.require_head(model)
         _require_layers(model)
-        what = "a quantized model" if model.packed else f"this {model.architecture or 'model'}"
+        what = f"this {'quantized ' * bool(model.packed)}{model.architecture or 'model'}"
         message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
         model.doubt("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
@@ -60,9 +67,14 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
     if model.model_type == "mistral":
         _clear_idle_biases(model)
     architecture = Architecture(family, model)
-    shapes = {row.name: row.shape for row in architecture.rows()}
+    rows = list(stored_rows(architecture))
+    shapes = {row.name: row.shape for row in rows if not row.part}
     missing = _hold_against(model, shapes, architecture.head)
-    extras = [n for n in model.weights if n not in shapes and not architecture.is_spare(n)]
+    known = {row.name for row in rows}
+    if packing := packing_of(model):
+        hold_components(architecture, packing, [row for row in rows if row.part])
+        known.update(filter(is_cache_scale, model.packed))
+    extras = [n for n in model.weights if n not in known and not architecture.is_spare(n)]
     _settle_extras(model, extras, strict, missing)
 
 

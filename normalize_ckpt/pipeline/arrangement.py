@@ -57,7 +57,8 @@ def bound(model: Model, layout: Layout, trace: Trace) -> Layout:
             tensor = model.weights[weight]
             if tensor.dtype in COUNTS:  # the kernels read only floats
                 wide = dtype if dtype in COUNTS else DType.F32
-                tensor = Supplied(wide, tensor.shape, partial(_recast, tensor.dtype, wide), (tensor,))
+                recast = partial(_recast, tensor.dtype, wide)
+                tensor = Supplied(wide, tensor.shape, recast, (tensor,))
             for step in steps:
                 tensor = _after(tensor, step)
             exact = Computed(dtype, tensor.shape, tensor) if steps else cast(tensor, dtype)

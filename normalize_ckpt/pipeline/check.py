@@ -57,7 +57,7 @@ def check_source(
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    valid, nbytes = _fit(model, options.parallel) if for_vllm else ((), None)
+    valid, nbytes = _fit(model, options.parallel, engine) if for_vllm else ((), None)
     tp = options.tp if not valid or options.tp in valid else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
@@ -106,12 +106,12 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
     return words + options.parallel.as_flags()
 
 
-def _fit(model: Model, parallel: Parallel) -> tuple[tuple[int, ...], int | None]:
+def _fit(model: Model, parallel: Parallel, engine: Engine) -> tuple[tuple[int, ...], int | None]:
     if model.format == ranks.FORMAT:
         written = ranks.count_ranks(model.path)
         return (written,), sum(w.nbytes for w in model.weights.values()) // written or None
     try:
-        sizes = target.valid_sizes(model, parallel) if model.config else ()
+        sizes = target.valid_sizes(model, parallel, engine) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)
         return sizes, target.bytes_per_gpu(model, parallel) if fits else None
     except InputError:  # it is among the findings

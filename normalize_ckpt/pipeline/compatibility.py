@@ -2,13 +2,16 @@
 
 import re
 
+from normalize_ckpt.converters.quantized.listing import exempted, list_modules, unexempted
 from normalize_ckpt.converters.quantized.settings import read_settings
 from normalize_ckpt.converters.ties import TIED
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.engine import KNOWN, Engine, releases_with
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import Scheme, scheme_of
 from normalize_ckpt.mappings.vllm_tables import (
     ARCHITECTURES,
@@ -175,6 +178,26 @@ def _class_fits(model: Model, options: Options, engine: Engine) -> None:
         model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
 
 
+def _partly_quantized(model: Model, options: Options, engine: Engine) -> None:
+    if not (known := _scheme(model, engine)) or not (quantized := Quantized.of(known[0])):
+        return
+    if pair := quantized.mixed(known[1]):
+        raise InputError(
+            f"{model.path}: {engine} fuses {pair[0]} with {pair[1]}, and only one is quantized",
+            "pass --dequantize, which gives plain 16-bit weights",
+            "quantization-unsupported",
+            pair,
+            ["--dequantize"],
+        )
+    if modules := exempted(model):
+        wrong = f"quantization_config exempts {some(modules)}, whose weights are quantized"
+        model.flaw("quantization-exempted", wrong, "correct it, or pass --dequantize", modules)
+    elif modules := unexempted(model, quantized.expected()):
+        wrong = f"{engine} would take {some(modules)} for quantized, as the config does not say"
+        model.mend("modules-listed", f"{wrong} otherwise", modules)
+        list_modules(model)
+
+
 def _float16(model: Model, options: Options, engine: Engine) -> None:
     """It is their activations that overflow, so no weight shows it."""
     if model.model_type not in WITHOUT_FLOAT16:
@@ -198,5 +221,6 @@ RULES = (
     _gguf,
     _tied_head,
     _class_fits,
+    _partly_quantized,
     _float16,
 )

@@ -55,5 +55,5 @@ def examine(source: str, options: Options, engine: Engine) -> Loaded:
             with model.refusals.kept():
                 rule(model, options, engine)
         with model.refusals.kept():
-            target.require_divisible(model, options.parallel)
+            target.require_divisible(model, options.parallel, engine)
     return loaded

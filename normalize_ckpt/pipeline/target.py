@@ -1,6 +1,7 @@
 """What the engine will take: the layout, the TP size, and the command that serves the result."""
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from normalize_ckpt.converters.quantized.listing import exempted
@@ -62,18 +63,15 @@ def has_table(model: Model, engine: Engine) -> bool:
     return bool(known and (not model.packed or packing_of(model)))
 
 
-def require_divisible(model: Model, parallel: Parallel) -> None:
+def require_divisible(model: Model, parallel: Parallel, engine: Engine) -> None:
     if parallel == Parallel():
         return
-    if bad := indivisible(_axes(model), parallel):
-        sizes = list(map(str, valid_sizes(model, parallel)))
-        raise InputError(
-            f"{model.path}: TP {parallel.tp} does not divide its {bad[0].units} {bad[0].noun}",
-            f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}",
-            "tp-indivisible",
-            [bad[0].noun],
-        )
     architecture = architecture_of(model)
+    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, engine):
+        sizes = list(map(str, valid_sizes(model, parallel, engine)))
+        fix = f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}"
+        message = f"{model.path}: TP {parallel.tp} {wrong}"
+        raise InputError(message, fix, "tp-indivisible", [axis.noun])
     layers = architecture.layers if architecture else model.text_config.get("num_hidden_layers")
     if isinstance(layers, int) and 0 < layers < parallel.pp:
         message = f"{model.path} has {count(layers, 'layer')}, too few for PP {parallel.pp}"
@@ -84,23 +82,39 @@ def require_divisible(model: Model, parallel: Parallel) -> None:
         raise InputError(message, "leave out --ep", "ep-without-experts", ["experts"])
 
 
+def _faults(
+    axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, engine: Engine
+) -> Iterator[tuple[Axis, str]]:
+    for axis in indivisible(axes, parallel):
+        yield axis, f"does not divide its {axis.units} {axis.noun}"
+    for axis, share, together in quantized.cuts(parallel, engine.version[:2]) if quantized else ():
+        cut = f"cuts its {axis.units} {axis.noun} into slices {share} wide"
+        yield axis, f"{cut}, and they are quantized in groups of {together}"
+
+
 def _names_experts(model: Model) -> bool:
     return any("expert" in key and value for key, value in model.text_config.items())
 
 
-def valid_sizes(model: Model, parallel: Parallel) -> tuple[int, ...]:
+def valid_sizes(model: Model, parallel: Parallel, engine: Engine) -> tuple[int, ...]:
     """For TP, beside the other sizes of `parallel`. None, if the config does not tell."""
-    axes, sizes = _axes(model), range(1, LARGEST_LISTED_TP + 1)
-    return tuple(tp for tp in sizes if axes and not indivisible(axes, parallel._replace(tp=tp)))
+    axes, quantized = _axes(model), Quantized.of(architecture_of(model))
+    tried = (parallel._replace(tp=tp) for tp in range(1, LARGEST_LISTED_TP + 1) if axes)
+    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, engine)))
 
 
 def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
     """Of weights, on the fullest. Without a table it is an even share of what is stored."""
-    architecture = None if model.packed else architecture_of(model)
-    if architecture and (scheme := scheme_of(architecture, NEWEST)):
-        dtype = model.declared_dtype or model.stored_dtype or DType.BF16
-        dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
-        layouts = rank_layouts(architecture, Serving(scheme, parallel, dtype, bool(model.tie)), [0])
+    architecture, holding = architecture_of(model), None
+    dtype = model.declared_dtype or model.stored_dtype or DType.BF16
+    dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
+    quantized = Quantized.of(architecture)
+    if quantized and not any(quantized.unknown(parallel, NEWEST, dtype)):
+        holding = quantized.holding(parallel, NEWEST)
+    known = holding or not model.packed
+    if architecture and known and (scheme := scheme_of(architecture, NEWEST)):
+        serving = Serving(scheme, parallel, dtype, bool(model.tie), holding=holding)
+        layouts = rank_layouts(architecture, serving, [0])
         return max(sum(slot.nbytes for slot in layout.values()) for layout in layouts)
     return sum(weight.nbytes for weight in model.distinct_weights.values()) // parallel.size
 

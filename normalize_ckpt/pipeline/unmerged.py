@@ -47,7 +47,7 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     if model.refusals:
         return loaded, flags
     with model.refusals.kept():
-        target.require_divisible(model, options.parallel)
+        target.require_divisible(model, options.parallel, engine)
     if not engine.is_known:
         model.doubt("engine-unjudged", f"{engine} is not among the releases known")
     for wrong, subjects in _beyond_lora(loaded, engine):

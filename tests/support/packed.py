@@ -5,12 +5,13 @@ import re
 import torch
 
 from tests.support import families
-from tests.support.models import edit_json, edit_tensors
+from tests.support.models import edit_json, edit_tensors, with_tokenizer
 from tests.support.quantized import awq, gptq, scales, words
+from tests.support.vlms import MROPE
 
 # Wide enough that a half of each axis is whole groups and blocks.
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
-SIZES |= {"num_key_value_heads": 4, "vocab_size": 128}
+SIZES |= {"num_key_value_heads": 4, "vocab_size": 320}
 EXPERTS = {"moe_intermediate_size": 256}
 LATENT = EXPERTS | {"q_lora_rank": 128, "kv_lora_rank": 128, "n_routed_experts": 4}
 CHANGES = {
@@ -20,8 +21,13 @@ CHANGES = {
     "deepseek-v2": LATENT,
     "deepseek-v2-lite": LATENT | {"q_lora_rank": None},
     "deepseek-v3": LATENT,
+    "qwen2_5_vl": {
+        "rope_parameters": MROPE | {"mrope_section": [8, 12, 12]},
+        "tower": {"out_hidden_size": 256},
+    },
 }
 LINEAR = r"(?!.*vis(ion|ual)).*\.layers\.\d+\..*(_proj\w*|\.w[123]|\.dense\w*|_key_value)\.weight"
+EXEMPT = r"(.*lm_head|.*mlp\.gate|.*(vision|visual|projector).*)\.weight"
 
 
 def tiled(codes, block, name="weight_scale", static=False, dtype=torch.float32, scalar=()):
@@ -121,21 +127,23 @@ FORMS = {
 
 
 def save_plain(folder, kind, **changes):
-    if kind in (*families.VISION, *families.STORED):
-        return families.save(folder, kind)
-    return families.save(folder, kind, **SIZES | CHANGES.get(kind, {}) | changes)
+    return with_tokenizer(families.save(folder, kind, **SIZES | CHANGES.get(kind, {}) | changes))
 
 
 def quantize(folder, form, plain="$^", **settings):
     """In place: the projections of the language model, but for those that match `plain`."""
     pack, usual = FORMS[form] if isinstance(form, str) else form
     torch.manual_seed(0)
+    exempt = {}
 
     def edit(tensors):
         for name in [n for n in tensors if re.fullmatch(LINEAR, n) and not re.search(plain, n)]:
             parts = pack(tensors.pop(name))
             tensors |= {name.removesuffix("weight") + part: t for part, t in parts.items()}
+        if usual["quant_method"] == "fp8":  # as Qwen lists its routers, and all do their towers
+            names = (n for n, t in tensors.items() if t.dim() == 2 and re.fullmatch(EXEMPT, n))
+            exempt["modules_to_not_convert"] = [name.removesuffix(".weight") for name in names]
 
     edit_tensors(folder / "model.safetensors", edit)
-    edit_json(folder / "config.json", quantization_config=usual | settings)
+    edit_json(folder / "config.json", quantization_config=usual | exempt | settings)
     return folder

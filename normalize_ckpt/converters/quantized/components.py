@@ -14,7 +14,7 @@ CACHE_SCALE = re.compile(
 
 
 def is_tabled(architecture: Architecture) -> bool:
-    """Quantized weights keep the names and stacks that their tool chose, which no table may have."""
+    """Quantized weights keep their tool's names and stacks, which need not be the table's."""
     model, rows = architecture.model, list(stored_rows(architecture))
     if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):
         return False
@@ -47,8 +47,8 @@ def hold_components(architecture: Architecture, packing: Packing, rows: list[Row
     if wrong:
         first, weight = wrong[0], model.weights[wrong[0].name]
         message = (
-            f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, but the config "
-            f"calls for {packing.parts[first.part].dtypes[0].label}{list(first.shape)}"
+            f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, "
+            f"but the config calls for {packing.parts[first.part].dtypes[0].label}{list(first.shape)}"
         )
         fix = f"use the sizes and the {KEY} that these weights were quantized with"
         model.refusals.append(InputError(message, fix, "shape-wrong", [row.name for row in wrong]))

@@ -5,8 +5,9 @@ vLLM would guess that from the names in the folder, and rank files have other na
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 
-from normalize_ckpt.mappings.packings import method_of, settings_of
+from normalize_ckpt.mappings.packings import method_of, only_scheme, settings_of
 from normalize_ckpt.model import Config, Model
 
 IN_BLOCK = "modules_in_block_to_quantize"
@@ -23,6 +24,7 @@ ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 
 def list_modules(model: Model) -> None:
     settings, (quantized, plain) = settings_of(model), _modules(model)
+    listed: list[object]
     if (method := method_of(model)) == "gptq":
         key, listed = IN_BLOCK, [_shortened(quantized, plain)]
     else:
@@ -31,12 +33,22 @@ def list_modules(model: Model) -> None:
         listed = [*before, *(module for module in plain if not exempt(module))]
     if listed != (settings.get(key) or []):
         settings[key] = listed
-        model.note("modules-listed", f"wrote {key}, since rank files do not show it", [key])
+        model.note("modules-listed", f"wrote {key} to agree with the tensors", [key])
 
 
 def exempted(model: Model) -> list[str]:
     """The quantized modules that vLLM would build as plain ones."""
     return list(filter(_rule(method_of(model), settings_of(model)), _modules(model)[0]))
+
+
+def unexempted(model: Model, plain: Iterable[str]) -> list[str]:
+    """Those of these modules that vLLM would build as quantized ones. Without a list it guesses."""
+    method, settings = method_of(model), settings_of(model)
+    scheme = only_scheme(settings)
+    guesses = method == "gptq" or (method == "awq" and not _exemptions(method, settings)[1])
+    if guesses or (scheme and scheme[0].get("targets") != ["Linear"]):
+        return []
+    return list(filterfalse(_rule(method, settings), plain))
 
 
 def _modules(model: Model) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
-from normalize_ckpt.mappings.packings import WHOLE
+from normalize_ckpt.mappings.packings import WHOLE, stored_rows
 from normalize_ckpt.mappings.vllm.quantized import Held, Holding
 from normalize_ckpt.mappings.vllm.schemes import AT_THE_START, FIRST_RANK_ONLY, FLOAT32, Scheme
 from normalize_ckpt.mappings.vllm.splits import (
@@ -60,7 +60,7 @@ def _stages(
     """For each: the weights that go into each tensor, and the scales of its attention."""
     scheme, family, settings = serving.scheme, architecture.family, architecture.settings
     holding, renamed = serving.holding, cache(scheme.renamed)
-    listed = holding.rows(architecture) if holding else architecture.rows()
+    listed = holding.rows(stored_rows(architecture)) if holding else architecture.rows()
     rows = [r for r in listed if not (scheme.unused and scheme.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
     stages = stage_layers(architecture.layers, serving.parallel.pp)
@@ -84,7 +84,7 @@ def _stages(
             stacks[first] = [embedding]
             for name in others:
                 del stacks[name]
-        scales, prefix = {}, family.root + family.prefix
+        scales, prefix = Layout(), family.root + family.prefix
         for i in layers:
             slots = dict.fromkeys(SCALES, ONE)
             if holding:
@@ -123,12 +123,13 @@ class Rank:
     def slot(self, rows: Sequence[Row]) -> Slot:
         """`rows` are fused along their outputs, and their experts stacked."""
         first, parallel, holding = rows[0], self._serving.parallel, self._serving.holding
-        held = holding.held(first) if holding and first.part else Held()
+        held = (holding and holding.held(first)) or Held()
         usual = DType.F32 if re.search(FLOAT32, first.stem) else self._serving.dtype
         dtype = held.dtype or usual
         if held.single:  # each part overwrites the one before, and they are loaded by name
             last = max(row.stem for row in rows)
-            rows = [r._replace(axes=(str(*r.shape),), divisors=()) for r in rows if r.stem == last]
+            rows = [row for row in rows if row.stem == last]
+            rows = [r._replace(axes=("1",)) if r.divisors == (WHOLE,) else r for r in rows]
         parts = (row._replace(name="", gguf="", layer=None) for row in rows if not row.expert)
         shape, places = self._geometry(tuple(parts))
         elsewhere = self._rank and not parallel.ep and re.search(FIRST_RANK_ONLY, first.stem)

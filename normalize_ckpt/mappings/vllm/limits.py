@@ -19,12 +19,13 @@ from normalize_ckpt.mappings.packings import (
     stored_rows,
 )
 from normalize_ckpt.mappings.vllm.quantized import METHODS, Holding, refinement
-from normalize_ckpt.mappings.vllm.schemes import Scheme, Series
+from normalize_ckpt.mappings.vllm.schemes import Scheme, Series, latest
 from normalize_ckpt.mappings.vllm.splits import outputs_of, shares_of
 from normalize_ckpt.model import Config
 from normalize_ckpt.parallel import Parallel
 
 MARLIN_GROUPS = (WHOLE, 32, 64, 128)
+QUANTIZES_ROUTERS = ("qwen3_moe",)
 
 
 class Cut(NamedTuple):
@@ -68,14 +69,18 @@ class Quantized:
                 fused[stem, row.layer].setdefault(bool(row.part), row.name.rpartition(".")[0])
         return next(((own[True], own[False]) for own in fused.values() if len(own) > 1), None)
 
-    def holding(self, parallel: Parallel, series: Series) -> Holding | None:
-        method = METHODS.get((self.packing.method, self.packing.form))
-        return method and Holding(self.packing, method, self._refined(parallel, series))
+    def expected(self) -> Iterator[str]:
+        """The plain modules that vLLM builds as quantized ones, unless the config exempts them."""
+        routers = self.architecture.family.model_type in QUANTIZES_ROUTERS
+        for row in self._rows:
+            inner = is_matrix(row) and not row.part and row.layer is not None and not row.visual
+            if inner and (routers or not _is_router(row)):
+                yield row.name.removesuffix(".weight")
 
-    def firsts(self) -> set[Series]:
-        """The series in which something changes for it."""
-        method = METHODS.get((self.packing.method, self.packing.form))
-        return {method.since, method.experts_since} if method else set()
+    def holding(self, parallel: Parallel, series: Series) -> Holding | None:
+        if not (methods := METHODS.get((self.packing.method, self.packing.form))):
+            return None
+        return Holding(self.packing, latest(methods, series), self._refined(parallel, series))
 
     def unknown(self, parallel: Parallel, series: Series, dtype: DType) -> Iterator[str]:
         """What it has that the tables have not been held against."""
@@ -83,18 +88,18 @@ class Quantized:
         if not (holding := self.holding(parallel, series)):
             yield f"{packing.method} with codes of {packing.form}"
             return
-        if series < holding.method.since:
-            yield f"this form of {packing.method}"
         if dtype is DType.F32:
             yield "quantized weights in a float32 model"
         if setting := _unusual_setting(packing, settings_of(model)):
             yield f"{packing.method} with this {setting}"
         if self._has_experts:
-            yield from self._unknown_experts(holding, parallel, series)
+            yield from self._unknown_experts(holding, parallel)
         for row in self._rows:
             if row.part and (what := self._unknown_part(holding, row)):
                 yield f"{row.name}, {what}"
         names = {row.name for row in self._rows}
+        for part in (part for part, held in holding.method.linear.items() if held.even_idle):
+            names |= {r.name.removesuffix(r.part) + part for r in self._rows if r.part}
         if absent := sorted(names - model.weights.keys()):
             yield f"a quantized model that does not have {some(absent)} under that name"
 
@@ -109,35 +114,33 @@ class Quantized:
             return 0
         return refinement(self.packing, series, share.room, self.architecture.size("hidden"))
 
-    def _unknown_experts(
-        self, holding: Holding, parallel: Parallel, series: Series
-    ) -> Iterator[str]:
+    def _unknown_experts(self, holding: Holding, parallel: Parallel) -> Iterator[str]:
         packing, share = self.packing, shares_of(self.architecture.axes, parallel, 0)["expert"]
         assert share
-        if series < holding.method.experts_since:
+        if not holding.method.experts:
             yield f"experts in this form of {packing.method}"
         if plain := [row.name for row in self._rows if row.expert is not None and not row.part]:
             yield f"a quantized model in which {some(plain)} are plain"
         # Where Marlin's kernel does not fit, vLLM holds these experts in another form.
         marlin = packing.method in ("gptq", "awq")
         unit = max(64, packing.group) if marlin else self._multiples.get("expert", 1)
-        refined = holding.refined and not marlin
-        if (share.room % unit and not refined) or (marlin and self.architecture.size("hidden") % 128):
+        if marlin and self.architecture.size("hidden") % 128:
+            yield f"{packing.method} experts with a hidden size that is no multiple of 128"
+        if share.room % unit and (marlin or not holding.refined):
             yield f"{packing.method} experts of which a rank has {share.room} units"
         if packing.form == "int8" and "input_scale" in _needed(packing):
             yield "int8 experts with static activations"
 
     def _unknown_part(self, holding: Holding, row: Row) -> str | None:
         weight = self.architecture.model.weights.get(row.name)
-        if row.visual or row.layer is None or {"experts", "1"} & {*row.axes}:
+        if row.visual or row.layer is None or _is_router(row):
             return "since heads, routers and towers are known only unquantized"
         if not weight or self.packing.parts[row.part].idle:
             return None
-        if row.part not in holding.method.linear:
+        if not (held := holding.held(row)):
             return "which only some schemes have"
-        held = holding.held(row).dtype
         cast = weight.dtype in FLOATS or row.part == "weight_shape"
-        if weight.dtype is not held and not cast:
+        if weight.dtype is not held.dtype and not cast:
             return f"which is {weight.dtype.label}"
         # A block may be short, but only the last of those that are fused.
         for spelled, divisor in zip(row.axes, row.divisors, strict=True):
@@ -146,6 +149,10 @@ class Quantized:
             if divisor > 1 and not short and any(size % divisor for size in sizes):
                 return "whose last group is short"
         return None
+
+
+def _is_router(row: Row) -> bool:
+    return "experts" in row.axes or "1" in row.axes
 
 
 def _needed(packing: Packing) -> set[str]:

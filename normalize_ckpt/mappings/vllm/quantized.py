@@ -1,19 +1,18 @@
 """How vLLM holds quantized weights before it repacks them, which is when rank files fill them."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import gcd
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Layout, Slot, whole
+from normalize_ckpt.layout import Layout, Shape, Slot, whole
 from normalize_ckpt.mappings.architectures import Architecture, Row
-from normalize_ckpt.mappings.packings import Packing, stored_rows
-from normalize_ckpt.mappings.vllm.schemes import OLDEST, Series
+from normalize_ckpt.mappings.packings import Packing
+from normalize_ckpt.mappings.vllm.schemes import OLDEST, Series, latest
 
 FINEST = 32  # vLLM splits an expert's groups or blocks no further
 REFINES_SINCE = {"gptq": OLDEST, "awq": OLDEST, "fp8": (0, 29)}
-MINUS_ONE = {DType.BF16: b"\x80\xbf", DType.F16: b"\x00\xbc", DType.F32: struct.pack("<f", -1)}
 
 
 class Held(NamedTuple):
@@ -21,6 +20,7 @@ class Held(NamedTuple):
 
     dtype: DType | None = None
     single: bool = False
+    even_idle: bool = False
 
 
 WORD, WIDE, OWN = Held(DType.I32), Held(DType.F32), Held()
@@ -39,36 +39,68 @@ PACKED = {
 PACKED_EXPERTS = PACKED | {"weight_shape": Held(single=True)}
 
 
-class Method(NamedTuple):
-    """The components that it has a place for, and the first series known to keep them so.
+class Cache(NamedTuple):
+    """The parameters that a method adds to attention, `latent` attention perhaps included.
 
-    `biased` experts have biases of zeros.
+    Each has a type, if it is not the model's, and a value that stays unless the checkpoint has one.
     """
 
-    linear: Mapping[str, Held]
-    since: Series
-    experts: Mapping[str, Held]
-    experts_since: Series
-    biased: bool = False
+    initial: Mapping[str, tuple[DType | None, int]] = {}
+    shape: Shape = ()
+    latent: bool = False
 
 
-GPTQ = Method(GROUPED, OLDEST, GROUPED, OLDEST, biased=True)
-WNA16 = Method(PACKED, OLDEST, PACKED_EXPERTS, OLDEST)
-METHODS = {
-    ("gptq", "int4"): GPTQ,
-    ("gptq", "int8"): GPTQ,
-    ("awq", "int4"): Method(GROUPED, OLDEST, GROUPED, OLDEST),
-    ("fp8", "float8"): Method(FP8, OLDEST, FP8_EXPERTS, OLDEST),
-    ("compressed-tensors", "float8"): Method(FP8, OLDEST, FP8_EXPERTS, OLDEST),
-    ("compressed-tensors", "int8"): Method(INT8, OLDEST, INT8, OLDEST),
-    ("compressed-tensors", "packed int4"): WNA16,
-    ("compressed-tensors", "packed int8"): WNA16,
-}
-# What checkpoints call the scales of the KV cache, within a layer.
+UNSET = Cache({f"{name}_scale": (None, -1) for name in ("q", "k", "v", "prob")})
+ONES = Cache(
+    {f"{name}_scale": (DType.F32, 1) for name in "qkv"}
+    | {f"{name}_zero_point": (None, 0) for name in "qkv"},
+    (1,),
+)
+ONES_BUT_Q = Cache({**ONES.initial, "q_scale": (DType.F32, -1)}, (1,), latent=True)
+# What checkpoints call those that they can have, within a layer.
 CACHE_SCALES = {
     "k_scale": ("self_attn.k_scale", "self_attn.kv_scale", "self_attn.k_proj.output_scale"),
     "v_scale": ("self_attn.v_scale", "self_attn.v_proj.output_scale"),
 }
+
+
+class Method(NamedTuple):
+    """The components that it has a place for. `biased` experts have biases of zeros.
+
+    There are no `experts` where they are held in a form that no table describes.
+    """
+
+    linear: Mapping[str, Held]
+    experts: Mapping[str, Held] = {}
+    cache: Cache = Cache()
+    biased: bool = False
+
+
+def _compressed(methods: Mapping[Series, Method]) -> dict[Series, Method]:
+    caches = {OLDEST: ONES, (0, 35): ONES_BUT_Q}
+    return {
+        series: latest(methods, series)._replace(cache=latest(caches, series))
+        for series in methods.keys() | caches.keys()
+    }
+
+
+GPTQ = {
+    OLDEST: Method(GROUPED | {"g_idx": Held(DType.I32, single=True, even_idle=True)}),
+    (0, 30): Method(GROUPED, GROUPED, biased=True),
+}
+WNA16 = _compressed({OLDEST: Method(PACKED), (0, 31): Method(PACKED, PACKED_EXPERTS)})
+# By method and codes: the series in which each way came.
+METHODS: Mapping[tuple[str, str], Mapping[Series, Method]] = {
+    ("gptq", "int4"): GPTQ,
+    ("gptq", "int8"): GPTQ,
+    ("awq", "int4"): {OLDEST: Method(GROUPED, GROUPED)},
+    ("fp8", "float8"): {OLDEST: Method(FP8, FP8_EXPERTS, UNSET)},
+    ("compressed-tensors", "float8"): _compressed({OLDEST: Method(FP8, FP8_EXPERTS)}),
+    ("compressed-tensors", "int8"): _compressed({OLDEST: Method(INT8, INT8)}),
+    ("compressed-tensors", "packed int4"): WNA16,
+    ("compressed-tensors", "packed int8"): WNA16,
+}
+CHANGES = {*REFINES_SINCE.values(), *(series for own in METHODS.values() for series in own)}
 
 
 class Holding(NamedTuple):
@@ -78,40 +110,38 @@ class Holding(NamedTuple):
     method: Method
     refined: int = 0
 
-    def held(self, row: Row) -> Held:
-        return (self.method.linear if row.expert is None else self.method.experts)[row.part]
+    def held(self, row: Row) -> Held | None:
+        held = (self.method.linear if row.expert is None else self.method.experts).get(row.part)
+        return held if held and (held.even_idle or not self.packing.parts[row.part].idle) else None
 
-    def rows(self, architecture: Architecture) -> Iterator[Row]:
+    def rows(self, stored: Iterable[Row]) -> Iterator[Row]:
         """A row without a name is zeros."""
-        for row in stored_rows(architecture):
-            if not row.part or not self.packing.parts[row.part].idle:
+        for row in stored:
+            if not row.part or self.held(row):
                 yield row
             if self.method.biased and row.part == "scales" and row.expert is not None:
                 stem = row.stem.removesuffix(row.part) + "bias"
                 yield Row("", "", row.axes[1:], row.shape[1:], stem, row.layer, row.expert)
 
-    def attention(self, architecture: Architecture, layer: str, dtype: DType) -> Layout:
-        """The parameters that the method adds to the attention of the layer with this prefix."""
-        model = architecture.model
-        slots = _attention(self.packing.method, dtype, "kv_rank" in architecture.axes)
-        for own, names in CACHE_SCALES.items():
-            found = [layer + name for name in names if layer + name in model.weights]
-            if found and own in slots and model.weights[found[0]].size == 1:
-                slots[own] = Slot(*slots[own][:2], ((found[0], whole((1,))),))
+    def attention(self, architecture: Architecture, layer: str, usual: DType) -> Layout:
+        """For the layer with this prefix."""
+        cache, weights, slots = self.method.cache, architecture.model.weights, {}
+        if "kv_rank" in architecture.axes and not cache.latent:
+            return {}
+        for own, (dtype, value) in cache.initial.items():
+            slot, names = Slot(dtype or usual, cache.shape), CACHE_SCALES.get(own, ())
+            found = (n for name in names if (n := layer + name) in weights and weights[n].size == 1)
+            if name := next(found, None):
+                slots[own] = slot._replace(pieces=((name, whole((1,))),))
+            else:
+                slots[own] = slot._replace(constant=_bytes(value, slot.dtype))
         return slots
 
 
-def _attention(method: str, dtype: DType, latent: bool) -> Layout:
-    if method == "fp8" and not latent:
-        unset = Slot(dtype, (), constant=MINUS_ONE[dtype])
-        return {f"{name}_scale": unset for name in ("q", "k", "v", "prob")}
-    if method != "compressed-tensors":
-        return {}
-    scales = {"q": -1, "k": 1, "v": 1}
-    return {
-        f"{name}_scale": Slot(DType.F32, (1,), constant=struct.pack("<f", value))
-        for name, value in scales.items()
-    } | {f"{name}_zero_point": Slot(dtype, (1,)) for name in scales}
+def _bytes(value: int, dtype: DType) -> bytes:
+    """A slot of zeros has none. A small number in bfloat16 is the upper half of its float32."""
+    data = struct.pack("<e" if dtype is DType.F16 else "<f", value)
+    return data[-dtype.size :] if value else b""
 
 
 def refinement(packing: Packing, series: Series, share: int, hidden: int) -> int:

@@ -134,14 +134,12 @@ def _mixture(scheme: Scheme, names: Mapping[Series, Renames]) -> dict[Series, Sc
     """With each series' rounding, and the `names` that it adds."""
     names = {OLDEST: (), **names}
     return {
-        series: scheme.renaming(*_latest(names, series))._replace(
-            rounding=_latest(ROUNDINGS, series)
-        )
+        series: scheme.renaming(*latest(names, series))._replace(rounding=latest(ROUNDINGS, series))
         for series in sorted(names.keys() | ROUNDINGS.keys())
     }
 
 
-def _latest(changes: Mapping[Series, T], series: Series) -> T:
+def latest(changes: Mapping[Series, T], series: Series) -> T:
     return changes[max(first for first in changes if first <= series)]
 
 
@@ -223,5 +221,5 @@ def schemes_of(architecture: Architecture) -> Mapping[Series, Scheme | None]:
 def scheme_of(architecture: Architecture, series: Series) -> Scheme | None:
     """A series after the newest known is taken for that."""
     schemes = schemes_of(architecture)
-    scheme = _latest(schemes, series) if schemes and series >= OLDEST else None
+    scheme = latest(schemes, series) if schemes and series >= OLDEST else None
     return scheme.renaming(LATENT_QUERIES) if scheme and "q_rank" in architecture.axes else scheme

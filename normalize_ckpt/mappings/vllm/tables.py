@@ -9,6 +9,7 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.quantized import CHANGES
 from normalize_ckpt.mappings.vllm.schemes import (
     GPUS,
     NEWEST,
@@ -66,7 +67,8 @@ class Case(NamedTuple):
             raise NoRanksError(f"{whose} {why}")
         if quantized := self.quantized:  # their kernels pad after loading, whatever the GPU
             if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
-                raise NoRanksError(f"no rank layout of vLLM {label(series)} is known for {what}", ASK)
+                why = f"no rank layout of vLLM {label(series)} is known for {what}"
+                raise NoRanksError(why, ASK)
             holding = quantized.holding(self.parallel, series)
             return Serving(scheme, self.parallel, self.dtype, self.tied, holding=holding)
         rounding = scheme.rounding(settings, gpu, self.dtype)
@@ -110,7 +112,7 @@ class Case(NamedTuple):
         self, serving: Serving, layouts: list[Layout], gpu: str | None
     ) -> Series | None:
         first = first_series(self.parallel)
-        firsts = {*schemes_of(self.architecture), *(self.quantized.firsts() if self.quantized else ())}
+        firsts = {*schemes_of(self.architecture), *(CHANGES if self.quantized else ())}
         for series in sorted({max(first, s) for s in firsts}, reverse=True):
             try:
                 other = self.serving(series, gpu or GPUS[0])
