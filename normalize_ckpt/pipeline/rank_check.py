@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.converters import ranks
 from normalize_ckpt.converters.description import reencode_side_files
+from normalize_ckpt.converters.quantized import settle_quantization
 from normalize_ckpt.converters.ranks.files import RankFiles
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.matching import UNKNOWN, Matcher
@@ -18,7 +19,7 @@ from normalize_ckpt.findings import Problem, some
 from normalize_ckpt.mappings.engine import Engine, parse_version
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
-from normalize_ckpt.mappings.vllm.layouts import rank_layouts
+from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import GPUS, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
@@ -154,12 +155,17 @@ def _tabled(model: Model, trace: Trace, engine: Engine) -> dict[str, Trace]:
     blank = ranks.outline(model, trace)
     known = engine.is_known and engine.version[:2] >= first_series(trace.parallel)
     with suppress(NoRanksError, InputError):
+        settle_quantization(blank, dequantize=False)
         architecture, dtype = architecture_of(blank), model.declared_dtype
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
-            case = Case(architecture, trace.parallel, dtype, architecture.head not in trace.weights)
-            servings = {gpu: case.serving(engine.version[:2], gpu) for gpu in GPUS}
-            layouts = {own: rank_layouts(architecture, own) for own in set(servings.values())}
-            return {g: trace._replace(ranks=layouts[s], steps={}) for g, s in servings.items()}
+            tied, quantized = architecture.head not in trace.weights, Quantized.of(architecture)
+            case = Case(architecture, trace.parallel, dtype, tied, quantized)
+            wanted: dict[str, Trace] = {}
+            for gpu in GPUS:
+                if gpu not in wanted:
+                    layouts, gpus = case.layouts(engine._replace(guessed=False), gpu)
+                    wanted |= dict.fromkeys(gpus, trace._replace(ranks=layouts, steps={}))
+            return wanted
     return {}
 
 
