@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from math import lcm
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.model import Config, Model
 
@@ -87,19 +89,23 @@ def multiples(architecture: Architecture) -> dict[str, int]:
 
 
 def _component(row: Row, name: str, part: Part) -> Row:
-    sides, _, numbers = zip(*(axis.partition("/") for axis in part.axes.split()), strict=True)
-    named = dict(zip(("out", "in"), zip(row.axes, row.shape, strict=True), strict=True))
+    axes, shape, divisors, outputs = _divided(row.axes, row.shape, part.axes)
+    own, stem = (text.removesuffix("weight") + name for text in (row.name, row.stem))
+    place = row.layer, row.expert, row.visual
+    return Row(own, row.gguf, axes, shape, stem, *place, False, name, divisors, outputs)
+
+
+@lru_cache(maxsize=256)
+def _divided(
+    axes: tuple[str, ...], shape: Shape, spelled: str
+) -> tuple[tuple[str, ...], Shape, Shape, int]:
+    """A component's axes, shape and divisors, and where its outputs are."""
+    sides, _, numbers = zip(*(axis.partition("/") for axis in spelled.split()), strict=True)
+    named = dict(zip(("out", "in"), zip(axes, shape, strict=True), strict=True))
     axes, sizes = zip(*(named.get(side) or (side, int(side)) for side in sides), strict=True)
     divisors = tuple(int(number or 1) for number in numbers)
-    return row._replace(
-        name=row.name.removesuffix("weight") + name,
-        stem=row.stem.removesuffix("weight") + name,
-        axes=axes,
-        shape=tuple(-(-size // (n or size)) for size, n in zip(sizes, divisors, strict=True)),
-        part=name,
-        divisors=divisors,
-        outputs=sides.index("out") if "out" in sides else 0,
-    )
+    shape = tuple(-(-size // (n or size)) for size, n in zip(sizes, divisors, strict=True))
+    return axes, shape, divisors, sides.index("out") if "out" in sides else 0
 
 
 def _size(value: Any) -> int | None:

@@ -196,6 +196,9 @@ def _partly_quantized(model: Model, options: Options, engine: Engine) -> None:
         wrong = f"{engine} would take {some(modules)} for quantized, as the config does not say"
         model.mend("modules-listed", f"{wrong} otherwise", modules)
         list_modules(model)
+    elif modules := unexempted(model, quantized.towers()):
+        message = f"{engine} may take {some(modules)} for quantized, as the config does not say"
+        model.doubt("tensors-unjudged", f"{message} otherwise", modules)
 
 
 def _float16(model: Model, options: Options, engine: Engine) -> None:

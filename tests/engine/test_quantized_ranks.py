@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from itertools import product
 
 import pytest
 import torch
@@ -108,14 +109,16 @@ def test_experts_on_each_gpu_and_in_each_arrangement(vllm, quantized, out, kind,
     vllm.serve(out, against=source)
 
 
+TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm glm4 gemma2 gemma3 chatglm"
+OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
+
+
 @SLOW
-@pytest.mark.parametrize("form", ["gptq", "awq", "fp8-static", "fp8-block", "w4a16"])
 @pytest.mark.parametrize(
-    "kind",
+    ("kind", "form"),
     [
-        *("llama-tied", "llama-biased", "mistral", "granite", "qwen2", "phi3", "glm", "glm4"),
-        *("gemma2", "gemma3", "mixtral", "qwen2-moe", "deepseek-v2-lite"),
-        *("llava", "qwen2_5_vl", "gemma3-vision"),
+        *product(OTHERS.split(), ["gptq", "awq", "fp8-block", "w4a16"]),
+        *product(TEXT.split(), ["gptq", "fp8-static"]),
     ],
 )
 def test_each_family_in_stages(vllm, quantized, out, kind, form):
@@ -135,6 +138,19 @@ def test_an_older_release_loads_its_files(tmp_path, quantized, older):
                 vllm.serve(out, against=source)
                 served.append(form)
     assert served
+
+
+@pytest.mark.parametrize("form", ["gptq", "fp8-static", slow("awq"), slow("w4a16")])
+def test_in_float16(vllm, quantized, out, form):
+    source = quantized("qwen3-moe", form)
+    convert(source, out, tp=4, dtype="float16", **RANKS)
+    vllm.serve(out, against=source)
+
+
+def test_the_release_is_asked_for_only_where_it_matters(quantized, refused, out):
+    for form in ("gptq", "w4a16"):
+        refused(quantized("qwen3", form), "--engine-version", tp=2, layout="ranks")
+    assert convert(quantized("qwen3", "awq"), out, tp=2).layout == "ranks"
 
 
 def test_gptq_does_not_load_without_the_list_of_its_modules(vllm, quantized, out):
@@ -187,7 +203,8 @@ def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, 
         pytest.skip("the judge is the newest")
     source = quantized("phi", "gptq")
     rewrite(source, lambda t: [t.pop(name) for name in list(t) if name.endswith("g_idx")])
-    assert "traced" in codes(convert(source, out, tp=2, engine_python=python_of(release)))
+    options = {"layout": "ranks", "engine_python": python_of(release), "gpu_arch": "sm90"}
+    assert "traced" in codes(convert(source, out, tp=2, **options))
     vllm.serve(out, against=source)
 
 

@@ -46,9 +46,10 @@ def hold_components(architecture: Architecture, packing: Packing, rows: list[Row
     ]
     if wrong:
         first, weight = wrong[0], model.weights[wrong[0].name]
+        wanted = packing.parts[first.part].dtypes[0]
         message = (
             f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, "
-            f"but the config calls for {packing.parts[first.part].dtypes[0].label}{list(first.shape)}"
+            f"but the config calls for {wanted.label}{list(first.shape)}"
         )
         fix = f"use the sizes and the {KEY} that these weights were quantized with"
         model.refusals.append(InputError(message, fix, "shape-wrong", [row.name for row in wrong]))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import FLOATS, DType
@@ -25,6 +25,7 @@ from normalize_ckpt.model import Config
 from normalize_ckpt.parallel import Parallel
 
 MARLIN_GROUPS = (WHOLE, 32, 64, 128)
+UNPROVED = ("gpt2", "gpt_oss", "chameleon")  # families, by model type
 QUANTIZES_ROUTERS = ("qwen3_moe",)
 
 
@@ -37,13 +38,18 @@ class Cut(NamedTuple):
 
 
 class Quantized:
-    """A model whose format has a table. Its rows are gone through once, for all the questions."""
+    """A model whose format has a table. Its rows are listed only for questions that need them."""
 
     def __init__(self, architecture: Architecture, packing: Packing) -> None:
         self.architecture, self.packing = architecture, packing
-        self._rows = list(stored_rows(architecture))
-        self._multiples = multiples(architecture)
-        self._has_experts = any(row.expert is not None for row in self._rows)
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return list(stored_rows(self.architecture))
+
+    @cached_property
+    def _multiples(self) -> dict[str, int]:
+        return multiples(self.architecture)
 
     @staticmethod
     def of(architecture: Architecture | None) -> "Quantized | None":
@@ -77,6 +83,11 @@ class Quantized:
             if inner and (routers or not _is_router(row)):
                 yield row.name.removesuffix(".weight")
 
+    def towers(self) -> Iterator[str]:
+        """Their plain matrices, of which each class has its own choice to quantize."""
+        rows = (row for row in self._rows if row.visual and row.layer is not None)
+        return (row.name.removesuffix(".weight") for row in rows if is_matrix(row) and not row.part)
+
     def holding(self, parallel: Parallel, series: Series) -> Holding | None:
         if not (methods := METHODS.get((self.packing.method, self.packing.form))):
             return None
@@ -92,9 +103,15 @@ class Quantized:
             yield "quantized weights in a float32 model"
         if setting := _unusual_setting(packing, settings_of(model)):
             yield f"{packing.method} with this {setting}"
-        if self._has_experts:
+        if self.architecture.family.model_type in UNPROVED:
+            yield f"a quantized {model.architecture}"
+        if "expert" in self.architecture.axes:
             yield from self._unknown_experts(holding, parallel)
-        for row in self._rows:
+        weights = model.weights
+        alike = {  # a large mixture has few kinds of rows
+            (row.stem, weights[row.name].dtype): row for row in self._rows if row.name in weights
+        }
+        for row in alike.values():
             if row.part and (what := self._unknown_part(holding, row)):
                 yield f"{row.name}, {what}"
         names = {row.name for row in self._rows}
@@ -132,10 +149,10 @@ class Quantized:
             yield "int8 experts with static activations"
 
     def _unknown_part(self, holding: Holding, row: Row) -> str | None:
-        weight = self.architecture.model.weights.get(row.name)
+        weight = self.architecture.model.weights[row.name]
         if row.visual or row.layer is None or _is_router(row):
             return "since heads, routers and towers are known only unquantized"
-        if not weight or self.packing.parts[row.part].idle:
+        if self.packing.parts[row.part].idle:
             return None
         if not (held := holding.held(row)):
             return "which only some schemes have"
