@@ -28,7 +28,7 @@ Json = dict[str, Any]
 
 
 class Record(NamedTuple):
-    """A trace, and what it holds for. `versions` are those of vllm, transformers and torch."""
+    """A trace, and what it holds for. `versions` are by package, and one is the engine's."""
 
     trace: Trace
     versions: Mapping[str, str]
@@ -53,8 +53,9 @@ def read_record(fields: Json) -> Record:
     """Raises ValueError, as `decode` does."""
     trace = decode(fields)
     match fields:
-        case {"versions": {"vllm": str()}, "gpu_archs": [_, *_], "config_sha256": str(digest)}:
-            versions = {name: str(version) for name, version in fields["versions"].items()}
+        case {"versions": dict(versions), "gpu_archs": [_, *_], "config_sha256": str(digest)} if {
+            type(version) for version in versions.values()
+        } == {str}:
             return Record(trace, versions, tuple(map(str, fields["gpu_archs"])), digest)
     raise ValueError("it does not say what it was made for")
 

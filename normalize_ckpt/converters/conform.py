@@ -42,7 +42,8 @@ def conform(model: Model, strict: bool) -> None:
     require_sound_fields(model)
     family = family_of(model)
     if family and not model.packed and (strict or "auto_map" not in model.config):
-        return _conform_to_table(model, family, strict)
+        _conform_to_table(model, family, strict)
+        return _blame_the_loader(model)
     with model.refusals.kept():
         ties.require_head(model)
         _require_layers(model)
@@ -68,6 +69,14 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
     missing = _hold_against(model, shapes, architecture.head)
     extras = [n for n in model.weights if n not in shapes and not architecture.is_spare(n)]
     _settle_extras(model, extras, strict, missing)
+
+
+def _blame_the_loader(model: Model) -> None:
+    """No shard is missing where the weights that are needed were never in the rank files."""
+    lost = {name for found in model.findings if found.code == ABSENT for name in found.subjects}
+    for error in model.refusals:
+        if error.code == "tensor-missing" and lost.issuperset(error.subjects):
+            error.fix = "vLLM does not keep them: convert the source of these rank files"
 
 
 def _unused_and_absent(model: Model, architecture: Architecture) -> list[str]:

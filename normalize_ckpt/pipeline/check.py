@@ -97,11 +97,7 @@ def _check_ranks(
     if options.engine_python and options.parallel == own and not model.refusals:
         verdict.ask_about_ranks(judged, options)
     rank_check.settle_repairs(model, source, options, engine)
-    held = (
-        sum(t.nbytes for t in rank.values())
-        for rank in (judged.files.ranks if judged.files else ())
-    )
-    return model, options, ((own.tp,), max(held, default=None))
+    return model, options, ((own.tp,), judged.files.most_bytes() if judged.files else None)
 
 
 def _as_problem(error: InputError, path: Path) -> Problem:

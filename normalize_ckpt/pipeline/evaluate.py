@@ -132,9 +132,8 @@ class Evaluator:
 
     def read(self, tensor: Tensor, start: int, stop: int) -> Bytes:
         """The bytes of elements [start, stop), which should be about a band."""
-        for source, piece in (
-            tensor.overlapping(start, stop)[:1] if isinstance(tensor, Gathered) else ()
-        ):
+        first_piece = tensor.overlapping(start, stop)[:1] if isinstance(tensor, Gathered) else []
+        for source, piece in first_piece:
             low, high = piece.span("target")
             if low <= start and stop <= high and piece.is_dense():  # no copy is needed
                 shift = piece.source.offset - low

@@ -18,7 +18,6 @@ from normalize_ckpt.findings import Problem, some
 from normalize_ckpt.mappings.engine import Engine, parse_version
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
-from normalize_ckpt.mappings.vllm.layouts import rank_layouts
 from normalize_ckpt.mappings.vllm.schemes import GPUS, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
@@ -30,6 +29,7 @@ from normalize_ckpt.rank_record import Record
 from normalize_ckpt.trace import Header, Trace
 
 UNJUDGED, ASK = "ranks-unjudged", "pass --engine-python to find out whether they fit"
+TABLED = "vllm"  # the engine whose releases the tables tell apart
 
 
 class Judged(NamedTuple):
@@ -58,7 +58,11 @@ def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], engine: 
     elif files:
         _compare_sizes(judged, sizes)
     if files and origin and options.target != "hf":
-        _compare_with_engine(model, files, origin, engine, options.gpu_arch)
+        made_for = origin.record.versions if origin.record else (TABLED,)
+        if options.target in made_for:
+            _compare_with_engine(model, files, origin, engine, options)
+        else:
+            _mismatch(model, "engine-mismatch", f"the rank files are not for {options.target}")
     if model.config:
         with model.refusals.kept():
             reencode_side_files(model)
@@ -96,9 +100,10 @@ def _mismatch(model: Model, code: str, wrong: str, subjects: list[str] | None = 
 
 
 def _compare_with_engine(
-    model: Model, files: RankFiles, origin: Origin, engine: Engine, gpu: str | None
+    model: Model, files: RankFiles, origin: Origin, engine: Engine, options: Options
 ) -> None:
-    trace, record = origin.trace, origin.record
+    trace, record, gpu = origin.trace, origin.record, options.gpu_arch
+    release = record and record.versions[options.target]
     if origin.rearranged:
         names = sorted({name for name, _ in origin.rearranged})
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
@@ -108,14 +113,14 @@ def _compare_with_engine(
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
+    if record and release and parse_version(release) == engine.version:
+        return _compare_gpus(model, record.gpus, gpu)
     if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"
         return _mismatch(model, "ranks-wrong", wrong)
-    if record and _engine_of(record) == engine.version:
-        return _compare_gpus(model, record.gpus, gpu)
-    wanted = _tabled(model, trace, engine)
+    wanted = _tabled(model, trace, engine) if options.target == TABLED else {}
     if not wanted or (record and not _agrees_with_tables(model, record)):
-        made = f"the files are for vLLM {record.versions['vllm']}, and " if record else ""
+        made = f"the files are for release {release}, and " if record else ""
         return model.doubt(UNJUDGED, f"{made}their layout on {engine} is not known; {ASK}")
     if origin.unsure:
         model.doubt(UNJUDGED, f"{origin.unsure.message}; {origin.unsure.fix}")
@@ -138,13 +143,9 @@ def _surplus(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> li
     return files.derived() + [head] * bool(shares and head in trace.weights)
 
 
-def _engine_of(record: Record) -> tuple[int, int, int] | None:
-    return parse_version(record.versions["vllm"])
-
-
 def _agrees_with_tables(model: Model, record: Record) -> bool:
     """If they do not describe the release that made the files, they cannot speak for another."""
-    version = _engine_of(record)
+    version = parse_version(record.versions[TABLED])
     own = _tabled(model, record.trace, Engine(version)) if version else {}
     return any(not record.trace.differences(own[gpu]) for gpu in record.gpus if gpu in own)
 
@@ -156,10 +157,14 @@ def _tabled(model: Model, trace: Trace, engine: Engine) -> dict[str, Trace]:
     with suppress(NoRanksError, InputError):
         architecture, dtype = architecture_of(blank), model.declared_dtype
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
-            case = Case(architecture, trace.parallel, dtype, architecture.head not in trace.weights)
-            servings = {gpu: case.serving(engine.version[:2], gpu) for gpu in GPUS}
-            layouts = {own: rank_layouts(architecture, own) for own in set(servings.values())}
-            return {g: trace._replace(ranks=layouts[s], steps={}) for g, s in servings.items()}
+            tied = architecture.head not in trace.weights
+            case = Case(architecture, trace.parallel, dtype, tied)
+            wanted: dict[str, Trace] = {}
+            for gpu in GPUS:
+                if gpu not in wanted:
+                    layouts, gpus = case.layouts(engine._replace(guessed=False), gpu)
+                    wanted |= dict.fromkeys(gpus, trace._replace(ranks=layouts, steps={}))
+            return wanted
     return {}
 
 

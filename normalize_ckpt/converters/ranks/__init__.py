@@ -1,6 +1,6 @@
 """vLLM's rank files as a source: ours, by their record, and vLLM's own, by the tables."""
 
-from dataclasses import replace
+from copy import deepcopy
 from pathlib import Path
 
 from normalize_ckpt.converters.conform import ABSENT
@@ -57,8 +57,9 @@ def _packed_shapes(model: Model, trace: Trace) -> dict[str, Tensor]:
 
 
 def outline(model: Model, trace: Trace) -> Model:
-    """With weights of the right names and shapes, all zeros, which is enough for a table."""
-    return replace(model, weights={n: Gathered(*header) for n, header in trace.weights.items()})
+    """A copy with weights of the right names and shapes, all zeros, which is enough for a table."""
+    weights: dict[str, Tensor] = {name: Gathered(*header) for name, header in trace.weights.items()}
+    return Model(model.path, deepcopy(model.config), weights)
 
 
 def _tell(model: Model, origin: Origin) -> None:

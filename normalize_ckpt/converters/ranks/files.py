@@ -35,6 +35,10 @@ class RankFiles(NamedTuple):
         """As they are stored."""
         return {self.named(n, g): t for g, own in enumerate(self.ranks) for n, t in own.items()}
 
+    def most_bytes(self) -> int:
+        """On one GPU."""
+        return max(sum(tensor.nbytes for tensor in own.values()) for own in self.ranks)
+
     def derived(self) -> list[str]:
         """What vLLM computed from the weights, and saved beside them."""
         return sorted({name for own in self.ranks for name in own if DERIVED.search(name)})

@@ -16,6 +16,7 @@ from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.schemes import NEWEST
 from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.model import Model
+from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.rank_record import Record, read_record
 from normalize_ckpt.trace import Trace
 
@@ -61,6 +62,8 @@ def _own_record(model: Model, files: RankFiles) -> Record | None:
 
 def _recorded(files: RankFiles, record: Record) -> Origin:
     there, wanted = files.parallel, record.trace.parallel
+    if there == Parallel(wanted.size):  # SGLang numbers the ranks of all stages through
+        there = wanted
     if there.tp > wanted.tp or there.pp > wanted.pp:
         message = f"{files.folder} has files for {there}, but {RANK_RECORD} is for {wanted}"
         raise InputError(message, "move away the files of another conversion", "ranks-wrong")
