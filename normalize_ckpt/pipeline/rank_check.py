@@ -113,7 +113,8 @@ def _compare_with_engine(
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
-    if record and release and parse_version(release) == engine.version:
+    proved = engine.is_known or (record and "torch" in record.versions)  # which a trace names
+    if record and proved and parse_version(release or "") == engine.version:
         return _compare_gpus(model, record.gpus, gpu)
     if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"

@@ -75,6 +75,7 @@ def save_random(folder, name, dice):
     torch.manual_seed(dice.getrandbits(32))
     dtype = getattr(torch, config["dtype"])
     tensors = {row.name: torch.randn(row.shape).to(dtype) for row in architecture.rows()}
+    tensors |= {n: torch.randn(t.shape) for n, t in tensors.items() if "correction_bias" in n}
     if config["tie_word_embeddings"]:
         del tensors[architecture.head]
     folder.mkdir()
@@ -115,7 +116,5 @@ def test_there_and_back_again(tmp_path, name):
         report = convert(second, back, target="hf", source_engine=f"{release}:triton")
         absent = [n for f in report.findings if f.code == "weights-absent" for n in f.subjects]
         assert bool(absent) == name.startswith("Llava"), codes(report)
-        ours, kept = tensors_in(back), {n: t for n, t in tensors.items() if n not in absent}
-        if seed % 2:  # nothing says that vLLM widened these
-            ours |= {n: t.to(kept[n].dtype) for n, t in ours.items() if "correction_bias" in n}
-        assert_same_tensors(ours, kept)
+        kept = {name: tensor for name, tensor in tensors.items() if name not in absent}
+        assert_same_tensors(tensors_in(back), kept)

@@ -99,6 +99,7 @@ def test_every_command_takes_them(base, ranks, adapter, tmp_path):
         ("qwen3-moe", TP2 | {"moe_backend": "flashinfer_cutlass"}, "0.35:flashinfer_cutlass"),
         ("qwen3-moe-sparse", TP2, "0.35:flashinfer_cutedsl"),
         ("qwen3-moe", TP2 | {"enable_expert_parallel": True, "sm": 80}, "0.35:triton"),
+        ("gpt-oss", TP2, "0.35:triton"),
         ("deepseek-v3", TP2 | {"moe_backend": "triton"}, "0.35:triton"),
     ],
 )

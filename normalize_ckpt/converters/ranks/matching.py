@@ -1,5 +1,6 @@
 """The layouts of the tables that have the names and shapes of some rank files."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,13 +9,15 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
+from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Layout
+from normalize_ckpt.mappings.architectures import Row
 from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
-from normalize_ckpt.mappings.vllm.schemes import GPUS, NEWEST, Series, schemes_of
+from normalize_ckpt.mappings.vllm.schemes import FLOAT32, GPUS, NEWEST, Series, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
@@ -54,7 +57,13 @@ class Matcher:
 
     def weights(self, tied: bool) -> dict[str, Header]:
         rows, head = self.architecture.rows(), self.architecture.head if tied else None
-        return {row.name: Header(self.dtype, row.shape) for row in rows if row.name != head}
+        return {
+            row.name: Header(self._dtype_of(row), row.shape) for row in rows if row.name != head
+        }
+
+    def _dtype_of(self, row: Row) -> DType:
+        """Nothing says that what vLLM keeps in float32 was ever narrower."""
+        return DType.F32 if re.search(FLOAT32, row.stem) else self.dtype
 
     def unknown_series(self) -> str:
         """The first since which vLLM has built the model with a class that has no table."""
