@@ -108,7 +108,7 @@ def _compare_with_engine(
         names = sorted({name for name, _ in origin.rearranged})
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
         return _mismatch(model, "ranks-wrong", wrong, names)
-    if not record and (names := _surplus(model, files, trace, engine)):
+    if not record and (names := _surplus_head(model, files, trace, engine)):
         wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
@@ -136,12 +136,12 @@ def _compare_with_engine(
     return _mismatch(model, "ranks-wrong", wrong, names)
 
 
-def _surplus(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
+def _surplus_head(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
     """Its default loader unties a head that differs, and its sharded loader does not."""
     matcher = Matcher(model, files)
     scheme, head = scheme_of(matcher.architecture, engine.version[:2]), matcher.architecture.head
     shares = matcher.tied and trace.parallel.pp == 1 and scheme and scheme.ties == "can"
-    return files.derived() + [head] * bool(shares and head in trace.weights)
+    return [head] * bool(shares and head in trace.weights)
 
 
 def _agrees_with_tables(model: Model, record: Record) -> bool:

@@ -155,6 +155,14 @@ def test_files_that_contradict_themselves_are_refused(ranks, refused, recorded):
     refused(ranks, "model-rank-1-part-*" if recorded else "misshapen")
 
 
+def test_a_head_that_vllm_untied_is_kept(published, saved, tmp_path):
+    source = shutil.copytree(published("llama"), tmp_path / "in")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    folder = saved(source, **TP2)
+    assert found(result := check(folder)) == (["ranks-wrong"], [])
+    assert diff(published("llama"), repaired(result)).ok
+
+
 def test_what_no_table_can_tell_is_refused(ranks, published, tmp_path, refused):
     (ranks / RECORD).unlink()
     refused(ranks, "vLLM 0.9.0", "not known", source_engine="0.9")

@@ -1,7 +1,7 @@
 """Which rank files a folder has, and the tensors in them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from normalize_ckpt.errors import FETCH_AGAIN, InputError, Refusals
 from normalize_ckpt.findings import some
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.vllm.files import RANK_FILE, rank_file
-from normalize_ckpt.mappings.vllm.saved import DERIVED
 from normalize_ckpt.model import Source
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.tensors import Stored, Tensor
@@ -39,12 +38,8 @@ class RankFiles(NamedTuple):
         """On one GPU."""
         return max(sum(tensor.nbytes for tensor in own.values()) for own in self.ranks)
 
-    def derived(self) -> list[str]:
-        """What vLLM computed from the weights, and saved beside them."""
-        return sorted({name for own in self.ranks for name in own if DERIVED.search(name)})
-
     def misfits(self, layouts: Sequence[Layout]) -> list[str]:
-        """The tensors that are missing, surplus or misshapen, but for the derived."""
+        """The tensors that are missing, surplus or misshapen."""
         return sorted(
             self.named(name, gpu)
             for gpu, pair in enumerate(zip(self.ranks, layouts, strict=True))
@@ -62,13 +57,10 @@ class RankFiles(NamedTuple):
             )
 
 
-def _misfits(tensors: dict[str, Stored], layout: Layout) -> Iterator[str]:
-    yield from layout.keys() - tensors.keys()
-    for name, tensor in tensors.items():
-        if name not in layout:
-            yield from [name] * (not DERIVED.search(name))
-        elif layout[name][:2] != (tensor.dtype, tensor.shape):
-            yield name
+def _misfits(tensors: dict[str, Stored], layout: Layout) -> set[str]:
+    there = {(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    wanted = {(name, slot.dtype, slot.shape) for name, slot in layout.items()}
+    return {name for name, *_ in there ^ wanted}
 
 
 def missing_file(folder: Path, parallel: Parallel, gpu: int) -> InputError:

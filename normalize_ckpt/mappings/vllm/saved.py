@@ -1,17 +1,15 @@
 """What sets the files that vLLM saves apart from those that it loads.
 
-It saves its state after `process_weights_after_loading`. That leaves plain linear layers as they
-are, and rearranges experts for their kernel under the same names and shapes.
+It saves its state after `process_weights_after_loading`. That leaves plain linear layers and latent
+attention as they are, and rearranges experts for their kernel under the same names and shapes.
 """
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from normalize_ckpt.layout import Piece, Shape, View
 from normalize_ckpt.mappings.engine import Engine, parse_version
 
-DERIVED = re.compile(r"\.W_U(V|K_T)(_dcp\w*)?$")  # latent attention's copies of kv_b_proj
 GATE_AND_UP = "w13_weight"
 AS_LOADED = "triton"
 # By --moe-backend: rows of up and of gate take turns in runs of this length. 0 is all of them.
