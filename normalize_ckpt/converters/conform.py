@@ -50,7 +50,8 @@ def conform(model: Model, strict: bool) -> None:
     family = family_of(model)
     followed = strict or "auto_map" not in model.config
     if family and followed and (not model.packed or is_tabled(Architecture(family, model))):
-        return _conform_to_table(model, family, strict)
+        _conform_to_table(model, family, strict)
+        return _blame_the_loader(model)
     with model.refusals.kept():
         ties.require_head(model)
         _require_layers(model)
@@ -81,6 +82,14 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
         known.update(filter(is_cache_scale, model.packed))
     extras = [n for n in model.weights if n not in known and not architecture.is_spare(n)]
     _settle_extras(model, extras, strict, missing)
+
+
+def _blame_the_loader(model: Model) -> None:
+    """No shard is missing where the weights that are needed were never in the rank files."""
+    lost = {name for found in model.findings if found.code == ABSENT for name in found.subjects}
+    for error in model.refusals:
+        if error.code == "tensor-missing" and lost.issuperset(error.subjects):
+            error.fix = "vLLM does not keep them: convert the source of these rank files"
 
 
 def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]) -> list[str]:

@@ -31,6 +31,7 @@ from normalize_ckpt.rank_record import Record
 from normalize_ckpt.trace import Header, Trace
 
 UNJUDGED, ASK = "ranks-unjudged", "pass --engine-python to find out whether they fit"
+TABLED = "vllm"  # the engine whose releases the tables tell apart
 
 
 class Judged(NamedTuple):
@@ -59,7 +60,11 @@ def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], engine: 
     elif files:
         _compare_sizes(judged, sizes)
     if files and origin and options.target != "hf":
-        _compare_with_engine(model, files, origin, engine, options.gpu_arch)
+        made_for = origin.record.versions if origin.record else (TABLED,)
+        if options.target in made_for:
+            _compare_with_engine(model, files, origin, engine, options)
+        else:
+            _mismatch(model, "engine-mismatch", f"the rank files are not for {options.target}")
     if model.config:
         with model.refusals.kept():
             reencode_side_files(model)
@@ -97,26 +102,28 @@ def _mismatch(model: Model, code: str, wrong: str, subjects: list[str] | None = 
 
 
 def _compare_with_engine(
-    model: Model, files: RankFiles, origin: Origin, engine: Engine, gpu: str | None
+    model: Model, files: RankFiles, origin: Origin, engine: Engine, options: Options
 ) -> None:
-    trace, record = origin.trace, origin.record
+    trace, record, gpu = origin.trace, origin.record, options.gpu_arch
+    release = record and record.versions[options.target]
     if origin.rearranged:
         names = sorted({name for name, _ in origin.rearranged})
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
         return _mismatch(model, "ranks-wrong", wrong, names)
-    if not record and (names := _surplus(model, files, trace, engine)):
+    if not record and (names := _surplus_head(model, files, trace, engine)):
         wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
+    proved = engine.is_known or (record and "torch" in record.versions)  # which a trace names
+    if record and proved and parse_version(release or "") == engine.version:
+        return _compare_gpus(model, record.gpus, gpu)
     if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"
         return _mismatch(model, "ranks-wrong", wrong)
-    if record and _engine_of(record) == engine.version:
-        return _compare_gpus(model, record.gpus, gpu)
-    wanted = _tabled(model, trace, engine)
+    wanted = _tabled(model, trace, engine) if options.target == TABLED else {}
     if not wanted or (record and not _agrees_with_tables(model, record)):
-        made = f"the files are for vLLM {record.versions['vllm']}, and " if record else ""
+        made = f"the files are for release {release}, and " if record else ""
         return model.doubt(UNJUDGED, f"{made}their layout on {engine} is not known; {ASK}")
     if origin.unsure:
         model.doubt(UNJUDGED, f"{origin.unsure.message}; {origin.unsure.fix}")
@@ -131,21 +138,17 @@ def _compare_with_engine(
     return _mismatch(model, "ranks-wrong", wrong, names)
 
 
-def _surplus(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
+def _surplus_head(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
     """Its default loader unties a head that differs, and its sharded loader does not."""
     matcher = Matcher(model, files)
     scheme, head = scheme_of(matcher.architecture, engine.version[:2]), matcher.architecture.head
     shares = matcher.tied and trace.parallel.pp == 1 and scheme and scheme.ties == "can"
-    return files.derived() + [head] * bool(shares and head in trace.weights)
-
-
-def _engine_of(record: Record) -> tuple[int, int, int] | None:
-    return parse_version(record.versions["vllm"])
+    return [head] * bool(shares and head in trace.weights)
 
 
 def _agrees_with_tables(model: Model, record: Record) -> bool:
     """If they do not describe the release that made the files, they cannot speak for another."""
-    version = _engine_of(record)
+    version = parse_version(record.versions[TABLED])
     own = _tabled(model, record.trace, Engine(version)) if version else {}
     return any(not record.trace.differences(own[gpu]) for gpu in record.gpus if gpu in own)
 

@@ -99,6 +99,7 @@ def test_every_command_takes_them(base, ranks, adapter, tmp_path):
         ("qwen3-moe", TP2 | {"moe_backend": "flashinfer_cutlass"}, "0.35:flashinfer_cutlass"),
         ("qwen3-moe-sparse", TP2, "0.35:flashinfer_cutedsl"),
         ("qwen3-moe", TP2 | {"enable_expert_parallel": True, "sm": 80}, "0.35:triton"),
+        ("gpt-oss", TP2, "0.35:triton"),
         ("deepseek-v3", TP2 | {"moe_backend": "triton"}, "0.35:triton"),
     ],
 )
@@ -152,6 +153,14 @@ def test_files_that_contradict_themselves_are_refused(ranks, refused, recorded):
     (ranks / "model-pp-0-tp-0-part-0.safetensors").unlink()
     (ranks / SECOND).unlink()
     refused(ranks, "model-rank-1-part-*" if recorded else "misshapen")
+
+
+def test_a_head_that_vllm_untied_is_kept(published, saved, tmp_path):
+    source = shutil.copytree(published("llama"), tmp_path / "in")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    folder = saved(source, **TP2)
+    assert found(result := check(folder)) == (["ranks-wrong"], [])
+    assert diff(published("llama"), repaired(result)).ok
 
 
 def test_what_no_table_can_tell_is_refused(ranks, published, tmp_path, refused):
