@@ -10,7 +10,7 @@ from normalize_ckpt.mappings.packings import method_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import NEWEST, schemes_of
 from normalize_ckpt.mappings.vllm.splits import padded
-from normalize_ckpt.mappings.vllm.tables import ASK, Case, NoRanksError, label
+from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Case, NoRanksError, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.arrangement import Arrangement, headers_of
 from normalize_ckpt.pipeline.options import Options
@@ -24,13 +24,14 @@ def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
         raise NoRanksError(f"no rank layout is known for {what} without --engine-python", ASK)
     quantized = Quantized.of(architecture)
     if model.packed and not quantized:
-        raise NoRanksError(f"no rank layout is known for this form of {method_of(model)}", ASK)
+        why = f"no rank layout is known for this form of {method_of(model)}"
+        raise NoRanksError(why, DECODE_OR_ASK)
     assert dtype
     case = Case(architecture, options.parallel, dtype, bool(model.tie), quantized)
     layouts, gpus = case.layouts(engine, options.gpu_arch)
     trace = Trace(headers_of(model), options.parallel, layouts, {})
     if quantized and (lost := quantized.lost(trace.ignored())):
-        raise NoRanksError(f"no place is known in the rank files for {some(lost)}", ASK)
+        raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)
     findings = list(_findings(architecture, trace, engine))
     return Arrangement(trace, {"vllm": engine.label}, gpus, findings)
 

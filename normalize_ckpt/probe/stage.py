@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
@@ -25,6 +25,7 @@ BINARIES = """
 OPTIONAL = """
     xgrammar llguidance torchvision mistral_common fastapi starlette partial_json_parser ijson
     jsonschema gguf blake3 outlines_core lmformatenforcer diskcache setproctitle"""
+IMPORT_HUMMING = ("0.22.", "0.23.")  # for any quantized model; others look whether it is there
 LAYERS = "vllm.model_executor.layers"
 # Calls that prepare for a forward pass. A release need not have them all.
 IDLE = (
@@ -94,6 +95,8 @@ def set_up() -> None:
     for name in absent:
         getattr(known, f"is_{name}_available", bool)()
     absent += ["vllm.tokenizers.mistral"] * ("mistral_common" in absent)
+    if metadata.version("vllm").startswith(IMPORT_HUMMING) and not find_spec("humming"):
+        absent.append("humming")
     sys.meta_path.insert(0, Hollow([*BINARIES.split(), *absent]))
     import_module("vllm.platforms").current_platform = _platform()  # type: ignore[attr-defined]
     torch.ops._C = Operators()  # type: ignore[attr-defined]

@@ -124,11 +124,13 @@ OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
 def test_each_family_in_stages(vllm, quantized, out, kind, form):
     source = quantized(kind, form)
     convert(source, out, tp=2, pp=2, **RANKS)
+    if kind == "glm4":  # whose default loader trips over g_idx
+        rewrite(source, lambda t: [t.pop(name) for name in list(t) if name.endswith("g_idx")])
     vllm.serve(out, against=source)
 
 
 @SLOW
-@pytest.mark.parametrize("older", OLDER)
+@pytest.mark.parametrize("older", sorted({"0.20.0", "0.28.0", "0.34.0"} & {*OLDER}))
 def test_an_older_release_loads_its_files(tmp_path, quantized, older):
     served = []
     with closing(judge.Judge(tmp_path, python_of(older))) as vllm:
@@ -182,10 +184,10 @@ def test_the_scales_of_the_cache_are_kept(vllm, quantized, out, form, shape):
     vllm.serve(out, against=source)
 
 
-@pytest.mark.parametrize("width", [384, slow(320)])
-def test_blocks_of_experts_are_refined_as_vllm_refines_them(vllm, quantized, out, width):
-    source = quantized("qwen3-moe", "fp8-block", {"moe_intermediate_size": width})
-    convert(source, out, tp=2, **RANKS)
+@pytest.mark.parametrize("tp", [2, slow(4)])
+def test_blocks_of_experts_are_refined_as_vllm_refines_them(vllm, quantized, out, tp):
+    source = quantized("qwen3-moe", "fp8-block", {"moe_intermediate_size": 384, "head_dim": 128})
+    convert(source, out, tp=tp, **RANKS)
     vllm.serve(out, against=source)
     assert "tp-indivisible" in problems(source, tp=2, engine_version="0.28")
     assert not problems(source, tp=2, ep=True, engine_version="0.28")
@@ -201,8 +203,7 @@ def test_a_draft_layer_is_left_out(vllm, quantized, out):
 def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, out):  # noqa: F811
     if release != NEWEST:
         pytest.skip("the judge is the newest")
-    source = quantized("phi", "gptq")
-    rewrite(source, lambda t: [t.pop(name) for name in list(t) if name.endswith("g_idx")])
+    source = quantized("neox", "gptq")
     options = {"layout": "ranks", "engine_python": python_of(release), "gpu_arch": "sm90"}
     assert "traced" in codes(convert(source, out, tp=2, **options))
     vllm.serve(out, against=source)

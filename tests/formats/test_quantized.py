@@ -40,7 +40,7 @@ def source(request, tmp_path_factory):
 
 
 def test_without_the_flag_packed_tensors_stay_bit_for_bit(source, out, refused):
-    refused(source, "--dequantize", tp=2, layout="ranks")
+    refused(source, "--dequantize", layout="ranks")
     assert convert(source, out, target="hf", dtype="float16").layout == "hf"
     before = tensors_in(source)
     assert_same_tensors(

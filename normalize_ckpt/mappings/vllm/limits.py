@@ -127,7 +127,8 @@ class Quantized:
 
     def _refined(self, parallel: Parallel, series: Series) -> int:
         share = shares_of(self.architecture.axes, parallel, 0).get("expert")
-        if not share or not share.room % self._multiples.get("expert", 1):
+        unit = self._multiples.get("expert", 1)
+        if not share or not share.room % unit or self.architecture.size("expert") % unit:
             return 0
         return refinement(self.packing, series, share.room, self.architecture.size("hidden"))
 

@@ -23,6 +23,7 @@ from normalize_ckpt.mappings.vllm.splits import shares_of
 from normalize_ckpt.parallel import Parallel
 
 ASK = "pass --engine-python with the python that has your vLLM, or use --layout hf"
+DECODE_OR_ASK = f"pass --dequantize, or {ASK}"
 
 
 class NoRanksError(Exception):
@@ -68,7 +69,7 @@ class Case(NamedTuple):
         if quantized := self.quantized:  # their kernels pad after loading, whatever the GPU
             if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
                 why = f"no rank layout of vLLM {label(series)} is known for {what}"
-                raise NoRanksError(why, ASK)
+                raise NoRanksError(why, DECODE_OR_ASK)
             holding = quantized.holding(self.parallel, series)
             return Serving(scheme, self.parallel, self.dtype, self.tied, holding=holding)
         rounding = scheme.rounding(settings, gpu, self.dtype)
