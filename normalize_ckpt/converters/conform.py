@@ -4,6 +4,11 @@ import shlex
 
 from normalize_ckpt.converters import ties
 from normalize_ckpt.converters.config_fields import require_sound_fields
+from normalize_ckpt.converters.quantized.components import (
+    hold_components,
+    is_cache_scale,
+    is_tabled,
+)
 from normalize_ckpt.converters.vocabulary import repair_vocabulary
 from normalize_ckpt.converters.weight_files import placeholders
 from normalize_ckpt.dtypes import FLOATS
@@ -16,10 +21,12 @@ from normalize_ckpt.mappings.architectures import (
     MOST_LAYERS,
     Architecture,
     Family,
+    Row,
 )
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.language_models import TOWER
 from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
+from normalize_ckpt.mappings.packings import packing_of, stored_rows
 from normalize_ckpt.mappings.vllm.schemes import schemes_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
@@ -42,12 +49,14 @@ def conform(model: Model, strict: bool) -> None:
     repair_vocabulary(model)
     require_sound_fields(model)
     family = family_of(model)
-    if family and not model.packed and (strict or "auto_map" not in model.config):
-        return _conform_to_table(model, family, strict)
+    followed = strict or "auto_map" not in model.config
+    if family and followed and (not model.packed or is_tabled(Architecture(family, model))):
+        _conform_to_table(model, family, strict)
+        return _blame_the_loader(model)
     with model.refusals.kept():
         ties.require_head(model)
         _require_layers(model)
-        what = "a quantized model" if model.packed else f"this {model.architecture or 'model'}"
+        what = f"this {'quantized ' * bool(model.packed)}{model.architecture or 'model'}"
         message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
         model.doubt("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
@@ -63,21 +72,35 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
     if model.model_type == "mistral":
         _clear_idle_biases(model)
     architecture = Architecture(family, model)
-    shapes = {row.name: row.shape for row in architecture.rows()}
-    for name in _unused_and_absent(model, architecture):
-        del shapes[name]
+    rows = list(stored_rows(architecture))
+    absent = _unused_and_absent(model, architecture, rows)
+    rows = [row for row in rows if row.name not in absent]
+    shapes = {row.name: row.shape for row in rows if not row.part}
     missing = _hold_against(model, shapes, architecture.head)
-    extras = [n for n in model.weights if n not in shapes and not architecture.is_spare(n)]
+    known = {row.name for row in rows}
+    if packing := packing_of(model):
+        hold_components(architecture, packing, [row for row in rows if row.part])
+        known.update(filter(is_cache_scale, model.packed))
+    extras = [n for n in model.weights if n not in known and not architecture.is_spare(n)]
     _settle_extras(model, extras, strict, missing)
 
 
-def _unused_and_absent(model: Model, architecture: Architecture) -> list[str]:
+def _blame_the_loader(model: Model) -> None:
+    """No shard is missing where the weights that are needed were never in the rank files."""
+    lost = {name for found in model.findings if found.code == ABSENT for name in found.subjects}
+    for error in model.refusals:
+        if error.code == "tensor-missing" and lost.issuperset(error.subjects):
+            error.fix = "vLLM does not keep them: convert the source of these rank files"
+
+
+def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]) -> list[str]:
     """What vLLM builds its model without is lost on the way through rank files."""
     schemes = [scheme for scheme in schemes_of(architecture).values() if scheme]
     if not schemes or not (unused := schemes[-1].unused):
         return []
-    rows = (row for row in architecture.rows() if row.name not in model.weights)
-    names = [row.name for row in rows if unused(architecture.settings, row)]
+    names = [
+        r.name for r in rows if r.name not in model.weights and unused(architecture.settings, r)
+    ]
     if names and not any(finding.code == ABSENT for finding in model.findings):
         message = (
             f"it lacks {some(names)}: vLLM serves without them, and transformers would invent them"

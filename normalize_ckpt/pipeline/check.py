@@ -65,7 +65,7 @@ def check_source(
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    valid, nbytes = (fit or _fit(model, options.parallel)) if served else ((), None)
+    valid, nbytes = (fit or _fit(model, options.parallel, engine)) if served else ((), None)
     tp = options.tp if fit or not valid or options.tp in valid or (PAD,) in flags_for_all else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
     words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
@@ -109,11 +109,7 @@ def _check_ranks(
     if options.engine_python and options.parallel == own and not model.refusals:
         verdict.ask_about_ranks(judged, options)
     rank_check.settle_repairs(model, source, options, engine)
-    held = (
-        sum(t.nbytes for t in rank.values())
-        for rank in (judged.files.ranks if judged.files else ())
-    )
-    return model, options, ((own.tp,), max(held, default=None))
+    return model, options, ((own.tp,), judged.files.most_bytes() if judged.files else None)
 
 
 def _as_problem(error: InputError, path: Path) -> Problem:
@@ -141,9 +137,9 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
     return words + options.parallel.as_flags()
 
 
-def _fit(model: Model, parallel: Parallel) -> Fit:
+def _fit(model: Model, parallel: Parallel, engine: Engine) -> Fit:
     try:
-        sizes = target.valid_sizes(model, parallel) if model.config else ()
+        sizes = target.valid_sizes(model, parallel, engine) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)
         return sizes, target.bytes_per_gpu(model, parallel) if fits else None
     except InputError:  # it is among the findings

@@ -40,7 +40,7 @@ def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
         except UnpaddableError as error:
             obstacle = error
     try:
-        target.require_divisible(model, options.parallel)
+        target.require_divisible(model, options.parallel, engine)
     except InputError as error:
         if error.code not in CURED:
             raise
@@ -55,7 +55,7 @@ def _offering(model: Model, options: Options, engine: Engine, error: InputError)
     """The flag is advised only where it would work."""
     try:
         trial = _padded(model, options, engine, shapes_only=True)
-        target.require_divisible(trial, options.parallel)
+        target.require_divisible(trial, options.parallel, engine)
     except UnpaddableError as obstacle:
         fix = _either(error.fix, obstacle.fix)
         return InputError(error.message, fix, error.code, error.subjects, error.flags)
@@ -69,7 +69,8 @@ def _unpaddable(
     model: Model, options: Options, engine: Engine, error: InputError, obstacle: UnpaddableError
 ) -> InputError:
     others = []
-    for tp in sorted(USUAL_SIZES - {options.tp, *target.valid_sizes(model, options.parallel)}):
+    valid = target.valid_sizes(model, options.parallel, engine)
+    for tp in sorted(USUAL_SIZES - {options.tp, *valid}):
         with suppress(UnpaddableError, InputError):
             resized = replace(options, parallel=options.parallel._replace(tp=tp))
             _padded(model, resized, engine, shapes_only=True)

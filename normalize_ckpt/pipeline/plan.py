@@ -7,6 +7,7 @@ from pathlib import Path
 
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
+from normalize_ckpt.converters.quantized.listing import list_modules
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
 from normalize_ckpt.findings import count
@@ -61,6 +62,8 @@ def make_plan(source: str, options: Options) -> Plan:
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
     files = dict(model.files)
+    if ranks and model.packed:
+        list_modules(model)
     if ranks:
         layouts, more = ranks.adopt(model)
         jobs = rank_jobs(layouts, options.parallel, options.server, options.max_shard_size)
@@ -94,6 +97,9 @@ def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | No
 
 def _for_vllm(model: Model, options: Options, engine: Engine) -> Arrangement:
     target.require_splittable(model, options.parallel, engine)
+    if model.packed:
+        list_modules(model)
+        target.require_listed(model)
     asks = options.engine_python or not target.has_table(model, engine)
     if asks and (python := python_with(engine, options)):
         return _trace(model, options, python)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.converters import ranks
 from normalize_ckpt.converters.description import reencode_side_files
+from normalize_ckpt.converters.quantized import settle_quantization
 from normalize_ckpt.converters.ranks.files import RankFiles
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.matching import UNKNOWN, Matcher
@@ -19,7 +20,7 @@ from normalize_ckpt.mappings.engine import Engine, parse_version
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.targets import VLLM
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
-from normalize_ckpt.mappings.vllm.layouts import rank_layouts
+from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import GPUS, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
@@ -59,7 +60,7 @@ def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], engine: 
     elif files:
         _compare_sizes(judged, sizes)
     if files and origin and options.target != "hf":
-        _compare_with_engine(model, files, origin, engine, options.gpu_arch)
+        _compare_with_engine(model, files, origin, engine, options)
     if model.config:
         with model.refusals.kept():
             reencode_side_files(model)
@@ -101,31 +102,33 @@ def _mismatch(model: Model, code: str, wrong: str, subjects: list[str] | None = 
 
 
 def _compare_with_engine(
-    model: Model, files: RankFiles, origin: Origin, engine: Engine, gpu: str | None
+    model: Model, files: RankFiles, origin: Origin, engine: Engine, options: Options
 ) -> None:
-    trace, record = origin.trace, origin.record
+    trace, record, gpu = origin.trace, origin.record, options.gpu_arch
     if engine.name not in (record.versions if record else [VLLM.name]):
         wrong = f"the rank files are for another engine than {engine.target.title}"
         return _mismatch(model, "engine-mismatch", wrong)
     if record and engine.target.release:
         return _compare_release(model, record, engine)
+    release = record and record.versions[VLLM.name]
     if origin.rearranged:
         names = sorted({name for name, _ in origin.rearranged})
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
         return _mismatch(model, "ranks-wrong", wrong, names)
-    if not record and (names := _surplus(model, files, trace, engine)):
+    if not record and (names := _surplus_head(model, files, trace, engine)):
         wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
+    proved = engine.is_known or (record and "torch" in record.versions)  # which a trace names
+    if record and proved and parse_version(release or "") == engine.version:
+        return _compare_gpus(model, record.gpus, gpu)
     if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"
         return _mismatch(model, "ranks-wrong", wrong)
-    if record and _engine_of(record) == engine.version:
-        return _compare_gpus(model, record.gpus, gpu)
     wanted = _tabled(model, trace, engine)
     if not wanted or (record and not _agrees_with_tables(model, record)):
-        made = f"the files are for vLLM {record.versions['vllm']}, and " if record else ""
+        made = f"the files are for release {release}, and " if record else ""
         return model.doubt(UNJUDGED, f"{made}their layout on {engine} is not known; {ASK}")
     if origin.unsure:
         model.doubt(UNJUDGED, f"{origin.unsure.message}; {origin.unsure.fix}")
@@ -148,21 +151,17 @@ def _compare_release(model: Model, record: Record, engine: Engine) -> None:
         model.doubt(UNJUDGED, "the config has changed since the files were made")
 
 
-def _surplus(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
+def _surplus_head(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
     """Its default loader unties a head that differs, and its sharded loader does not."""
     matcher = Matcher(model, files)
     scheme, head = scheme_of(matcher.architecture, engine.version[:2]), matcher.architecture.head
     shares = matcher.tied and trace.parallel.pp == 1 and scheme and scheme.ties == "can"
-    return files.derived() + [head] * bool(shares and head in trace.weights)
-
-
-def _engine_of(record: Record) -> tuple[int, int, int] | None:
-    return parse_version(record.versions["vllm"])
+    return [head] * bool(shares and head in trace.weights)
 
 
 def _agrees_with_tables(model: Model, record: Record) -> bool:
     """If they do not describe the release that made the files, they cannot speak for another."""
-    version = _engine_of(record)
+    version = parse_version(record.versions[VLLM.name])
     own = _tabled(model, record.trace, Engine(version)) if version else {}
     return any(not record.trace.differences(own[gpu]) for gpu in record.gpus if gpu in own)
 
@@ -172,12 +171,17 @@ def _tabled(model: Model, trace: Trace, engine: Engine) -> dict[str, Trace]:
     blank = ranks.outline(model, trace)
     known = engine.is_known and engine.version[:2] >= first_series(trace.parallel)
     with suppress(NoRanksError, InputError):
+        settle_quantization(blank, dequantize=False)
         architecture, dtype = architecture_of(blank), model.declared_dtype
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
-            case = Case(architecture, trace.parallel, dtype, architecture.head not in trace.weights)
-            servings = {gpu: case.serving(engine.version[:2], gpu) for gpu in GPUS}
-            layouts = {own: rank_layouts(architecture, own) for own in set(servings.values())}
-            return {g: trace._replace(ranks=layouts[s], steps={}) for g, s in servings.items()}
+            tied, quantized = architecture.head not in trace.weights, Quantized.of(architecture)
+            case = Case(architecture, trace.parallel, dtype, tied, quantized)
+            wanted: dict[str, Trace] = {}
+            for gpu in GPUS:
+                if gpu not in wanted:
+                    layouts, gpus = case.layouts(engine._replace(guessed=False), gpu)
+                    wanted |= dict.fromkeys(gpus, trace._replace(ranks=layouts, steps={}))
+            return wanted
     return {}
 
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from normalize_ckpt.converters.side_files import object_in
+from normalize_ckpt.mappings.packings import KEYS, in_config
 from normalize_ckpt.model import Config, Model
 
-KEY = "quantization_config"
-KEYS = (KEY, "compression_config")  # compressed-tensors used the second at first
 # Files that older tools kept the settings in, and the method that each implies.
 FILES = {
     "quantize_config.json": "gptq",
@@ -56,11 +55,6 @@ def _records(model: Model) -> Iterator[Config]:
     for name, method in FILES.items():
         if name in model.files:
             yield {"quant_method": method} | object_in(model.files, name)
-
-
-def in_config(model: Model) -> Iterator[Config]:
-    records = (config.get(key) for config in (model.config, model.text_config) for key in KEYS)
-    return (record for record in records if isinstance(record, dict))
 
 
 def _method(settings: Config) -> Any:

@@ -1,5 +1,6 @@
 """What each series of vLLM's releases makes of each family. Every entry is held against a trace."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeVar
 
@@ -55,6 +56,11 @@ class Scheme(NamedTuple):
 
     def renaming(self, *pairs: tuple[str, str]) -> "Scheme":
         return self._replace(renames=(*self.renames, *pairs))
+
+    def renamed(self, stem: str) -> str:
+        for pattern, replacement in self.renames:
+            stem = re.sub(pattern, replacement, stem)
+        return stem
 
     def misfit(self, architecture: Architecture, tied: bool) -> str | None:
         """Why the class would build another model than the checkpoint's, whatever the layout."""
@@ -129,14 +135,12 @@ def _mixture(scheme: Scheme, names: Mapping[Series, Renames]) -> dict[Series, Sc
     """With each series' rounding, and the `names` that it adds."""
     names = {OLDEST: (), **names}
     return {
-        series: scheme.renaming(*_latest(names, series))._replace(
-            rounding=_latest(ROUNDINGS, series)
-        )
+        series: scheme.renaming(*latest(names, series))._replace(rounding=latest(ROUNDINGS, series))
         for series in sorted(names.keys() | ROUNDINGS.keys())
     }
 
 
-def _latest(changes: Mapping[Series, T], series: Series) -> T:
+def latest(changes: Mapping[Series, T], series: Series) -> T:
     return changes[max(first for first in changes if first <= series)]
 
 
@@ -160,7 +164,7 @@ DEEPSEEK = _mixture(
     ),
     {
         OLDEST: (ROUTERS_BIAS,),
-        (0, 23): (ROUTERS_BIAS, RUNNERS_ROUTER),
+        (0, 21): (ROUTERS_BIAS, RUNNERS_ROUTER),
         (0, 24): (ROUTED, ROUTER, (r"mlp\.shared_experts\.", SHARED)),
     },
 )
@@ -197,7 +201,7 @@ SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
     "mixtral": _mixture(SPREAD, {(0, 24): (ROUTED,)}),
     "qwen2_moe": QWEN2_MOE,
     "qwen3_moe": _mixture(
-        Scheme(assumes=NO_BIAS), {(0, 23): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
+        Scheme(assumes=NO_BIAS), {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
     ),
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
@@ -218,5 +222,5 @@ def schemes_of(architecture: Architecture) -> Mapping[Series, Scheme | None]:
 def scheme_of(architecture: Architecture, series: Series) -> Scheme | None:
     """A series after the newest known is taken for that."""
     schemes = schemes_of(architecture)
-    scheme = _latest(schemes, series) if schemes and series >= OLDEST else None
+    scheme = latest(schemes, series) if schemes and series >= OLDEST else None
     return scheme.renaming(LATENT_QUERIES) if scheme and "q_rank" in architecture.axes else scheme
