@@ -2,7 +2,7 @@
 
 import re
 
-from normalize_ckpt.converters.quantized.listing import exempted, list_modules, unexempted
+from normalize_ckpt.converters.quantized.listing import IN_BLOCK, exempted, list_modules, unexempted
 from normalize_ckpt.converters.quantized.settings import read_settings
 from normalize_ckpt.converters.ties import TIED
 from normalize_ckpt.dtypes import DType
@@ -195,6 +195,10 @@ def _partly_quantized(model: Model, options: Options, engine: Engine) -> None:
     elif modules := unexempted(model, quantized.expected()):
         wrong = f"{engine} would take {some(modules)} for quantized, as the config does not say"
         model.mend("modules-listed", f"{wrong} otherwise", modules)
+        list_modules(model)
+    elif quantized.is_misguessed(engine.version[:2]):
+        wrong = f"{engine} would take its MLPs for plain, as the config does not say otherwise"
+        model.mend("modules-listed", wrong, [IN_BLOCK])
         list_modules(model)
     elif modules := unexempted(model, quantized.towers()):
         message = f"{engine} may take {some(modules)} for quantized, as the config does not say"

@@ -109,7 +109,7 @@ def test_experts_on_each_gpu_and_in_each_arrangement(vllm, quantized, out, kind,
     vllm.serve(out, against=source)
 
 
-TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm glm4 gemma2 gemma3 chatglm"
+TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm gemma2 gemma3 chatglm"
 OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
 
 
@@ -119,13 +119,12 @@ OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
     [
         *product(OTHERS.split(), ["gptq", "awq", "fp8-block", "w4a16"]),
         *product(TEXT.split(), ["gptq", "fp8-static"]),
+        *product(["glm4"], ["awq", "fp8-static", "w4a16"]),
     ],
 )
 def test_each_family_in_stages(vllm, quantized, out, kind, form):
     source = quantized(kind, form)
     convert(source, out, tp=2, pp=2, **RANKS)
-    if kind == "glm4":  # whose default loader trips over g_idx
-        rewrite(source, lambda t: [t.pop(name) for name in list(t) if name.endswith("g_idx")])
     vllm.serve(out, against=source)
 
 
@@ -233,6 +232,18 @@ def test_a_plain_router_that_the_config_does_not_exempt(vllm, quantized, tmp_pat
     source = quantized("qwen3-moe", "fp8-block", modules_to_not_convert=[])
     routers = tuple(f"model.layers.{i}.mlp.gate" for i in range(2))
     assert problems(source)["modules-listed"].subjects == routers
+    convert(source, mended := tmp_path / "mended")
+    assert not problems(mended)
+    convert(source, out, tp=2, **RANKS)
+    vllm.serve(out, against=mended)
+
+
+@pytest.mark.parametrize("kind", ["glm4", slow("qwen3-moe-sparse")])
+def test_gptq_mlps_that_vllm_would_take_for_plain(vllm, quantized, tmp_path, out, kind):
+    source = quantized(kind, "gptq")
+    assert list(problems(source)) == ["modules-listed"]
+    with pytest.raises(RejectedError):
+        vllm.serve(source)
     convert(source, mended := tmp_path / "mended")
     assert not problems(mended)
     convert(source, out, tp=2, **RANKS)

@@ -4,7 +4,7 @@ vLLM would guess that from the names in the folder, and rank files have other na
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse
 
 from normalize_ckpt.mappings.packings import method_of, only_scheme, settings_of
@@ -17,6 +17,7 @@ EXEMPTIONS = {
     "fp8": ("ignored_layers", "modules_to_not_convert"),
     "compressed-tensors": ("ignore",),
 }
+ALIASES = {"gate_proj": ("gate_up_proj",), "gate_up_proj": ("gate_proj", "up_proj")}
 CODES = ("qweight", "weight_packed", "weight")
 LAYER = re.compile(r".*?\.\d+\.")
 ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
@@ -26,7 +27,7 @@ def list_modules(model: Model) -> None:
     settings, (quantized, plain) = settings_of(model), _modules(model)
     listed: list[object]
     if (method := method_of(model)) == "gptq":
-        key, listed = IN_BLOCK, [_shortened(quantized, plain)]
+        key, listed = IN_BLOCK, [_shortened([*quantized, *_aliases(quantized)], plain)]
     else:
         key, before = _exemptions(method, settings)
         exempt = _rule(method, settings)
@@ -61,6 +62,13 @@ def _modules(model: Model) -> tuple[list[str], list[str]]:
         elif part == "weight" and len(weight.shape) == 2 and "embed" not in module:
             plain.append(module)
     return quantized, plain
+
+
+def _aliases(modules: list[str]) -> Iterator[str]:
+    """Some classes look for an MLP's first two projections fused, and some apart."""
+    for module in filterfalse(ONE_EXPERT.search, modules):
+        parent, _, name = module.rpartition(".")
+        yield from (f"{parent}.{alias}" for alias in ALIASES.get(name, ()))
 
 
 def _shortened(quantized: list[str], plain: list[str]) -> list[str]:

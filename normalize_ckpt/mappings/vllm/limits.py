@@ -19,13 +19,14 @@ from normalize_ckpt.mappings.packings import (
     stored_rows,
 )
 from normalize_ckpt.mappings.vllm.quantized import METHODS, Holding, refinement
-from normalize_ckpt.mappings.vllm.schemes import Scheme, Series, latest
+from normalize_ckpt.mappings.vllm.schemes import NEWEST, Scheme, Series, latest
 from normalize_ckpt.mappings.vllm.splits import outputs_of, shares_of
 from normalize_ckpt.model import Config
 from normalize_ckpt.parallel import Parallel
 
 MARLIN_GROUPS = (WHOLE, 32, 64, 128)
 UNPROVED = ("gpt2", "gpt_oss", "chameleon")  # families, by model type
+MISGUESSES = ("glm4", "qwen3_moe")
 QUANTIZES_ROUTERS = ("qwen3_moe",)
 
 
@@ -82,6 +83,13 @@ class Quantized:
             inner = is_matrix(row) and not row.part and row.layer is not None and not row.visual
             if inner and (routers or not _is_router(row)):
                 yield row.name.removesuffix(".weight")
+
+    def is_misguessed(self, series: Series) -> bool:
+        """Whether vLLM, given no list of modules, takes the quantized MLPs for plain ones."""
+        architecture = self.architecture
+        listed = settings_of(architecture.model).get("modules_in_block_to_quantize")
+        known = architecture.family.model_type in MISGUESSES and series >= NEWEST
+        return known and self.packing.method == "gptq" and "ffn" in architecture.axes and not listed
 
     def towers(self) -> Iterator[str]:
         """Their plain matrices, of which each class has its own choice to quantize."""
