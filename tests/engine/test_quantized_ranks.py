@@ -22,6 +22,7 @@ from tests.engine.test_tables import NEWEST, OLDER, SLOW, python_of, release  # 
 from tests.support import judge, packed
 from tests.support.judge import RejectedError
 from tests.support.models import codes, edit_json, edit_tensors, read_json
+from tests.support.quantizers import save_compressed
 
 KEY = "quantization_config"
 RANKS = {"layout": "ranks", "engine_version": NEWEST}
@@ -146,6 +147,23 @@ def test_in_float16(vllm, quantized, out, form):
     source = quantized("qwen3-moe", form)
     convert(source, out, tp=4, dtype="float16", **RANKS)
     vllm.serve(out, against=source)
+
+
+@SLOW
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "W8A8"])
+def test_what_the_quantizer_itself_saves(vllm, tmp_path, out, preset):
+    save_compressed(source := tmp_path / "in", preset, dtype=torch.bfloat16, **packed.SIZES)
+    convert(source, out, tp=2, **RANKS)
+    vllm.serve(out, against=source)
+
+
+@SLOW
+@pytest.mark.parametrize("form", ["fp8-static", "ct-fp8-channel", "w8a8", "w8a16"])
+def test_no_gpu_rounds_quantized_experts(vllm, quantized, out, form):
+    source = quantized("mixtral", form, {"intermediate_size": 160})
+    convert(source, out, tp=2, **RANKS)
+    for sm in (80, 90, 100):
+        vllm.serve(out, against=source, sm=sm)
 
 
 def test_the_release_is_asked_for_only_where_it_matters(quantized, refused, out):

@@ -163,7 +163,7 @@ DEEPSEEK = _mixture(
     ),
     {
         OLDEST: (ROUTERS_BIAS,),
-        (0, 23): (ROUTERS_BIAS, RUNNERS_ROUTER),
+        (0, 21): (ROUTERS_BIAS, RUNNERS_ROUTER),
         (0, 24): (ROUTED, ROUTER, (r"mlp\.shared_experts\.", SHARED)),
     },
 )
@@ -200,7 +200,7 @@ SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
     "mixtral": _mixture(SPREAD, {(0, 24): (ROUTED,)}),
     "qwen2_moe": QWEN2_MOE,
     "qwen3_moe": _mixture(
-        Scheme(assumes=NO_BIAS), {(0, 23): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
+        Scheme(assumes=NO_BIAS), {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
     ),
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
