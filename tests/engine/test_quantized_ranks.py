@@ -67,7 +67,7 @@ def problems(source, **options):
     ("kind", "form"),
     [
         *(("deepseek-v3", form) for form in USUAL),
-        ("phi3", "fp8-static"),
+        ("phi3", "fp8-dynamic"),
         *(slow("llama", form) for form in packed.FORMS),
         *(slow(k, form) for k in ("phi3", "mixtral", "qwen2-moe", "qwen3-moe") for form in USUAL),
     ],
@@ -91,6 +91,7 @@ def test_each_format_loads_as_its_source_would(vllm, quantized, out, form):
     source = quantized("qwen3-moe" if form in WITH_EXPERTS else "qwen3", form)
     assert not check(source, tp=2).skipped
     convert(source, out, tp=2, **RANKS)
+    assert not problems(out, engine_version=NEWEST)
     vllm.serve(out, against=source)
 
 
@@ -110,7 +111,7 @@ def test_experts_on_each_gpu_and_in_each_arrangement(vllm, quantized, out, kind,
     vllm.serve(out, against=source)
 
 
-TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm gemma2 gemma3 chatglm"
+TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm gemma2 gemma3 chatglm glm-4v"
 OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
 
 
