@@ -22,6 +22,7 @@ from tests.engine.test_tables import NEWEST, OLDER, SLOW, python_of, release  # 
 from tests.support import judge, packed
 from tests.support.judge import RejectedError
 from tests.support.models import codes, edit_json, edit_tensors, read_json
+from tests.support.quantizers import save_compressed
 
 KEY = "quantization_config"
 RANKS = {"layout": "ranks", "engine_version": NEWEST}
@@ -66,7 +67,7 @@ def problems(source, **options):
     ("kind", "form"),
     [
         *(("deepseek-v3", form) for form in USUAL),
-        ("phi3", "fp8-static"),
+        ("phi3", "fp8-dynamic"),
         *(slow("llama", form) for form in packed.FORMS),
         *(slow(k, form) for k in ("phi3", "mixtral", "qwen2-moe", "qwen3-moe") for form in USUAL),
     ],
@@ -90,6 +91,7 @@ def test_each_format_loads_as_its_source_would(vllm, quantized, out, form):
     source = quantized("qwen3-moe" if form in WITH_EXPERTS else "qwen3", form)
     assert not check(source, tp=2).skipped
     convert(source, out, tp=2, **RANKS)
+    assert not problems(out, engine_version=NEWEST)
     vllm.serve(out, against=source)
 
 
@@ -109,7 +111,7 @@ def test_experts_on_each_gpu_and_in_each_arrangement(vllm, quantized, out, kind,
     vllm.serve(out, against=source)
 
 
-TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm glm4 gemma2 gemma3 chatglm"
+TEXT = "llama-tied llama-biased mistral granite qwen2 phi3 glm gemma2 gemma3 chatglm glm-4v"
 OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
 
 
@@ -119,13 +121,12 @@ OTHERS = "mixtral qwen2-moe deepseek-v2-lite llava qwen2_5_vl gemma3-vision"
     [
         *product(OTHERS.split(), ["gptq", "awq", "fp8-block", "w4a16"]),
         *product(TEXT.split(), ["gptq", "fp8-static"]),
+        *product(["glm4"], ["awq", "fp8-static", "w4a16"]),
     ],
 )
 def test_each_family_in_stages(vllm, quantized, out, kind, form):
     source = quantized(kind, form)
     convert(source, out, tp=2, pp=2, **RANKS)
-    if kind == "glm4":  # whose default loader trips over g_idx
-        rewrite(source, lambda t: [t.pop(name) for name in list(t) if name.endswith("g_idx")])
     vllm.serve(out, against=source)
 
 
@@ -147,6 +148,23 @@ def test_in_float16(vllm, quantized, out, form):
     source = quantized("qwen3-moe", form)
     convert(source, out, tp=4, dtype="float16", **RANKS)
     vllm.serve(out, against=source)
+
+
+@SLOW
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "W8A8"])
+def test_what_the_quantizer_itself_saves(vllm, tmp_path, out, preset):
+    save_compressed(source := tmp_path / "in", preset, dtype=torch.bfloat16, **packed.SIZES)
+    convert(source, out, tp=2, **RANKS)
+    vllm.serve(out, against=source)
+
+
+@SLOW
+@pytest.mark.parametrize("form", ["fp8-static", "ct-fp8-channel", "w8a8", "w8a16"])
+def test_no_gpu_rounds_quantized_experts(vllm, quantized, out, form):
+    source = quantized("mixtral", form, {"intermediate_size": 160})
+    convert(source, out, tp=2, **RANKS)
+    for sm in (80, 90, 100):
+        vllm.serve(out, against=source, sm=sm)
 
 
 def test_the_release_is_asked_for_only_where_it_matters(quantized, refused, out):
@@ -233,6 +251,18 @@ def test_a_plain_router_that_the_config_does_not_exempt(vllm, quantized, tmp_pat
     source = quantized("qwen3-moe", "fp8-block", modules_to_not_convert=[])
     routers = tuple(f"model.layers.{i}.mlp.gate" for i in range(2))
     assert problems(source)["modules-listed"].subjects == routers
+    convert(source, mended := tmp_path / "mended")
+    assert not problems(mended)
+    convert(source, out, tp=2, **RANKS)
+    vllm.serve(out, against=mended)
+
+
+@pytest.mark.parametrize("kind", ["glm4", slow("qwen3-moe-sparse")])
+def test_gptq_mlps_that_vllm_would_take_for_plain(vllm, quantized, tmp_path, out, kind):
+    source = quantized(kind, "gptq")
+    assert list(problems(source)) == ["modules-listed"]
+    with pytest.raises(RejectedError):
+        vllm.serve(source)
     convert(source, mended := tmp_path / "mended")
     assert not problems(mended)
     convert(source, out, tp=2, **RANKS)
