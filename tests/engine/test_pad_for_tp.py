@@ -283,7 +283,7 @@ def test_activation_order_is_refused(tmp_path, refused):
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("release", ["0.20.0", "0.34.0"])
+@pytest.mark.parametrize("release", ["0.28.0", "0.34.0"])
 def test_older_releases_answer_as_before(tmp_path, out, release):
     judge = Judge(tmp_path, python_of(release))
     try:
