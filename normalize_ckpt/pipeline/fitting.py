@@ -25,7 +25,6 @@ from normalize_ckpt.pipeline.padding import pad_vocabulary
 from normalize_ckpt.sizes import show_size
 
 FLAG = "--pad-for-tp"
-CURED = ("tp-indivisible", "tp-cuts-groups")
 USUAL_SIZES = {2, 3, 4, 6, 8, 16}
 
 
@@ -34,7 +33,9 @@ def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
     if options.pad_for_tp and model.refusals:
         return model  # what has to be padded is not known yet
     obstacle = None
-    if options.pad_for_tp:
+    if options.pad_for_tp and (
+        options.pad_vocab or options.tp not in target.valid_sizes(model, options.parallel)
+    ):
         try:
             model = _padded(model, options, engine)
         except UnpaddableError as error:
@@ -42,7 +43,7 @@ def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
     try:
         target.require_divisible(model, options.parallel)
     except InputError as error:
-        if error.code not in CURED:
+        if error.code != "tp-indivisible":
             raise
         if obstacle:
             raise _unpaddable(model, options, engine, error, obstacle) from None
@@ -74,7 +75,8 @@ def _unpaddable(
             resized = replace(options, parallel=options.parallel._replace(tp=tp))
             _padded(model, resized, engine, shapes_only=True)
             others.append(str(tp))
-    padded = f"keep {FLAG} with --tp {' or '.join(others)}" if others else ""
+    listed = " or ".join(filter(None, (", ".join(others[:-1]), *others[-1:])))
+    padded = listed and f"keep {FLAG} with --tp {listed}"
     message = f"{error.message}, and it cannot be padded: {obstacle.why}"
     return InputError(message, _either(obstacle.fix, error.fix, padded), error.code, error.subjects)
 
@@ -93,7 +95,8 @@ def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool
     )
     if not (before := architecture_of(model)):
         raise UnpaddableError(f"no table says where {model.architecture} has its heads and MLPs")
-    sizes = Growth(before, options.parallel).sizes(engine, options.pad_vocab or 1)
+    vllm = engine if options.target == "vllm" else None
+    sizes = Growth(before, options.parallel).sizes(vllm, options.pad_vocab or 1)
     rows = sizes.pop(VOCABULARY, None)
     grown = widen(before, sizes) if sizes else []
     if rows:

@@ -33,7 +33,7 @@ WIDTHS = {"intermediate_size": 75, "moe_intermediate_size": 45}
 LATENT = {"num_attention_heads": 3, "num_key_value_heads": 3}
 OWN = {"qwen2-moe": {"shared_expert_intermediate_size": 51}, "gpt2": {"n_inner": 75}}
 FIXED_HEADS = ("gpt2", "qwen2_5_vl")
-OFTEN = ("llama-biased", "phi3", "gpt2", "qwen2-moe", "deepseek-v3", "gpt-oss", "qwen2_5_vl")
+OFTEN = ("llama-biased", "phi3", "deepseek-v3", "gpt-oss", "qwen2_5_vl")
 
 
 def sweep(kinds):

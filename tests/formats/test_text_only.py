@@ -93,7 +93,16 @@ def test_the_language_model_answers_as_the_whole_did(tmp_path, out, kind):
     assert not check(out).findings
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl", "qwen3_vl_moe", "glm4v", "mistral3"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen2_5_vl",
+        *(
+            pytest.param(kind, marks=pytest.mark.engines)
+            for kind in ("gemma3", "qwen3_vl_moe", "glm4v", "mistral3")
+        ),
+    ],
+)
 def test_vllm_answers_alike(vllm, tmp_path, out, kind):
     source = save_vlm(model := whole_model(kind), tmp_path / "in")
     convert(

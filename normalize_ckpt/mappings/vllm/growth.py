@@ -53,8 +53,8 @@ class Growth:
         spellings = {**COMMON_AXES, **architecture.family.axes}
         self._spellings = {name: spellings[name] for name in architecture.axes}
 
-    def sizes(self, engine: Engine, vocabulary_step: int = 1) -> Sizes:
-        """The settings that have to change."""
+    def sizes(self, engine: Engine | None, vocabulary_step: int = 1) -> Sizes:
+        """The settings that have to change. `engine` is None if it is not vLLM."""
         sizes: Sizes = {}
         if self._cuts({}, HEADS, GROUPS):
             self._require_free_heads(engine)
@@ -129,7 +129,7 @@ class Growth:
             larger = range(each + 1, 2 * each + self._parallel.tp + 1)
             yield from (n for n in larger if not n * axes["q"].width % multiple)
 
-    def _require_free_heads(self, engine: Engine) -> None:
+    def _require_free_heads(self, engine: Engine | None) -> None:
         architecture, name = self._architecture, self._architecture.model.architecture
         spanning = {(axis,) for axis in self._following(HEADS, GROUPS)}
         for row in architecture.rows():
@@ -137,6 +137,8 @@ class Growth:
                 raise UnpaddableError(f"{row.name} is a norm across all heads")
         if _has_rope_factors(architecture.settings):
             raise UnpaddableError("its config class derives the rotary size from the heads' number")
+        if not engine:
+            raise UnpaddableError(f"whether {name} obeys {HEAD_SIZE} is known only for vLLM")
         scheme = scheme_of(architecture, engine.version[:2])
         if not scheme:
             raise UnpaddableError(f"whether {name} of {engine} obeys {HEAD_SIZE} is not known")
