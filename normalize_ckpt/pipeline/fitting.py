@@ -34,14 +34,14 @@ def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
         return model  # what has to be padded is not known yet
     obstacle = None
     if options.pad_for_tp and (
-        options.pad_vocab or options.tp not in target.valid_sizes(model, options.parallel)
+        options.pad_vocab or options.tp not in target.valid_sizes(model, options.parallel, engine)
     ):
         try:
             model = _padded(model, options, engine)
         except UnpaddableError as error:
             obstacle = error
     try:
-        target.require_divisible(model, options.parallel)
+        target.require_divisible(model, options.parallel, engine)
     except InputError as error:
         if error.code != "tp-indivisible":
             raise
@@ -56,7 +56,7 @@ def _offering(model: Model, options: Options, engine: Engine, error: InputError)
     """The flag is advised only where it would work."""
     try:
         trial = _padded(model, options, engine, shapes_only=True)
-        target.require_divisible(trial, options.parallel)
+        target.require_divisible(trial, options.parallel, engine)
     except UnpaddableError as obstacle:
         fix = _either(error.fix, obstacle.fix)
         return InputError(error.message, fix, error.code, error.subjects, error.flags)
@@ -70,7 +70,9 @@ def _unpaddable(
     model: Model, options: Options, engine: Engine, error: InputError, obstacle: UnpaddableError
 ) -> InputError:
     others = []
-    for tp in sorted(USUAL_SIZES - {options.tp, *target.valid_sizes(model, options.parallel)}):
+    for tp in sorted(
+        USUAL_SIZES - {options.tp, *target.valid_sizes(model, options.parallel, engine)}
+    ):
         with suppress(UnpaddableError, InputError):
             resized = replace(options, parallel=options.parallel._replace(tp=tp))
             _padded(model, resized, engine, shapes_only=True)
