@@ -283,7 +283,7 @@ def test_vllm_loads_padded_packed_weights_in_both_layouts(vllm, tmp_path, out, k
 def test_a_group_that_the_split_would_cut_is_made_whole(vllm, tmp_path, out, refused):
     source = packed.save_plain(tmp_path / "in", "qwen2", intermediate_size=192)
     refused(packed.quantize(source, "awq"), "groups of 64", "pass --pad-for-tp", tp=2)
-    with pytest.raises(RejectedError, match="not aligned|divisible"):
+    with pytest.raises(RejectedError, match=r"not aligned|divisible"):
         vllm.serve(source, tensor_parallel_size=2)
     convert(source, out, tp=2, layout="hf", pad_for_tp=True)
     assert sizes(out, "intermediate_size") == (256,)
