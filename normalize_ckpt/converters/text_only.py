@@ -11,7 +11,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.mappings import language_models as tables
-from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings import packings, vendors
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.files import PROCESSOR_TEMPLATE, PROCESSORS, SETTINGS, TEMPLATE
 from normalize_ckpt.mappings.language_models import Decoder, Wrapper
@@ -108,7 +108,7 @@ def _is_tied(model: Model, wrapper: Wrapper) -> bool:
 
 
 def _text_config(model: Model, decoder: Decoder) -> Config:
-    outer, keys = model.config, (*tables.OUTER_KEYS, *DTYPE_KEYS, *quantization.KEYS)
+    outer, keys = model.config, (*tables.OUTER_KEYS, *DTYPE_KEYS, *packings.KEYS)
     own = {k: v for k, v in model.text_config.items() if not tables.WRAPPER_KEY.fullmatch(k)}
     config = own | {key: outer[key] for key in keys if outer.get(key) is not None}
     if dtype := model.declared_dtype:
@@ -175,7 +175,7 @@ def _rename_quantized_modules(model: Model) -> None:
     def stays(item: Any) -> bool:
         return not (isinstance(item, str) and tables.TOWER.match(item.removeprefix("re:")))
 
-    model.config |= {k: rewritten(model.config[k]) for k in quantization.KEYS if k in model.config}
+    model.config |= {k: rewritten(model.config[k]) for k in packings.KEYS if k in model.config}
     for name in model.files.keys() & {*quantization.FILES, quantization.COPY}:
         model.files[name] = json_bytes(rewritten(object_in(model.files, name)))
 

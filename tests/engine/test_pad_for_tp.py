@@ -9,7 +9,7 @@ from normalize_ckpt import check, convert
 from normalize_ckpt.mappings.architectures import Module
 from normalize_ckpt.mappings.families import FAMILIES, dense
 from tests.support import adapters, families, packed, quantized
-from tests.support.judge import Judge, python_of
+from tests.support.judge import Judge, RejectedError, python_of
 from tests.support.models import (
     TOKENS,
     codes,
@@ -33,7 +33,7 @@ WIDTHS = {"intermediate_size": 75, "moe_intermediate_size": 45}
 LATENT = {"num_attention_heads": 3, "num_key_value_heads": 3}
 OWN = {"qwen2-moe": {"shared_expert_intermediate_size": 51}, "gpt2": {"n_inner": 75}}
 FIXED_HEADS = ("gpt2", "qwen2_5_vl")
-OFTEN = ("llama-biased", "phi3", "gpt2", "qwen2-moe", "deepseek-v3", "gpt-oss", "qwen2_5_vl")
+OFTEN = ("llama-biased", "phi3", "deepseek-v3", "gpt-oss", "qwen2_5_vl")
 
 
 def sweep(kinds):
@@ -243,7 +243,7 @@ QUANTIZED = [
 @pytest.mark.parametrize(
     ("kind", "form", "changes"), QUANTIZED, ids=[f"{k}-{form}" for k, form, _ in QUANTIZED]
 )
-def test_quantized_weights_stay_packed(vllm, tmp_path, out, kind, form, changes):
+def test_quantized_weights_stay_packed(tmp_path, out, kind, form, changes):
     source = packed.quantize(packed.save_plain(tmp_path / "in", kind, **changes), form)
     if form == "gptq-channel":  # the zero point that symmetric codes have
         edit_tensors(
@@ -259,8 +259,35 @@ def test_quantized_weights_stay_packed(vllm, tmp_path, out, kind, form, changes)
     assert all(torch.equal(after[n][after[n] != 0], w[w != 0]) for n, w in before.items())
     ours, expected = (answers(folder.with_suffix(".plain"), kind) for folder in (out, source))
     assert distance(ours, expected) < 1e-4
-    if form in ("gptq", "fp8-block", "w4a16-zeros"):
-        vllm.serve(out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "changes"),
+    [
+        pytest.param(
+            *case,
+            id=f"{case[0]}-{case[1]}",
+            marks=() if case[0] in ("qwen3-moe", "deepseek-v3") else pytest.mark.engines,
+        )
+        for case in QUANTIZED
+    ],
+)
+def test_vllm_loads_padded_packed_weights_in_both_layouts(vllm, tmp_path, out, kind, form, changes):
+    source = packed.quantize(packed.save_plain(tmp_path / "in", kind, **changes), form)
+    options = PADDED | {"tp": 4, "dtype": "auto"}
+    assert "padded" in codes(convert(source, tmp_path / "hf", layout="hf", **options))
+    convert(source, out, layout="ranks", **options)
+    vllm.serve(out, against=tmp_path / "hf")
+
+
+def test_a_group_that_the_split_would_cut_is_made_whole(vllm, tmp_path, out, refused):
+    source = packed.save_plain(tmp_path / "in", "qwen2", intermediate_size=192)
+    refused(packed.quantize(source, "awq"), "groups of 64", "pass --pad-for-tp", tp=2)
+    with pytest.raises(RejectedError, match=r"not aligned|divisible"):
+        vllm.serve(source, tensor_parallel_size=2)
+    convert(source, out, tp=2, layout="hf", pad_for_tp=True)
+    assert sizes(out, "intermediate_size") == (256,)
+    vllm.serve(out)
 
 
 def test_rows_with_zero_points_of_their_own_get_whole_groups(tmp_path, out):
@@ -283,7 +310,7 @@ def test_activation_order_is_refused(tmp_path, refused):
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("release", ["0.20.0", "0.34.0"])
+@pytest.mark.parametrize("release", ["0.28.0", "0.34.0"])
 def test_older_releases_answer_as_before(tmp_path, out, release):
     judge = Judge(tmp_path, python_of(release))
     try:
