@@ -1,6 +1,12 @@
 """Holds a model's weights against its config, and against its table if it has one."""
 
+import glob
+import re
 import shlex
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import accumulate
 
 from normalize_ckpt.converters import ties
 from normalize_ckpt.converters.config_fields import require_sound_fields
@@ -170,7 +176,7 @@ def _settle_extras(
     if not strict:
         model.warn("unmapped-tensors", message, unknown)
         return
-    flags = [word for pattern in _patterns(unknown) for word in ("--drop", pattern)]
+    flags = [word for pattern in _patterns(model, unknown) for word in ("--drop", pattern)]
     fix = f"if serving does not need it, pass {shlex.join(flags)}"
     if missing:  # probably the same tensors, under other names
         fix, flags = f"if it is {missing[0]} under another name, pass --rename OLD=NEW", []
@@ -186,15 +192,25 @@ def _settle_extras(
     model.refusals.append(error)
 
 
-def _patterns(names: list[str]) -> list[str]:
-    """Globs for these names and no others that a model needs."""
+def _patterns(model: Model, names: list[str]) -> list[str]:
+    """Few globs for these names, which match no other weight."""
+    if len(names) == 1:
+        return [glob.escape(names[0])]
+    kept = model.weights.keys() - names
+    shared = {stem for name in kept for stem in _stems(name)}
 
-    def pattern(name: str) -> str:
-        first, *rest = name.split(".")
-        if rest and first not in ("model", "lm_head", "blk"):
-            return f"{first}.*"
-        if "layers" in rest[:1]:  # a layer too many must not take the others with it
-            return name
-        return ".".join("*" if word.isdigit() else word for word in (first, *rest))
+    @cache
+    def is_safe(pattern: str) -> bool:
+        return not any(fnmatchcase(name, pattern) for name in kept)
 
-    return names if len(names) == 1 else list(dict.fromkeys(map(pattern, names)))
+    def widest(name: str) -> str:
+        own = next((f"{glob.escape(s)}*" for s in _stems(name) if s not in shared), None)
+        own = own or glob.escape(name)
+        each_layer = re.sub(r"(?<=\.)\d+(?=\.)", "*", own)
+        return each_layer if is_safe(each_layer) else own
+
+    return list(dict.fromkeys(map(widest, names)))
+
+
+def _stems(name: str) -> Iterator[str]:
+    return accumulate(f"{word}." for word in name.split(".")[:-1])

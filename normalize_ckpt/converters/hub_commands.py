@@ -1,4 +1,4 @@
-"""Serve commands for what is on the Hub. vLLM takes a repository, and a revision for the model."""
+"""Serve commands for what is on the Hub. An engine takes a repository, and its revision."""
 
 import glob
 import shlex
@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from normalize_ckpt.converters.hub_ids import HubId
+from normalize_ckpt.mappings.targets import TARGETS
 
-SERVE = "vllm serve "
+SERVE = tuple(f"{shlex.join(target.launch)} " for target in TARGETS.values())
 
 
 def with_ids(command: str, folders: Mapping[HubId, Path]) -> str:
-    """`command` without our folders. What vLLM cannot fetch by its id is downloaded first."""
+    """`command` without our folders. What cannot be served by its id is downloaded first."""
     words, downloads = shlex.split(command), []
     for place, word in enumerate(list(words)):
         for hub_id, folder in folders.items():

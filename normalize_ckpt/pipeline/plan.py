@@ -64,6 +64,8 @@ def make_plan(source: str, options: Options) -> Plan:
     files = dict(model.files)
     if ranks and model.packed:
         list_modules(model)
+    if ranks and options.target == "vllm":
+        target.shelve_remote_code(model)
     if ranks:
         layouts, more = ranks.adopt(model)
         jobs = rank_jobs(layouts, options.parallel, options.server, options.max_shard_size)

@@ -14,6 +14,7 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of, packing_of
 from normalize_ckpt.mappings.targets import Flags, Target
+from normalize_ckpt.mappings.vllm.files import ONLY_REMOTE, SHELVED_CODE
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
@@ -54,6 +55,13 @@ def require_listed(model: Model) -> None:
     if modules := exempted(model):
         why = f"its quantization_config exempts {some(modules)}, whose weights are quantized"
         raise NoRanksError(why, "correct the config, or pass --dequantize")
+
+
+def shelve_remote_code(model: Model) -> None:
+    if "auto_map" in model.config and model.model_type not in ONLY_REMOTE:
+        model.config[SHELVED_CODE] = model.config.pop("auto_map")
+        message = f"renamed auto_map to {SHELVED_CODE}: the rank files fit only vLLM's own class"
+        model.note("remote-code-shelved", message, ["auto_map"])
 
 
 def has_table(model: Model, engine: Engine) -> bool:

@@ -1,5 +1,7 @@
 """Rank files, judged by vLLM's own loader and by transformers' logits."""
 
+import json
+
 import pytest
 import torch
 
@@ -84,6 +86,18 @@ def test_a_head_that_left_its_tie_is_served(vllm, base, out):
     report = convert(base, out, tp=2, dtype="float32")
     assert "untied" in [finding.code for finding in report.findings]
     assert distance(vllm.serve(out, tokens=TOKENS), expected) < 1e-5
+
+
+def test_trusting_remote_code_does_not_change_the_class(vllm, tmp_path, out):
+    source = families.save(tmp_path / "in", "phi3")
+    expected, named = logits(load(source)), {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (source / "own.py").write_text("raise RuntimeError('it was run')")
+    edit_json(source / "config.json", auto_map=named)
+    report = convert(source, out, tp=2, dtype="float32", **NEWEST)
+    assert "--trust-remote-code" not in report.command
+    assert distance(vllm.serve(out, tokens=TOKENS, trust_remote_code=True), expected) < 1e-5
+    assert "--trust-remote-code" in convert(out, tmp_path / "back").command
+    assert json.loads((tmp_path / "back" / "config.json").read_text())["auto_map"] == named
 
 
 def test_the_hf_layout_is_served_at_its_tp_size(vllm, base, out):

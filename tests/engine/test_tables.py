@@ -74,7 +74,7 @@ FORMS = {
     "layers dealt unevenly": ("mistral", {"num_hidden_layers": 6}, Parallel(1, 4)),
     "a tied mixture": ("mixtral", {"tie_word_embeddings": True}, Parallel(2)),
     "an untied GPT-2": ("gpt2", {"tie_word_embeddings": False}, Parallel(2)),
-    "features of two layers": ("llava", {"outer": {"vision_feature_layer": [1, -1]}}, Parallel(2)),
+    "the last layer's features": ("llava", {"outer": {"vision_feature_layer": [-1]}}, Parallel(2)),
     "another tower": ("llava", {"tower": {"model_type": "siglip_vision_model"}}, Parallel(2)),
     "another language model": ("llava", {"model_type": "qwen2"}, Parallel(2)),
 }
@@ -114,6 +114,9 @@ def test_an_older_release_loads_its_files(tmp_path, family, older, kinds):
             options = {"tp": 2, "layout": "ranks", "engine_version": older, "gpu_arch": "sm90"}
             convert(source, out, **options)
             vllm.serve(out, against=source)
+            if kind in families.MIXTURES:
+                convert(source, out, ep=True, force=True, **options)
+                vllm.serve(out, against=source)
             if older != "0.22.1":  # the oracle's kernels fit only the later ones
                 convert(source, out, dtype="float32", force=True, **options)
                 expected = logits(families.reference(source, kind))
@@ -134,6 +137,7 @@ def test_files_for_another_release_load_and_answer_wrongly(vllm, family, out):
         ("glm", {"tp": 2}, "--engine-version"),
         ("gpt-oss", {"tp": 2}, "--engine-version"),
         ("gemma3", {"pp": 2}, "--engine-version"),
+        ("llava", {"pp": 2}, "--engine-version"),
         ("chameleon", {"tp": 2}, "0.20 to 0.28"),
         ("deepseek-v3", {"tp": 2, "engine_version": "0.35"}, "--gpu-arch"),
         ("llama", {"pp": 2, "engine_version": "0.31"}, "pipeline stages"),
@@ -160,6 +164,7 @@ def test_release_and_gpu_are_asked_for_only_where_they_matter(family, out, kind,
         ("qwen3-moe", {"attention_bias": True}, "0.35"),
         ("gemma2", {"tie_word_embeddings": False}, "0.35"),
         ("qwen2", {"head_dim": 48}, "0.34"),
+        ("llava", {"outer": {"vision_feature_layer": [1, -1]}}, "0.35"),
     ],
 )
 def test_a_class_that_builds_another_model(family, refused, kind, changes, version):

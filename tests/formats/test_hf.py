@@ -114,6 +114,17 @@ def test_wrappers_are_stripped_wherever_they_stand(base, out, refused):
     assert_same_tensors(tensors_in(out), expected)
 
 
+def test_the_advised_globs_spare_the_model(tmp_path, out, refused):
+    source = save_tiny(tmp_path / "in", "gpt2")
+    expected = tensors_in(source)
+    strays = ["transformer.h.0.own.a", "transformer.h.1.own.b", "transformer.h.0.attn.gain"]
+    save_file(expected | {name: torch.ones(1) for name in strays}, source / WEIGHTS)
+    globs = ["transformer.h.*.attn.gain", "transformer.h.*.own.*"]
+    refused(source, *(f"--drop '{glob}'" for glob in globs))
+    convert(source, out, drop=globs)
+    assert_same_tensors(tensors_in(out), expected)
+
+
 def test_an_unmapped_tensor(base, out, refused):
     expected = tensors_in(base)
     extra = {f"probe.summary.{part}": torch.ones(1) for part in ("weight", "bias")}

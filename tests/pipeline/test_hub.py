@@ -185,6 +185,11 @@ def test_the_command_for_a_subfolder_downloads_it(hub, out, tmp_path):
     assert ("--revision" in words, "step 2/config.json" in hub.downloaded) == (False, False)
 
 
+def test_the_command_for_sglang_names_the_repository(hub):
+    command = check("org/tiny@main", target="sglang").command
+    assert command == "sglang serve --model-path org/tiny --tp-size 1 --revision main"
+
+
 def test_the_command_for_an_adapter(hub, out, tmp_path):
     convert(ADAPTER, out, base=MODEL, no_merge=True)
     for revision in ("main", "v2"):

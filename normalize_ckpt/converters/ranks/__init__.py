@@ -10,6 +10,7 @@ from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.vllm.files import SHELVED_CODE
 from normalize_ckpt.mappings.vllm.saved import Saver
 from normalize_ckpt.model import Model, Source
 from normalize_ckpt.tensors import Gathered, Tensor, constant
@@ -38,6 +39,8 @@ def read_ranks(folder: Path, role: str, base: Path | None, saver: Saver | None) 
         inverse.require_consistent()
         model.weights = inverse.weights(_packed_shapes(model, origin.trace))
         _tell(model, origin)
+    if SHELVED_CODE in model.config:
+        model.config["auto_map"] = model.config.pop(SHELVED_CODE)
     return model
 
 

@@ -3,7 +3,7 @@
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
 from math import prod
@@ -49,7 +49,7 @@ def rank_layouts(
     """For all the ranks of each stage, or `only` these. The sizes must divide the architecture."""
     ranks = [Rank(architecture, serving, rank) for rank in only or range(serving.parallel.tp)]
     return [
-        {name: rank.slot(rows) for name, rows in stacks.items()} | constants
+        {name: rank.slot(rows) for name, rows in stacks.items()} | constants | rank.maps(stacks)
         for stacks, constants in _stages(architecture, serving)
         for rank in ranks
     ]
@@ -69,8 +69,9 @@ def _stages(
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
             return row.layer in stages[stage]
-        start = row.visual or re.search(AT_THE_START, row.stem)
-        return bool(re.match(scheme.everywhere, row.stem)) or stage == (0 if start else last)
+        if (row.visual and scheme.tower_everywhere) or re.match(scheme.everywhere, row.stem):
+            return True
+        return stage == (0 if row.visual or re.search(AT_THE_START, row.stem) else last)
 
     last = len(stages) - 1
     for stage, layers in enumerate(stages):
@@ -140,6 +141,18 @@ class Rank:
         if first.expert is not None:  # in the order in which they are written
             pieces = (pair for pair in sorted(pieces, key=lambda pair: pair[1].target.offset))
         return Slot(dtype, shape, tuple(pieces))
+
+    def maps(self, names: Iterable[str]) -> Layout:
+        """Beside each stack among `names`: every expert's place on this rank, or -1."""
+        parallel = self._serving.parallel
+        if not (self._serving.scheme.maps_experts and parallel.ep and parallel.tp > 1):
+            return {}
+        start, size, _ = self._shares[EACH_EXPERT]
+        total = self._architecture.axes["experts"].units
+        places = (i - start if start <= i < start + size else -1 for i in range(total))
+        slot = Slot(DType.I32, (total,), constant=struct.pack(f"<{total}i", *places))
+        modules = (name.partition(".w13_")[0] for name in names if ".w13_" in name)
+        return {f"{module}._expert_map": slot for module in modules}
 
     def _find_geometry(
         self, parts: tuple[Row, ...]

@@ -13,6 +13,8 @@ Series = tuple[int, int]
 OLDEST, NEWEST = (0, 20), (0, 35)
 GPUS = ("sm90", "sm80", "sm100")  # the probe starts as the first
 STAGE_FILES_SINCE = (0, 32)
+# The series in which every class changed.
+NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE = (0, 24), (0, 34)
 
 # Pairs of a pattern and its replacement, for the stems of names. Weights that end up under one
 # name are fused, in the order of their table, and experts are stacked.
@@ -40,7 +42,9 @@ class Scheme(NamedTuple):
 
     It agrees with transformers only where the switches that it `assumes` are set so. `ties` says
     whether it can, must or cannot share the head with the embedding. Unless it `reads_head_size`,
-    that must be the hidden size over the heads.
+    that must be the hidden size over the heads. `objection` tells of any other limit.
+
+    If it `maps_experts`, each rank has a table of those that it holds.
     """
 
     renames: Renames = FUSE
@@ -52,7 +56,10 @@ class Scheme(NamedTuple):
     assumes: tuple[tuple[str, bool], ...] = ()
     ties: Literal["can", "must", "cannot"] = "can"
     reads_head_size: bool = True
+    objection: Callable[[Settings], str | None] | None = None
     rounding: Rounding = unrounded
+    maps_experts: bool = False
+    tower_everywhere: bool = False
 
     def renaming(self, *pairs: tuple[str, str]) -> "Scheme":
         return self._replace(renames=(*self.renames, *pairs))
@@ -71,7 +78,7 @@ class Scheme(NamedTuple):
             return "has no place for a head of its own"
         if not self.reads_head_size and architecture.size("q") != architecture.size("hidden"):
             return "ignores the size of a head, and takes the heads to fill the hidden size"
-        return None
+        return self.objection(architecture.settings) if self.objection else None
 
 
 FLOAT32 = r"e_score_correction_bias$"
@@ -107,7 +114,12 @@ def _beyond_features(settings: Settings, row: Row) -> bool:
     return row.stem.startswith(f"{ENCODER}post_layernorm")
 
 
-LLAVA = Scheme(unused=_beyond_features)
+def _several_features(settings: Settings) -> str | None:
+    several = len(feature_layers(settings)) > 1
+    return "has a projector for only one vision_feature_layer" if several else None
+
+
+LLAVA = Scheme(unused=_beyond_features, objection=_several_features)
 SPREAD_TEXT = Scheme(everywhere=rf"language_model\.{ENDS}")
 QWEN2_VL = QWEN2.renaming((r"^(model|lm_head)\.", r"language_model.\1."))
 
@@ -157,6 +169,9 @@ QWEN2_MOE = _mixture(
         (r"mlp\.shared_expert\.", f"{SHARED}shared_experts."),
     )
 }
+QWEN3_MOE = _mixture(
+    SPREAD._replace(assumes=NO_BIAS), {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
+) | {(0, 35): Scheme(assumes=NO_BIAS, rounding=_for_sm90_too).renaming(ROUTED, ROUTER)}
 ROUTERS_BIAS = (r"gate\.e_score", "experts.e_score")
 DEEPSEEK = _mixture(
     Scheme(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
@@ -200,9 +215,7 @@ SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
     "qwen2_5_vl": {OLDEST: QWEN2_VL, (0, 28): None, (0, 33): QWEN2_VL},
     "mixtral": _mixture(SPREAD, {(0, 24): (ROUTED,)}),
     "qwen2_moe": QWEN2_MOE,
-    "qwen3_moe": _mixture(
-        Scheme(assumes=NO_BIAS), {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
-    ),
+    "qwen3_moe": QWEN3_MOE,
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
     "gpt_oss": {
@@ -222,5 +235,15 @@ def schemes_of(architecture: Architecture) -> Mapping[Series, Scheme | None]:
 def scheme_of(architecture: Architecture, series: Series) -> Scheme | None:
     """A series after the newest known is taken for that."""
     schemes = schemes_of(architecture)
-    scheme = latest(schemes, series) if schemes and series >= OLDEST else None
-    return scheme.renaming(LATENT_QUERIES) if scheme and "q_rank" in architecture.axes else scheme
+    if not schemes or series < OLDEST or not (scheme := latest(schemes, series)):
+        return None
+    scheme = scheme._replace(
+        maps_experts=series < NO_EXPERT_MAP_SINCE,
+        tower_everywhere=series < TOWER_AT_THE_START_SINCE,
+    )
+    return scheme.renaming(LATENT_QUERIES) if "q_rank" in architecture.axes else scheme
+
+
+def turning_points(architecture: Architecture) -> set[Series]:
+    """The series in which its scheme may differ from the one before."""
+    return {*schemes_of(architecture), NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE}

@@ -18,6 +18,7 @@ from normalize_ckpt.mappings.vllm.schemes import (
     Series,
     scheme_of,
     schemes_of,
+    turning_points,
 )
 from normalize_ckpt.mappings.vllm.splits import shares_of
 from normalize_ckpt.parallel import Parallel
@@ -113,7 +114,7 @@ class Case(NamedTuple):
         self, serving: Serving, layouts: list[Layout], gpu: str | None
     ) -> Series | None:
         first = first_series(self.parallel)
-        firsts = {*schemes_of(self.architecture), *(CHANGES if self.quantized else ())}
+        firsts = {*turning_points(self.architecture), *(CHANGES if self.quantized else ())}
         for series in sorted({max(first, s) for s in firsts}, reverse=True):
             try:
                 other = self.serving(series, gpu or GPUS[0])
