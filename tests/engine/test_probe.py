@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from normalize_ckpt import EnvironmentFailure, UsageError, check, convert, diff
+from normalize_ckpt.mappings.vllm.schemes import SCHEMES
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline import examine, probing
 from normalize_ckpt.pipeline.options import Options
@@ -109,6 +110,7 @@ def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
 
 
 def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, monkeypatch):
+    monkeypatch.delitem(SCHEMES, "qwen3_moe")
     convert(experts, out, **SM90)
     monkeypatch.setattr(examine, "_version_beside", lambda _: (0, 35, 0))
     monkeypatch.setattr(sys, "executable", PYTHON)

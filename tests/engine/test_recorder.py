@@ -12,8 +12,8 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Piece, Slot, View, dense
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.pipeline.arrangement import bound
 from normalize_ckpt.pipeline.evaluate import Evaluator
-from normalize_ckpt.pipeline.traced import bound
 from normalize_ckpt.probe.geometry import through
 from normalize_ckpt.probe.memory import UntraceableError, Weight
 from normalize_ckpt.probe.recorder import Recorder

@@ -161,16 +161,20 @@ def test_release_and_gpu_are_asked_for_only_where_they_matter(family, out, kind,
 @pytest.mark.parametrize(
     ("kind", "changes", "version"),
     [
+        ("qwen3", {"attention_bias": True}, "0.35"),
         ("qwen3-moe", {"attention_bias": True}, "0.35"),
         ("gemma2", {"tie_word_embeddings": False}, "0.35"),
         ("qwen2", {"head_dim": 48}, "0.34"),
         ("llava", {"outer": {"vision_feature_layer": [1, -1]}}, "0.35"),
     ],
 )
-def test_a_class_that_builds_another_model(family, refused, kind, changes, version):
+def test_a_class_that_builds_another_model(family, out, refused, kind, changes, version):
     source, options = family(kind, **changes), {"engine_version": version, "gpu_arch": "sm80"}
     assert "engine-differs" in [problem.code for problem in check(source, **options).findings]
     refused(source, f"vLLM {version}", tp=2, layout="ranks", **options)
+    report = convert(source, out, tp=2, **options)
+    assert report.layout == "hf"
+    assert {"engine-differs", "layout-fallback"} <= set(codes(report))
 
 
 def test_sizes_that_vllm_would_refuse(family, refused):

@@ -210,7 +210,6 @@ def test_a_tp_size_that_does_not_divide(tmp_path, refused, changes, tp, words):
         ({"kind": "mixtral"}, {"gpu_arch": "sm90"}),
         ({"kind": "qwen3-moe"}, {"engine_version": "0.35"}),
         ({}, {"engine_version": "0.6.6"}),
-        ({"kind": "qwen3", "attention_bias": True}, {}),
     ],
 )
 def test_rank_files_are_never_a_guess(tmp_path, out, refused, changes, options):

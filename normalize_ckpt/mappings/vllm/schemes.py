@@ -237,9 +237,11 @@ def scheme_of(architecture: Architecture, series: Series) -> Scheme | None:
     schemes = schemes_of(architecture)
     if not schemes or series < OLDEST or not (scheme := latest(schemes, series)):
         return None
+    family = architecture.family
     scheme = scheme._replace(
-        maps_experts=series < NO_EXPERT_MAP_SINCE,
-        tower_everywhere=series < TOWER_AT_THE_START_SINCE,
+        maps_experts="experts" in architecture.axes and series < NO_EXPERT_MAP_SINCE,
+        tower_everywhere=bool(family.tower or family.unlisted)
+        and series < TOWER_AT_THE_START_SINCE,
     )
     return scheme.renaming(LATENT_QUERIES) if "q_rank" in architecture.axes else scheme
 
