@@ -297,9 +297,9 @@ def test_two_adapters_on_the_head_which_peft_saves_with_each(base, tmp_path, out
 
 
 def test_draft_layers_that_training_left_out_are_kept(tmp_path, out):
-    deeper = tensors_in(save_tiny(tmp_path / "deeper", "gemma2", num_hidden_layers=3))
+    deeper = tensors_in(save_tiny(tmp_path / "deeper", "phi", num_hidden_layers=3))
     draft = {name: tensor for name, tensor in deeper.items() if ".layers.2." in name}
-    adapted(load(base := save_tiny(tmp_path / "base", "gemma2")), tmp_path / "adapter")
+    adapted(load(base := save_tiny(tmp_path / "base", "phi")), tmp_path / "adapter")
     edit_tensors(base / "model.safetensors", lambda tensors: tensors | draft)
     convert(tmp_path / "adapter", out)
     assert all(torch.equal(tensors_in(out)[name], tensor) for name, tensor in draft.items())

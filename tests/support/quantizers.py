@@ -53,6 +53,7 @@ def save_auto_round(folder, model, form, **settings):
         tokenizer,
         iters=0,
         disable_opt_rtn=True,
+        amp=False,  # or it would work in bfloat16, on the processors that have it
         device_map="cpu",
         **({"bits": 4, "group_size": 32} | settings),
     )
