@@ -36,3 +36,8 @@ FLOATS = (DType.BF16, DType.F16, DType.F32, DType.F64)
 # Those, and the types of quantized codes and scales. Kernels know each by its index, its kind.
 NUMBERS = (*FLOATS, DType.F8_E4M3, DType.F8_E5M2, DType.F8_E8M0, DType.I8)
 MODEL_DTYPES = {dtype.label: dtype for dtype in FLOATS[:3]}
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether a cast to the first keeps every value of the second."""
+    return wide is narrow or (wide in FLOATS and narrow in FLOATS and wide.size > narrow.size)

@@ -120,6 +120,15 @@ def test_odd_paths_and_a_full_stdout_give_no_traceback(run, base, tmp_path):
     assert (done.returncode, len(done.stderr.splitlines())) == (4, 2)
 
 
+def test_a_reader_that_has_left_is_no_failure(base):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe:
+        command = [*COMMAND, "inspect", base]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_names_from_files_cannot_steer_the_terminal(run, base, out):
     edit_tensors(base / "model.safetensors", lambda ts: ts | {"\x1b[2J": ts["lm_head.weight"] + 1})
     assert "\\x1b[2J" in run(base, out)[2]

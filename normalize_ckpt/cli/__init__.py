@@ -86,7 +86,7 @@ def run(work: Callable[..., R], show: Callable[[R, bool], None], given: dict[str
     as_json, quiet = given.pop("as_json"), given.pop("quiet")
     with display.progress(quiet) as progress:
         result = work(**given, progress=progress)
-    with os_failures("standard output"):
+    with os_failures("standard output"), suppress(BrokenPipeError):  # as under `| head`
         if as_json:
             click.echo(json.dumps(result.to_dict()))
         else:

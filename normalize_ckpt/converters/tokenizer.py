@@ -134,11 +134,12 @@ def _require_rows(model: Model, settings: Config, tokens: Tokens, template: str)
 
 
 def _remote_files(config: Config) -> set[str]:
-    """A reference with `--` is to another repository."""
+    """One with `--` is to another repository. Phi-4-mini has a Hub id, which names no code."""
     listed = config.get("auto_map")
     values = list(listed.values()) if isinstance(listed, dict) else [listed]
     names = (n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, str))
-    return {f"{name.rpartition('.')[0]}.py" for name in names if "--" not in name}
+    own = (name for name in names if "." in name and "--" not in name and "/" not in name)
+    return {f"{name.rpartition('.')[0]}.py" for name in own}
 
 
 def needs_remote_code(model: Model) -> bool:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from normalize_ckpt import rank_record
-from normalize_ckpt.dtypes import DType
-from normalize_ckpt.findings import Finding
+from normalize_ckpt.dtypes import FLOATS, DType, holds
+from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.schemes import GPUS
@@ -21,12 +21,16 @@ COUNTS = (DType.I32, DType.I64)
 
 
 class Arrangement(NamedTuple):
-    """It holds for these `versions` and `gpus`. `findings` are what there is to tell of it."""
+    """It holds for these `versions` and `gpus`. `findings` are what there is to tell of it.
+
+    Where the engine has `borrowed` transformers' class, remote code could take that one's place.
+    """
 
     trace: Trace
     versions: Mapping[str, str]
     gpus: tuple[str, ...]
     findings: list[Finding]
+    borrowed: bool = False
 
     def kept_as_stored(self, dtype: DType) -> set[str]:
         """The weights that the engine does not simply hold in the model's dtype."""
@@ -40,10 +44,19 @@ class Arrangement(NamedTuple):
         model.findings += self.findings
         if len(self.gpus) < len(GPUS):
             model.note("gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only")
+        if rounded := _rounded_scales(model, trace):
+            model.note("cast", f"rounded {some(rounded)} as the engine's loader would", rounded)
         digest = rank_record.config_digest(model.config)
         record = rank_record.Record(trace, self.versions, self.gpus, digest)
         layouts = [bound(model, layout, trace) for layout in trace.ranks]
         return layouts, {RANK_RECORD: record.as_bytes()}
+
+
+def _rounded_scales(model: Model, trace: Trace) -> list[str]:
+    slots = (slot for layout in trace.ranks if model.packed for slot in layout.values())
+    held = {name: slot.dtype for slot in slots if slot.dtype in FLOATS for name, _ in slot.pieces}
+    scales = ((name, model.weights[name].dtype) for name in held if name in model.packed)
+    return [name for name, dtype in scales if dtype in FLOATS and not holds(held[name], dtype)]
 
 
 def headers_of(model: Model) -> dict[str, Header]:

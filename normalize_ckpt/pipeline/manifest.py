@@ -28,6 +28,7 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
             "gpu_arch": options.gpu_arch,
             "dtype": options.dtype.label if options.dtype else "auto",
             "lora": [{"name": display_name(Path(p)), "weight": w} for p, w in request.lora],
+            "source_engine": request.source_engine and str(request.source_engine),
             "dequantize": request.dequantize,
             "text_only": request.text_only,
             "drop": list(request.drop),

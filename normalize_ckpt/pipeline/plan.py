@@ -17,7 +17,9 @@ from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.mappings.targets import Flags
+from normalize_ckpt.mappings.vllm.remote import shelve_code
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
+from normalize_ckpt.mappings.vllm_tables import WITHOUT_FLOAT16
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline import sglang, target, unmerged
 from normalize_ckpt.pipeline.arrangement import Arrangement
@@ -64,8 +66,8 @@ def make_plan(source: str, options: Options) -> Plan:
     files = dict(model.files)
     if ranks and model.packed:
         list_modules(model)
-    if ranks and options.target == "vllm":
-        target.shelve_remote_code(model)
+    if ranks and ranks.borrowed:
+        shelve_code(model)
     if ranks:
         layouts, more = ranks.adopt(model)
         jobs = rank_jobs(layouts, options.parallel, options.server, options.max_shard_size)
@@ -103,9 +105,11 @@ def _for_vllm(model: Model, options: Options, engine: Engine) -> Arrangement:
         list_modules(model)
         target.require_listed(model)
     asks = options.engine_python or not target.has_table(model, engine)
-    if asks and (python := python_with(engine, options)):
-        return _trace(model, options, python)
-    return table_model(model, options, engine)
+    python = asks and python_with(engine, options)
+    ranks = _trace(model, options, python) if python else table_model(model, options, engine)
+    if ranks.borrowed:
+        target.require_stock_classes(model, engine)
+    return ranks
 
 
 ARRANGERS = {"vllm": _for_vllm, "sglang": sglang.arrange}
@@ -148,9 +152,11 @@ def _slots(model: Model, names: Iterable[str]) -> Layout:
 
 
 def _rank_dtype(model: Model) -> DType:
-    """Float32 under a 16-bit config is a trainer's master copy."""
-    stored = model.stored_dtype or DType.F32
-    return (model.declared_dtype or stored) if stored is DType.F32 else stored
+    """The config decides for a trainer's master copy, and where few values are plain."""
+    dtype, declared = model.stored_dtype or DType.F32, model.declared_dtype
+    if declared and (dtype is DType.F32 or (model.packed and declared is not DType.F32)):
+        dtype = declared
+    return DType.BF16 if dtype is DType.F16 and model.model_type in WITHOUT_FLOAT16 else dtype
 
 
 def _cast_all(model: Model, dtype: DType, kept: set[str] | None = None) -> None:
@@ -168,5 +174,7 @@ def _cast_all(model: Model, dtype: DType, kept: set[str] | None = None) -> None:
     ]
     model.weights |= {name: cast(model.weights[name], dtype) for name in changed}
     model.declare_dtype(dtype)
+    if dtype is not DType.F16:
+        model.findings = [found for found in model.findings if found.code != "float16-unstable"]
     if changed:
         model.note("cast", f"cast {count(len(changed), 'tensor')} to {dtype.label}", changed)

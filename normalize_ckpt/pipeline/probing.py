@@ -49,6 +49,7 @@ class Answer(NamedTuple):
     trace: Trace | None = None
     gpus: tuple[str, ...] = ()
     defaults: tuple[str, ...] = ()
+    borrowed: bool = False
     why: str = ""
     rejected: bool = False  # by the engine, rather than for a limit of the probe
 
@@ -141,7 +142,8 @@ def ask(install: Install, question: Question) -> Answer:
 
 def _traced(reply: dict[str, Any], gpu: str) -> Answer:
     gpus = sorted([gpu, *reply["holds"]], key=lambda name: int(name[2:]))
-    return Answer(rank_record.decode(reply["trace"]), tuple(gpus), tuple(reply["defaults"]))
+    trace = rank_record.decode(reply["trace"])
+    return Answer(trace, tuple(gpus), tuple(reply["defaults"]), reply["borrowed"])
 
 
 def _cache_file(install: Install, options: object, files: Mapping[str, bytes]) -> Path:

@@ -21,7 +21,8 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.targets import VLLM
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.limits import Quantized
-from normalize_ckpt.mappings.vllm.schemes import GPUS, scheme_of
+from normalize_ckpt.mappings.vllm.remote import CODE
+from normalize_ckpt.mappings.vllm.schemes import GPUS, is_borrowed, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
@@ -126,6 +127,9 @@ def _compare_with_engine(
     if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"
         return _mismatch(model, "ranks-wrong", wrong)
+    if why := _misfit(model, trace, engine):
+        wrong, name = f"{model.architecture} of {engine} {why}", str(model.architecture)
+        return model.flaw("engine-differs", wrong, "serve them with their own release", [name])
     wanted = _tabled(model, trace, engine)
     if not wanted or (record and not _agrees_with_tables(model, record)):
         made = f"the files are for release {release}, and " if record else ""
@@ -159,6 +163,14 @@ def _surplus_head(model: Model, files: RankFiles, trace: Trace, engine: Engine) 
     return [head] * bool(shares and head in trace.weights)
 
 
+def _misfit(model: Model, trace: Trace, engine: Engine) -> str | None:
+    with suppress(InputError):
+        architecture = architecture_of(ranks.outline(model, trace))
+        if architecture and (scheme := scheme_of(architecture, engine.version[:2])):
+            return scheme.misfit(architecture, architecture.head not in trace.weights)
+    return None
+
+
 def _agrees_with_tables(model: Model, record: Record) -> bool:
     """If they do not describe the release that made the files, they cannot speak for another."""
     version = parse_version(record.versions[VLLM.name])
@@ -173,6 +185,8 @@ def _tabled(model: Model, trace: Trace, engine: Engine) -> dict[str, Trace]:
     with suppress(NoRanksError, InputError):
         settle_quantization(blank, dequantize=False)
         architecture, dtype = architecture_of(blank), model.declared_dtype
+        if architecture and is_borrowed(architecture, engine.version[:2]) and CODE in model.config:
+            return {}
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
             tied, quantized = architecture.head not in trace.weights, Quantized.of(architecture)
             case = Case(architecture, trace.parallel, dtype, tied, quantized)

@@ -8,7 +8,7 @@ from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import method_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
-from normalize_ckpt.mappings.vllm.schemes import NEWEST, schemes_of
+from normalize_ckpt.mappings.vllm.schemes import NEWEST, is_borrowed, schemes_of
 from normalize_ckpt.mappings.vllm.splits import padded
 from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Case, NoRanksError, label
 from normalize_ckpt.model import Model
@@ -33,7 +33,8 @@ def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
     if quantized and (lost := quantized.lost(trace.ignored())):
         raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)
     findings = list(_findings(architecture, trace, engine))
-    return Arrangement(trace, {"vllm": engine.label}, gpus, findings)
+    borrowed = is_borrowed(architecture, engine.version[:2])
+    return Arrangement(trace, {"vllm": engine.label}, gpus, findings, borrowed)
 
 
 def _findings(architecture: Architecture, trace: Trace, engine: Engine) -> Iterator[Finding]:

@@ -14,9 +14,9 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of, packing_of
 from normalize_ckpt.mappings.targets import Flags, Target
-from normalize_ckpt.mappings.vllm.files import ONLY_REMOTE, SHELVED_CODE
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
 from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series, label
@@ -57,11 +57,11 @@ def require_listed(model: Model) -> None:
         raise NoRanksError(why, "correct the config, or pass --dequantize")
 
 
-def shelve_remote_code(model: Model) -> None:
-    if "auto_map" in model.config and model.model_type not in ONLY_REMOTE:
-        model.config[SHELVED_CODE] = model.config.pop("auto_map")
-        message = f"renamed auto_map to {SHELVED_CODE}: the rank files fit only vLLM's own class"
-        model.note("remote-code-shelved", message, ["auto_map"])
+def require_stock_classes(model: Model, engine: Engine) -> None:
+    if has_own_model(model) or has_own_type(model):
+        why = f"{engine} would build it from the code that its auto_map names, which is never run"
+        fix = "use --layout hf; or, if that code is the same as transformers', remove auto_map"
+        raise NoRanksError(why, fix)
 
 
 def has_table(model: Model, engine: Engine) -> bool:
@@ -94,9 +94,8 @@ def _faults(
 ) -> Iterator[tuple[Axis, str]]:
     for axis in indivisible(axes, parallel):
         yield axis, f"does not divide its {axis.units} {axis.noun}"
-    if not quantized or engine.target.release:  # the limits of the kernels are vLLM's
-        return
-    for axis, share, together in quantized.cuts(parallel, engine.version[:2]):
+    series = NEWEST if engine.target.release else engine.version[:2]  # SGLang has vLLM's limits
+    for axis, share, together in quantized.cuts(parallel, series) if quantized else ():
         cut = f"cuts its {axis.units} {axis.noun} into slices {share} wide"
         yield axis, f"{cut}, and they are quantized in groups of {together}"
 

@@ -30,7 +30,7 @@ def trace_model(model: Model, options: Options, python: str) -> Arrangement:
             raise NoRanksError(f"{name} is the exponential of a large tensor")
     done = Finding("traced", f"split the model for {parallel} as the installed {engine} does")
     findings = [done, *gaps(engine, trace.ignored(), answer.defaults)]
-    return Arrangement(trace, install.versions, answer.gpus, findings)
+    return Arrangement(trace, install.versions, answer.gpus, findings, answer.borrowed)
 
 
 def gaps(engine: str, ignored: list[str], defaults: tuple[str, ...]) -> Iterator[Finding]:

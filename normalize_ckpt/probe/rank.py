@@ -23,10 +23,11 @@ from normalize_ckpt.trace import Header, Step
 
 LOADERS = "vllm.model_executor.model_loader"
 LOADERS_OWN = ("._is_mixtral_format",)  # settings that nothing but loading reads
+BACK_END = "vllm.model_executor.models.transformers"
 COMMON = (
     "vllm.engine.arg_utils",
     LOADERS,
-    "vllm.model_executor.models.transformers",
+    BACK_END,
     "vllm.model_executor.layers.fused_moe",
     "torch.testing._internal.distributed.fake_pg",
 )
@@ -36,6 +37,7 @@ class Rank(NamedTuple):
     layout: Layout
     steps: dict[str, tuple[Step, ...]]
     defaults: list[str]  # parameters that keep, in part or whole, what the constructor gave them
+    borrowed: bool = False  # the model's class is transformers'
 
 
 def preload() -> None:
@@ -92,7 +94,8 @@ def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str,
     if changed := sorted({name for name, _ in settings ^ _settings(model)}):
         raise UntraceableError(f"loading sets {some(changed)}, which rank files cannot do")
     _require_all_in(state, model, recorder.memory)
-    result = Rank({}, {}, [])
+    borrowed = any(kind.__module__.startswith(BACK_END) for kind in type(model).__mro__)
+    result = Rank({}, {}, [], borrowed)
     for name, tensor in state.items():
         result.layout[name], steps, complete = slot_of(name, tensor, recorder.memory, weights)
         result.steps.update({name: steps} if steps else {})

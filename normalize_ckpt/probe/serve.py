@@ -2,8 +2,9 @@
 
 A question has the `folder` with the config and the weights' header, `dtype`, `parallel`
 and `gpus`.
-The answer is a `trace` for the first GPU family, with the others for which it `holds`, and the
-parameters left at their `defaults`. Or else the engine `rejects` the model, or it is `untraceable`.
+The answer is a `trace` for the first GPU family, with the others for which it `holds`, the
+parameters left at their `defaults`, and whether the class is `borrowed` from transformers. Or else
+the engine `rejects` the model, or it is `untraceable`.
 """
 
 import gc
@@ -75,7 +76,12 @@ def _answer(folder: str, dtype: str, parallel: list[Any], gpus: list[str]) -> di
     holds = [gpu for gpu in gpus[1:] if all(tried[gpu, r] == ranks[r] for r in leaders)]
     stages = ([set(rank.defaults) for rank in own] for own in question.parallel.by_stage(ranks))
     defaults = sorted({name for own in stages for name in set.intersection(*own)})
-    return {"trace": encode(trace), "holds": holds, "defaults": defaults}
+    return {
+        "trace": encode(trace),
+        "holds": holds,
+        "defaults": defaults,
+        "borrowed": first.borrowed,
+    }
 
 
 class _Question(NamedTuple):

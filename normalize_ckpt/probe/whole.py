@@ -17,7 +17,7 @@ def assemble(weights: Mapping[str, Header], parallel: Parallel, ranks: Sequence[
     read: defaultdict[str, set[tuple[Shape, View]]] = defaultdict(set)
     for rank in ranks:
         steps |= rank.steps
-    for gpu, (layout, own, _) in enumerate(ranks):
+    for gpu, (layout, own, *_) in enumerate(ranks):
         leader = ranks[gpu - gpu % parallel.tp].layout
         if odd := sorted(layout.keys() ^ leader.keys()):
             raise UntraceableError(f"only some ranks have {some(odd)}")

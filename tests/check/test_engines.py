@@ -203,7 +203,7 @@ def test_inspect(base, adapter, tmp_path, out):
     assert (result.values, result.settings["hidden_size"]) == (model.num_parameters(), 128)
     assert result.dtypes == {"bfloat16": 2 * model.num_parameters()}
     assert inspect(adapter).settings["r"] == 4
-    assert inspect(convert(base, out, tp=2).destination).format == "vLLM rank files"
+    assert inspect(convert(base, out, tp=2).destination).format == "rank files"
     assert next(iter(inspect(quantized.save_gguf(tmp_path / "m.gguf")).dtypes)) in ("Q4_K", "Q6_K")
     (base / "config.json").unlink()
     assert inspect(base).values == model.num_parameters()

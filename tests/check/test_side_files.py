@@ -128,6 +128,12 @@ def test_a_truncated_tokenizer(monkeypatch, base, refused, whole_below):
     refused(base, "tokenizer.json is not valid JSON")
 
 
+@pytest.mark.parametrize("named", ["Xenova/gpt-4o", "org/model-3.5", "org/model--own.Tokenizer"])
+def test_an_auto_map_may_name_another_repository(base, named):
+    edit_json(with_tokenizer(base) / "config.json", auto_map={"AutoTokenizer": named})
+    assert check(base).findings == ()
+
+
 def test_what_is_missing_comes_from_the_base_and_is_never_invented(base, tmp_path, out, repaired):
     original = with_tokenizer(shutil.copytree(base, tmp_path / "original"))
     (original / "modeling.py").write_text("raise SystemExit")

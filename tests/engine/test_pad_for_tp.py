@@ -82,8 +82,8 @@ def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
 )
 def test_28_heads_on_8_gpus(vllm, tmp_path, out, kind, grown):
     source = families.save(tmp_path / "in", kind, **QWEN_7B)
-    convert(source, out, tp=8, **PADDED)
-    assert heads(out) == grown
+    warned = "padding-engine-specific" in codes(convert(source, out, tp=8, **PADDED))
+    assert (heads(out), warned) == (grown, kind == "qwen2")
     assert distance(vllm.serve(out, tokens=TOKENS), logits(load(source))) < 1e-5
 
 

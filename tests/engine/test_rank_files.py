@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from normalize_ckpt import convert
+from normalize_ckpt import check, convert
 from tests.support import families, models
 from tests.support.judge import RejectedError
 from tests.support.models import TOKENS, distance, edit_json, edit_tensors, load, logits, save_tiny
@@ -88,9 +88,10 @@ def test_a_head_that_left_its_tie_is_served(vllm, base, out):
     assert distance(vllm.serve(out, tokens=TOKENS), expected) < 1e-5
 
 
-def test_trusting_remote_code_does_not_change_the_class(vllm, tmp_path, out):
+def test_a_config_class_of_its_own_does_not_decide_the_split(vllm, tmp_path, out):
     source = families.save(tmp_path / "in", "phi3")
-    expected, named = logits(load(source)), {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    named = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    expected = logits(load(source))
     (source / "own.py").write_text("raise RuntimeError('it was run')")
     edit_json(source / "config.json", auto_map=named)
     report = convert(source, out, tp=2, dtype="float32", **NEWEST)
@@ -98,6 +99,50 @@ def test_trusting_remote_code_does_not_change_the_class(vllm, tmp_path, out):
     assert distance(vllm.serve(out, tokens=TOKENS, trust_remote_code=True), expected) < 1e-5
     assert "--trust-remote-code" in convert(out, tmp_path / "back").command
     assert json.loads((tmp_path / "back" / "config.json").read_text())["auto_map"] == named
+
+
+OWN_MODEL = """
+import torch
+from transformers import LlamaModel
+
+class Model(LlamaModel):
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.layers:
+            layer.mlp.act_fn = torch.nn.Tanh()
+"""
+
+
+def test_a_model_class_of_its_own_is_not_swapped_for_the_stock_one(vllm, base, out, refused):
+    stock = logits(load(base))
+    (base / "own.py").write_text(OWN_MODEL)
+    edit_json(base / "config.json", auto_map={"AutoModel": "own.Model"})
+    refused(base, "auto_map", "--layout hf", tp=2, layout="ranks")
+    refused(base, "auto_map", tp=16, pad_for_tp=True, layout="hf")
+    report = convert(base, out, tp=2, dtype="float32")
+    assert (report.layout, "--trust-remote-code" in report.command) == ("hf", True)
+    assert distance(vllm.serve(out, tokens=TOKENS, trust_remote_code=True), stock) > 0.1
+    convert(base, out, tp=2, engine_version="0.34", force=True)  # which has its own class
+    assert "ranks-unjudged" in [doubt.code for doubt in check(out, **NEWEST).skipped]
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("qwen3", "ranks"), ("llama", "hf")])
+def test_a_model_type_of_its_own_stays_readable(vllm, tmp_path, out, kind, layout):
+    source, stock = save_tiny(tmp_path / "in", kind), f"{kind.title()}Config"
+    code = f"from transformers import {stock}\nclass Config({stock}):\n    model_type = 'own'\n"
+    (source / "own.py").write_text(code)
+    edit_json(source / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
+    report = convert(source, out, tp=2)
+    assert (report.layout, "--trust-remote-code" in report.command) == (layout, True)
+    if layout == "ranks":
+        vllm.serve(out, against=source, trust_remote_code=True)
+
+
+def test_a_model_that_overflows_in_float16_gets_bfloat16(vllm, tmp_path, out):
+    source = save_tiny(tmp_path / "in", "glm4", dtype=torch.float16)
+    report = convert(source, out, tp=2)
+    assert (report.dtype, "float16-unstable" in models.codes(report)) == ("bfloat16", False)
+    vllm.serve(out, against=source)
 
 
 def test_the_hf_layout_is_served_at_its_tp_size(vllm, base, out):

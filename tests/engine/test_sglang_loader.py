@@ -7,7 +7,7 @@ import torch
 
 from normalize_ckpt import check, convert
 from normalize_ckpt.mappings.sglang import CLASSES
-from tests.support import families, unavailable
+from tests.support import families, packed, unavailable
 from tests.support.judge import RejectedError
 from tests.support.models import edit_json, edit_tensors, read_json
 from tests.support.sglang_judge import WHEEL, Judge
@@ -210,3 +210,22 @@ def test_the_judge_refuses_vllms_files_and_flags(sglang, base, out):
         sglang.start(*words)
     with pytest.raises(RejectedError, match="SystemExit"):
         sglang.start(*words, "--enable-expert-parallel")
+
+
+@pytest.mark.parametrize(("form", "width"), [("fp8-block", 384), ("awq", 192)])
+def test_a_size_that_cuts_a_group(sglang, tmp_path, out, refused, form, width):
+    plain = packed.save_plain(tmp_path / "in", "qwen3", head_dim=128, intermediate_size=width)
+    source = packed.quantize(plain, form)
+    options = {"target": "sglang", "dtype": "float16", "force": True}
+    refused(source, "--pad-for-tp", tp=2, target="sglang")
+    whole = convert(source, out, **options).command
+    with pytest.raises(RejectedError, match=r"divisible|aligned"):
+        sglang.serve(whole.replace("--tp-size 1", "--tp-size 2"))
+    if form != "awq":  # which only a GPU can repack
+        sglang.serve(convert(source, out, tp=2, pad_for_tp=True, **options).command)
+
+
+def test_the_blocks_of_experts_may_be_cut(sglang, tmp_path, out):
+    plain = packed.save_plain(tmp_path / "in", "qwen3-moe", head_dim=128, moe_intermediate_size=384)
+    source = packed.quantize(plain, "fp8-block")
+    sglang.serve(convert(source, out, target="sglang", tp=2).command)

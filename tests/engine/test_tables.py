@@ -48,8 +48,10 @@ def moved(source, release, parallel, gpu):
     model.refusals.raise_any()
     if not schemes.scheme_of(architecture_of(model), engine.version[:2]):
         pytest.skip("no table claims to describe this class")
-    traced = trace_model(model, options, python_of(release)).trace
-    return table_model(model, options, engine).trace.differences(traced)
+    traced = trace_model(model, options, python_of(release))
+    tabled = table_model(model, options, engine)
+    assert tabled.borrowed == traced.borrowed
+    return tabled.trace.differences(traced.trace)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -175,6 +177,11 @@ def test_a_class_that_builds_another_model(family, out, refused, kind, changes, 
     report = convert(source, out, tp=2, **options)
     assert report.layout == "hf"
     assert {"engine-differs", "layout-fallback"} <= set(codes(report))
+
+
+def test_rank_files_that_an_older_class_would_misread(family, out):
+    convert(family("qwen2", head_dim=48), out, tp=2, engine_version="0.35")
+    assert "engine-differs" in [found.code for found in check(out, engine_version="0.34").findings]
 
 
 def test_sizes_that_vllm_would_refuse(family, refused):

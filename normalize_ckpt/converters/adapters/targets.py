@@ -38,7 +38,9 @@ class Targets:
 
     def require(self, name: str) -> str:
         if not (found := self.find(name)):
-            raise self.refusal(f"the base has no {name}")
+            joined = any(finding.code == "ranks-joined" for finding in self.model.findings)
+            fix = f"{RIGHT_BASE}. Rank files lack what vLLM does not use: give their source"
+            raise self.refusal(f"the base has no {name}", fix if joined else RIGHT_BASE)
         return found
 
     def refusal(self, why: str, fix: str = RIGHT_BASE) -> InputError:

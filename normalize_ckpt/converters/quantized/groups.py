@@ -5,16 +5,16 @@ from functools import cache
 
 from normalize_ckpt.converters.quantized.layers import Layer
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.formats.stored import read_bytes
-from normalize_ckpt.tensors import Stored
+from normalize_ckpt.tensors import Tensor
 
 
 def shuffled_groups(
     layer: Layer, part: str, inputs: int, size: int, unset: int | None = None
-) -> Stored | None:
+) -> Tensor | None:
     """The list, unless it says what no list would: in order, or all `unset`."""
-    order = layer.require(layer.stored(part, [DType.I32]), part, (inputs,))
-    indices, groups = array("i", read_bytes(order)), -(-inputs // size)
+    order, data = layer.read(part, [DType.I32])
+    layer.require(order, part, (inputs,))
+    indices, groups = array("i", data()), -(-inputs // size)
     if indices == _in_order(inputs, size) or (used := set(indices)) == {unset}:
         return None
     if min(used) < 0 or max(used) >= groups:

@@ -4,12 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import TypeVar
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.stored import read_bytes
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.model import Config, Model
 from normalize_ckpt.tensors import (
@@ -19,6 +21,7 @@ from normalize_ckpt.tensors import (
     Extent,
     Packed,
     Stored,
+    Supplied,
     Tensor,
     reshaped,
 )
@@ -101,6 +104,15 @@ class Layer:
         if not isinstance(tensor := self.take(part, dtypes, *axes), Stored):
             raise self.refusal(f"its {part} is not stored in one piece")
         return tensor
+
+    def read(
+        self, part: str, dtypes: Collection[DType]
+    ) -> tuple[Tensor, Callable[[], bytes | bytearray]]:
+        """Take a part that is stored or a constant, with a function that gives its bytes."""
+        if isinstance(made := self.parts.get(part), Supplied) and not made.inputs:
+            return self.take(part, dtypes), made.make
+        stored = self.stored(part, dtypes)
+        return stored, partial(read_bytes, stored)
 
     def require(self, tensor: Part, part: str, *shapes: Shape) -> Part:
         if tensor.shape not in shapes:

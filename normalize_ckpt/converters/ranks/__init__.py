@@ -1,6 +1,8 @@
 """vLLM's rank files as a source: ours, by their record, and vLLM's own, by the tables."""
 
 from copy import deepcopy
+from functools import cache
+from math import prod
 from pathlib import Path
 
 from normalize_ckpt.converters.conform import ABSENT
@@ -10,11 +12,12 @@ from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.vllm.files import SHELVED_CODE
+from normalize_ckpt.mappings.packings import TABLES, method_of, settings_of
+from normalize_ckpt.mappings.vllm.remote import restore_code
 from normalize_ckpt.mappings.vllm.saved import Saver
 from normalize_ckpt.model import Model, Source
 from normalize_ckpt.tensors import Gathered, Tensor, constant
-from normalize_ckpt.trace import Trace
+from normalize_ckpt.trace import Header, Trace
 
 
 def open_ranks(folder: Path, role: str, base: Path | None) -> tuple[Model, RankFiles | None]:
@@ -37,10 +40,10 @@ def read_ranks(folder: Path, role: str, base: Path | None, saver: Saver | None) 
             raise origin.unsure
         inverse = Inverse(files, origin)
         inverse.require_consistent()
-        model.weights = inverse.weights(_packed_shapes(model, origin.trace))
-        _tell(model, origin)
-    if SHELVED_CODE in model.config:
-        model.config["auto_map"] = model.config.pop(SHELVED_CODE)
+        known = _packed_shapes(model, origin.trace) | _groups_in_order(model, origin.trace)
+        model.weights = inverse.weights(known)
+        _tell(model, origin, inverse.rounded)
+    restore_code(model)
     return model
 
 
@@ -59,14 +62,33 @@ def _packed_shapes(model: Model, trace: Trace) -> dict[str, Tensor]:
     }
 
 
+def _groups_in_order(model: Model, trace: Trace) -> dict[str, Tensor]:
+    """Without activation order, GPTQ's g_idx only counts. vLLM keeps one of several, if any."""
+    settings = settings_of(model)
+    if method_of(model) != "gptq" or settings.get("desc_act"):
+        return {}
+    if not (packing := TABLES["gptq"](settings, model)):
+        return {}
+
+    @cache
+    def counting(header: Header) -> Tensor:
+        groups = (packing.group and i // packing.group for i in range(prod(header.shape)))
+        return constant(*header, b"".join(n.to_bytes(header.dtype.size, "little") for n in groups))
+
+    return {name: counting(own) for name, own in trace.weights.items() if name.endswith(".g_idx")}
+
+
 def outline(model: Model, trace: Trace) -> Model:
     """A copy with weights of the right names and shapes, all zeros, which is enough for a table."""
     weights: dict[str, Tensor] = {name: Gathered(*header) for name, header in trace.weights.items()}
     return Model(model.path, deepcopy(model.config), weights)
 
 
-def _tell(model: Model, origin: Origin) -> None:
+def _tell(model: Model, origin: Origin, rounded: list[str]) -> None:
     model.note("ranks-joined", f"joined the files for {origin.trace.parallel}, {origin.authority}")
+    if rounded:
+        message = f"the rank files have {some(rounded)} only as vLLM rounded them"
+        model.warn("scales-rounded", message, rounded)
     absent = [name for name in origin.trace.weights if name not in model.weights]
     if absent := [*absent, *origin.spare]:
         message = (

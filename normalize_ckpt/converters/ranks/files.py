@@ -14,7 +14,7 @@ from normalize_ckpt.model import Source
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.tensors import Stored, Tensor
 
-FORMAT = "vLLM rank files"
+FORMAT = "rank files"
 FROM_SOURCE = "convert the checkpoint that they were made from"
 
 

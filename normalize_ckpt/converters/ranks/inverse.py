@@ -1,5 +1,6 @@
 """Weights from the pieces of them that lie in rank files."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -9,12 +10,14 @@ from typing import NamedTuple
 
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
 from normalize_ckpt.converters.ranks.origin import Origin
-from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.dtypes import DType, holds
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.stored import read_bytes
 from normalize_ckpt.layout import Piece, Shape, Slot, View
 from normalize_ckpt.tensors import Gathered, Stored, Tensor, cast
 
+# vLLM rounds these to the model's dtype under either layout, so they come back as it served them.
+SCALE = re.compile(r"[._]scale(s|_inv)?$")
 SAMPLE_BYTES = 4096
 SAMPLES = 16  # of each kind and rank: on the Hub, each is a request
 LARGEST_OVERLAPPED = 1 << 19  # values: they are counted one by one
@@ -45,6 +48,7 @@ class Inverse:
     def __init__(self, files: RankFiles, origin: Origin) -> None:
         self._files, self._trace = files, origin.trace
         self._found: defaultdict[str, Found] = defaultdict(list)
+        self.rounded: list[str] = []
         self._cuts: dict[tuple[int, ...], Cut] = {}
         for gpu, layout in enumerate(origin.trace.ranks):
             for name, slot in layout.items():
@@ -68,10 +72,12 @@ class Inverse:
         why = "they do not hold all of its values"
         for own in (*groups.values(), found):
             kinds = {(place.name, place.stored.dtype) for place, _ in own}
-            if losses := list(filter(None, (self._loss(dtype, *kind) for kind in kinds))):
+            needed = own[0][0].stored.dtype if SCALE.search(name) else dtype
+            if losses := list(filter(None, (self._loss(needed, *kind) for kind in kinds))):
                 why = min(losses)
             elif len({kept for _, kept in kinds}) == 1 and (cut := self._cut(shape, own)).whole:
                 pieces = tuple((own[i][0].tensor, piece) for i, piece in cut.pieces)
+                self.rounded += [name] * (not holds(needed, dtype))
                 return cast(Gathered(pieces[0][0].dtype, shape, pieces), dtype)
         message = f"{self._files.folder}: {name} cannot be had back from the rank files: {why}"
         raise InputError(message, FROM_SOURCE, "ranks-irreversible", [name])
@@ -81,7 +87,7 @@ class Inverse:
         steps = self._trace.steps.get(name, ())
         if done := [step.operation for step in steps if step.operation != "round"]:
             return f"{name} has it after the step {done[0]}"
-        narrower = (t for t in (*(step.dtype for step in steps), kept) if not _holds(t, dtype))
+        narrower = (t for t in (*(step.dtype for step in steps), kept) if not holds(t, dtype))
         return next((f"{name} has it rounded to {t.label}" for t in narrower), "")
 
     def _cut(self, shape: Shape, found: Found) -> Cut:
@@ -120,10 +126,6 @@ class Inverse:
 
 def _inconsistent(why: str, fix: str, name: str) -> InputError:
     return InputError(why, f"{fix}, or {FROM_SOURCE}", "ranks-inconsistent", [name])
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    return wide is narrow or (wide in FLOATS and narrow in FLOATS and wide.size > narrow.size)
 
 
 def _cut(size: int, pieces: Sequence[Piece]) -> Cut:

@@ -5,10 +5,6 @@ import re
 from normalize_ckpt.parallel import Parallel
 
 RANK_RECORD = "rank-layout.json"  # ours: it says where each weight went
-# With --trust-remote-code, vLLM builds many families from a checkpoint's own classes, which have
-# other rank files. So the config names those under this key, where no loader looks.
-SHELVED_CODE = "original_auto_map"
-ONLY_REMOTE = ("chatglm",)  # transformers could not read the config, and vLLM has its own class
 RANK_FILE = re.compile(
     r"model-(rank|pp-(?P<stage>0|[1-9]\d{0,3})-tp)-(?P<rank>0|[1-9]\d{0,3})-part-\d+\.safetensors"
 )

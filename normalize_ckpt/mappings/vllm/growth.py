@@ -9,7 +9,8 @@ from normalize_ckpt.mappings import packings
 from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
 from normalize_ckpt.mappings.blanks import blank_inputs
 from normalize_ckpt.mappings.engine import Engine
-from normalize_ckpt.mappings.vllm.schemes import OLDEST, scheme_of, schemes_of
+from normalize_ckpt.mappings.vllm.remote import has_own_model
+from normalize_ckpt.mappings.vllm.schemes import OLDEST, is_borrowed, scheme_of, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
 from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.parallel import Parallel
@@ -144,6 +145,11 @@ class Growth:
         scheme = scheme_of(architecture, engine.version[:2])
         if not scheme:
             raise UnpaddableError(f"whether {name} of {engine} obeys {HEAD_SIZE} is not known")
+        if is_borrowed(architecture, engine.version[:2]) and has_own_model(architecture.model):
+            raise UnpaddableError(
+                f"{engine} would run the code in its auto_map, which may ignore {HEAD_SIZE}",
+                "if that code is the same as transformers', remove auto_map and pass --pad-for-tp",
+            )
         since = heads_free_since(architecture)
         if not scheme.reads_head_size:
             fix = f"convert it for vLLM {since} or later, with --pad-for-tp" if since else ""
@@ -160,9 +166,9 @@ def heads_free_since(architecture: Architecture) -> str | None:
     """The series from which on vLLM's class takes the size of a head from the config."""
     since = None
     for series, scheme in sorted(schemes_of(architecture).items(), reverse=True):
-        if not scheme or not scheme.reads_head_size:
+        if scheme and not scheme.reads_head_size:
             break
-        since = label(series)
+        since = label(series) if scheme else since
     return since
 
 

@@ -153,7 +153,8 @@ class Quantized:
         if marlin and self.architecture.size("hidden") % 128:
             yield f"{packing.method} experts with a hidden size that is no multiple of 128"
         if share.room % unit and (marlin or not holding.refined):
-            yield f"{packing.method} experts of which a rank has {share.room} units"
+            whole = "" if parallel.ep else "; with --ep it would have whole ones"
+            yield f"{packing.method} experts of which a rank has {share.room} units{whole}"
         if packing.form == "int8" and "input_scale" in _needed(packing):
             yield "int8 experts with static activations"
 

@@ -227,6 +227,15 @@ SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
 }
 
 
+# The series since which vLLM builds a family from transformers' class, by model type.
+BORROWED_SINCE = {"glm": (0, 32), **dict.fromkeys(("llama", "phi3", "qwen2", "qwen2_moe"), (0, 35))}
+
+
+def is_borrowed(architecture: Architecture, series: Series) -> bool:
+    since = BORROWED_SINCE.get(architecture.family.model_type)
+    return bool(since and series >= since)
+
+
 def schemes_of(architecture: Architecture) -> Mapping[Series, Scheme | None]:
     family = architecture.family
     return SCHEMES.get(f"{family.model_type} {family.language}", SCHEMES.get(family.model_type, {}))
