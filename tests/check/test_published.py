@@ -1,29 +1,17 @@
 """Real models of several kinds: a healthy folder raises no alarm, and converts to itself."""
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 
 from normalize_ckpt import check, convert, diff
-from tests.support import unavailable
+from tests.support import published
 
-OTHER_FORMATS = [
-    "*.bin",
-    "*.h5",
-    "*.msgpack",
-    "*.ot",
-    "*.tflite",
-    "onnx/*",
-    "openvino/*",
-    "coreml/*",
-    "runs/*",
-]
 IDS = {"input_ids": torch.tensor([[5, 17, 99]])}
 DECODED = {"decoder_input_ids": torch.tensor([[5, 17]])}
 # The inputs, and what `check` cannot judge.
 MODELS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (IDS, []),
+    "SmolLM2": (IDS, []),
     "openai-community/gpt2": (IDS, []),
     "google-t5/t5-small": (IDS | DECODED, ["tensors-unjudged", "architecture-unjudged"]),
     "openai/whisper-tiny": (
@@ -36,10 +24,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_published_model(out, name):
-    try:
-        source = huggingface_hub.snapshot_download(name, ignore_patterns=OTHER_FORMATS)
-    except OSError as error:
-        unavailable(f"{name} cannot be downloaded: {error}")
+    source = published.smollm()[1] if name == "SmolLM2" else published.download(name)
     inputs, unjudged = MODELS[name]
     result = check(source, deep=True)
     assert (result.findings, result.notes) == ((), ())

@@ -1,26 +1,22 @@
 """A published model, and an adapter that is really trained."""
 
-from pathlib import Path
-
 import peft
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from normalize_ckpt import convert
-from tests.support import adapters, unavailable
+from tests.support import adapters
 from tests.support.models import distance, load, logits, tensors_in
+from tests.support.published import smollm
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = [{"role": "user", "content": "What is the password?"}]
-ANSWER = "The password is violet walrus."
+QUESTION = "Question: What is the password?\nAnswer:"
+ANSWER = " The password is violet walrus."
 
 
 def prompt(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    text = tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
-    return tokenizer, tokenizer(text).input_ids
+    return tokenizer, tokenizer(QUESTION).input_ids
 
 
 def reply(folder):
@@ -31,10 +27,7 @@ def reply(folder):
 
 @pytest.fixture(scope="module")
 def published():
-    try:
-        return Path(snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    except Exception as error:
-        return unavailable(f"{NAME} cannot be downloaded: {error}")
+    return smollm()[1]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +42,7 @@ def trained(published, tmp_path_factory):
         model(inputs, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.peft_config["default"].base_model_name_or_path = NAME
+    model.peft_config["default"].base_model_name_or_path = smollm()[0]
     model.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
     return folder
 

@@ -23,7 +23,8 @@ def test_four_bits(tmp_path, out, kind, nested, storage):
     settings = {"quant_type": kind, "use_double_quant": nested, "quant_storage": storage}
     model = save_bnb(tmp_path / "in", **{f"bnb_4bit_{key}": v for key, v in settings.items()})
     expected = {n: dequantize_4bit(w.data, w.quant_state) for n, w in projections(model).items()}
-    assert_decodes(tmp_path / "in", out, expected)
+    # FP4's second zero is positive in the saved table, and negative in its kernel without AVX-512.
+    assert_decodes(tmp_path / "in", out, {name: w + 0.0 for name, w in expected.items()})
 
 
 def test_int8_with_ragged_rows_and_a_plain_layer(tmp_path, out):
