@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 
 import pytest
+from safetensors.torch import load_file
 
 from normalize_ckpt import InputError, check, convert
 from normalize_ckpt.converters.load import Request
@@ -104,6 +105,7 @@ def test_a_wrong_table_would_show(release, family, monkeypatch):
     [
         ("0.34.0", ["phi3", "glm", *families.MIXTURES]),
         ("0.28.0", ["chameleon"]),
+        ("0.26.0", families.MIXTURES),
         ("0.22.1", ["phi3", *families.MIXTURES]),
     ],
 )
@@ -119,11 +121,19 @@ def test_an_older_release_loads_its_files(tmp_path, family, older, kinds):
             if kind in families.MIXTURES:
                 convert(source, out, ep=True, force=True, **options)
                 vllm.serve(out, against=source)
-            if older != "0.22.1":  # the oracle's kernels fit only the later ones
+            if parse_version(older) >= (0, 28):  # the oracle's kernels fit only the later ones
                 convert(source, out, dtype="float32", force=True, **options)
                 expected = logits(families.reference(source, kind))
                 drawn = expected > -1e30  # Chameleon forbids its image tokens
                 assert distance(vllm.serve(out, tokens=TOKENS)[drawn], expected[drawn]) < 1e-5, kind
+
+
+@pytest.mark.parametrize(("version", "kept"), [("0.23", True), ("0.26", True), ("0.27", False)])
+def test_the_map_of_a_ranks_experts_is_state_until_0_27(family, out, version, kept):
+    convert(family("mixtral"), out, tp=2, ep=True, layout="ranks", engine_version=version)
+    held = load_file(out / "model-rank-1-part-0.safetensors")
+    maps = [tensor.tolist() for name, tensor in held.items() if name.endswith("._expert_map")]
+    assert maps == [[-1, -1, 0, 1]] * 2 * kept
 
 
 def test_files_for_another_release_load_and_answer_wrongly(vllm, family, out):

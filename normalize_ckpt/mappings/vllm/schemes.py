@@ -14,7 +14,7 @@ OLDEST, NEWEST = (0, 20), (0, 35)
 GPUS = ("sm90", "sm80", "sm100")  # the probe starts as the first
 STAGE_FILES_SINCE = (0, 32)
 # The series in which every class changed.
-NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE = (0, 24), (0, 34)
+NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE = (0, 27), (0, 34)
 
 # Pairs of a pattern and its replacement, for the stems of names. Weights that end up under one
 # name are fused, in the order of their table, and experts are stacked.
