@@ -28,6 +28,7 @@ KEY = "quantization_config"
 RANKS = {"layout": "ranks", "engine_version": NEWEST}
 WITH_EXPERTS = [form for form in packed.FORMS if form != "w8a8-static"]  # which vLLM lacks
 USUAL = ["gptq", "awq", "fp8-static", "fp8-block", "w4a16", "ct-fp8-channel", "w8a8"]
+FURTHER = ["phi3", "mixtral", "qwen2-moe", "qwen3-moe"]
 
 
 def slow(*values):
@@ -64,19 +65,20 @@ def problems(source, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"),
+    ("kind", "form", "ep"),
     [
-        *(("deepseek-v3", form) for form in USUAL),
-        ("phi3", "fp8-dynamic"),
-        *(slow("llama", form) for form in packed.FORMS),
-        *(slow(k, form) for k in ("phi3", "mixtral", "qwen2-moe", "qwen3-moe") for form in USUAL),
+        *(("deepseek-v3", form, False) for form in USUAL),
+        ("phi3", "fp8-dynamic", False),
+        *(slow("llama", form, False) for form in packed.FORMS),
+        *(slow(kind, form, False) for kind in FURTHER for form in USUAL),
+        *(slow("deepseek-v3", form, True) for form in USUAL),
     ],
 )
-def test_a_table_is_what_the_engine_does(release, quantized, kind, form):  # noqa: F811
+def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  # noqa: F811
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")
     engine = Engine(parse_version(release))
-    options = Options(Request(strict=True), parallel=Parallel(2), gpu_arch="sm100")
+    options = Options(Request(strict=True), parallel=Parallel(2, ep=ep), gpu_arch="sm100")
     model = examine(str(quantized(kind, form)), options, engine).model
     model.refusals.raise_any()
     list_modules(model)
