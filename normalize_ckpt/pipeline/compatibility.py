@@ -155,7 +155,7 @@ def _gguf(model: Model, options: Options, engine: Engine) -> None:
         model.doubt("gguf-unjudged", f"{engine} reads only some GGUF files, and which is not known")
 
 
-def _scheme(model: Model, engine: Engine) -> tuple[Architecture, Scheme] | None:
+def engine_class(model: Model, engine: Engine) -> tuple[Architecture, Scheme] | None:
     architecture = architecture_of(model) if model.weights and not model.refusals else None
     scheme = architecture and scheme_of(architecture, engine.version[:2])
     return (architecture, scheme) if architecture and scheme else None
@@ -164,7 +164,7 @@ def _scheme(model: Model, engine: Engine) -> tuple[Architecture, Scheme] | None:
 def _tied_head(model: Model, options: Options, engine: Engine) -> None:
     if not (tie := model.tie):
         return
-    if (known := _scheme(model, engine)) and known[1].ties == "cannot":
+    if (known := engine_class(model, engine)) and known[1].ties == "cannot":
         model.config[TIED] = False
     elif model.model_type not in ("llama", "mistral") or engine.does("ties Llama's head"):
         return
@@ -175,14 +175,16 @@ def _tied_head(model: Model, options: Options, engine: Engine) -> None:
 
 
 def _class_fits(model: Model, options: Options, engine: Engine) -> None:
-    if (known := _scheme(model, engine)) and (why := known[1].misfit(known[0], bool(model.tie))):
+    if (known := engine_class(model, engine)) and (
+        why := known[1].misfit(known[0], bool(model.tie))
+    ):
         wrong = f"{model.architecture} of {engine} {why}"
         fix = "serve it with --model-impl transformers"
         model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
 
 
 def _partly_quantized(model: Model, options: Options, engine: Engine) -> None:
-    if not (known := _scheme(model, engine)) or not (quantized := Quantized.of(known[0])):
+    if not (known := engine_class(model, engine)) or not (quantized := Quantized.of(known[0])):
         return
     if pair := quantized.mixed(known[1]):
         raise InputError(

@@ -27,6 +27,7 @@ from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.pipeline.compatibility import engine_class
 from normalize_ckpt.pipeline.examine import examine
 from normalize_ckpt.pipeline.options import Options
 from normalize_ckpt.rank_record import Record
@@ -165,8 +166,8 @@ def _surplus_head(model: Model, files: RankFiles, trace: Trace, engine: Engine) 
 
 def _misfit(model: Model, trace: Trace, engine: Engine) -> str | None:
     with suppress(InputError):
-        architecture = architecture_of(ranks.outline(model, trace))
-        if architecture and (scheme := scheme_of(architecture, engine.version[:2])):
+        if known := engine_class(ranks.outline(model, trace), engine):
+            architecture, scheme = known
             return scheme.misfit(architecture, architecture.head not in trace.weights)
     return None
 

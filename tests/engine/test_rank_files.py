@@ -1,7 +1,5 @@
 """Rank files, judged by vLLM's own loader and by transformers' logits."""
 
-import json
-
 import pytest
 import torch
 
@@ -98,7 +96,7 @@ def test_a_config_class_of_its_own_does_not_decide_the_split(vllm, tmp_path, out
     assert "--trust-remote-code" not in report.command
     assert distance(vllm.serve(out, tokens=TOKENS, trust_remote_code=True), expected) < 1e-5
     assert "--trust-remote-code" in convert(out, tmp_path / "back").command
-    assert json.loads((tmp_path / "back" / "config.json").read_text())["auto_map"] == named
+    assert models.read_json(tmp_path / "back" / "config.json")["auto_map"] == named
 
 
 OWN_MODEL = """

@@ -26,12 +26,18 @@ def reply(folder):
 
 
 @pytest.fixture(scope="module")
-def published():
-    return smollm()[1]
+def downloaded():
+    return smollm()
 
 
 @pytest.fixture(scope="module")
-def trained(published, tmp_path_factory):
+def published(downloaded):
+    return downloaded[1]
+
+
+@pytest.fixture(scope="module")
+def trained(downloaded, tmp_path_factory):
+    name, published = downloaded
     torch.manual_seed(0)
     tokenizer, ids = prompt(published)
     answer = tokenizer(ANSWER + tokenizer.eos_token).input_ids
@@ -42,7 +48,7 @@ def trained(published, tmp_path_factory):
         model(inputs, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.peft_config["default"].base_model_name_or_path = smollm()[0]
+    model.peft_config["default"].base_model_name_or_path = name
     model.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
     return folder
 

@@ -15,7 +15,7 @@ def shuffled_groups(
     order, data = layer.read(part, [DType.I32])
     layer.require(order, part, (inputs,))
     indices, groups = array("i", data()), -(-inputs // size)
-    if indices == _in_order(inputs, size) or (used := set(indices)) == {unset}:
+    if indices == in_order(inputs, size) or (used := set(indices)) == {unset}:
         return None
     if min(used) < 0 or max(used) >= groups:
         raise layer.refusal(f"its {part} names a group beyond its {groups}")
@@ -23,5 +23,5 @@ def shuffled_groups(
 
 
 @cache
-def _in_order(inputs: int, size: int) -> "array[int]":
+def in_order(inputs: int, size: int) -> "array[int]":
     return array("i", (i // size for i in range(inputs)))

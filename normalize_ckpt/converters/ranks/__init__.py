@@ -7,6 +7,7 @@ from pathlib import Path
 
 from normalize_ckpt.converters.conform import ABSENT
 from normalize_ckpt.converters.description import describe
+from normalize_ckpt.converters.quantized.groups import in_order
 from normalize_ckpt.converters.ranks.files import FORMAT, RankFiles, read_rank_files
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
@@ -72,7 +73,8 @@ def _groups_in_order(model: Model, trace: Trace) -> dict[str, Tensor]:
 
     @cache
     def counting(header: Header) -> Tensor:
-        groups = (packing.group and i // packing.group for i in range(prod(header.shape)))
+        inputs = prod(header.shape)
+        groups = in_order(inputs, packing.group or inputs)
         return constant(*header, b"".join(n.to_bytes(header.dtype.size, "little") for n in groups))
 
     return {name: counting(own) for name, own in trace.weights.items() if name.endswith(".g_idx")}
