@@ -69,7 +69,7 @@ bench-disk: .venv-dev/ready
 	$(DEV)/python -m benchmarks.jobs disk scale
 
 test-gpu: $(GPU)
-	TRITON_INTERPRET=0 $(GPU_PYTHON) -m pytest tests/kernels/test_cuda.py tests/pipeline/test_devices.py
+	TRITON_INTERPRET=0 $(GPU_PYTHON) -m pytest tests/kernels/test_cuda.py tests/pipeline/write/test_devices.py
 
 bench-gpu: $(GPU)
 	$(GPU_PYTHON) -m benchmarks.gpu_kernels

@@ -22,8 +22,9 @@ def profile(out, source, *lora):
     from io import FileIO
 
     from normalize_ckpt import convert
+    from normalize_ckpt.commands import convert as command
     from normalize_ckpt.formats.stored import Reader
-    from normalize_ckpt.pipeline import output, run
+    from normalize_ckpt.pipeline.write import output
 
     spent = Counter()
 
@@ -36,7 +37,7 @@ def profile(out, source, *lora):
 
         return call
 
-    def planned(*arguments, plan=run.make_plan):
+    def planned(*arguments, plan=command.make_plan):
         result = plan(*arguments)
         spent["start-up and plan (serial)"] = time.thread_time()
         from normalize_ckpt.kernels.cpu import compiler  # its import is counted under the rest
@@ -52,7 +53,7 @@ def profile(out, source, *lora):
             digest = real()
             self.update, self.hexdigest = timed("SHA-256", digest.update), digest.hexdigest
 
-    run.make_plan, Reader.read_into = planned, timed("read", Reader.read_into)
+    command.make_plan, Reader.read_into = planned, timed("read", Reader.read_into)
     output.hashlib = type("hashlib", (), {"sha256": Digest})
     output.FileIO = type("Timed", (FileIO,), {"write": timed("write", FileIO.write)})
     convert(source, out, tp=2, lora=lora, device="cpu")

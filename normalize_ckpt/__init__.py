@@ -101,9 +101,9 @@ def convert(
     Raises a `NormalizeError`, and then leaves `dst` as it was.
     """
     given = dict(locals())
+    from normalize_ckpt.commands.arguments import check_options, path_text
+    from normalize_ckpt.commands.convert import run_job
     from normalize_ckpt.converters.locate import visiting_hub
-    from normalize_ckpt.pipeline.options import check_options, path_text
-    from normalize_ckpt.pipeline.run import run_job
 
     source, folder = path_text("source", src), path_text("destination", dst)
     with visiting_hub() as hub, os_failures(folder):
@@ -122,10 +122,10 @@ def batch(
 
     A job's failure is in the result; only a faulty file, or a cluster out of reach, raises.
     """
+    from normalize_ckpt.commands.arguments import check_address, path_text
+    from normalize_ckpt.commands.batch import run_batch
+    from normalize_ckpt.commands.jobs_file import read_jobs
     from normalize_ckpt.converters.locate import visiting_hub
-    from normalize_ckpt.pipeline.batch import run_batch
-    from normalize_ckpt.pipeline.jobs_file import read_jobs
-    from normalize_ckpt.pipeline.options import check_address, path_text
 
     given = {"ray": check_address(ray), "dry_run": dry_run, "force": force}
     overrides = {keyword: value for keyword, value in given.items() if value}
@@ -153,9 +153,9 @@ def check(
 
     What is wrong with the checkpoint is in the result; only a path that does not exist raises.
     """
+    from normalize_ckpt.commands.arguments import check_options, path_text
+    from normalize_ckpt.commands.check import check_source
     from normalize_ckpt.converters.locate import visiting_hub
-    from normalize_ckpt.pipeline.check import check_source
-    from normalize_ckpt.pipeline.options import check_options, path_text
 
     given = {"target": target, "engine_version": engine_version, "base": base}
     given |= {"engine_python": engine_python, "gpu_arch": gpu_arch, "source_engine": source_engine}
@@ -167,9 +167,9 @@ def check(
 
 def inspect(src: _Path) -> Description:
     """Say what `src` is: its format, architecture, dtypes and sizes."""
+    from normalize_ckpt.commands.arguments import path_text
+    from normalize_ckpt.commands.inspect import describe
     from normalize_ckpt.converters.locate import visiting_hub
-    from normalize_ckpt.pipeline.describe import describe
-    from normalize_ckpt.pipeline.options import path_text
 
     with visiting_hub() as hub, os_failures(source := path_text("source", src)):
         return hub.named(describe(source))
@@ -177,8 +177,8 @@ def inspect(src: _Path) -> Description:
 
 def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:
     """Hash every file of `folder` against its SHA256SUMS, or a cached snapshot's blob names."""
+    from normalize_ckpt.commands.verify import verify_folder
     from normalize_ckpt.converters.locate import locate
-    from normalize_ckpt.pipeline.verify import verify_folder
 
     with os_failures(folder):
         return verify_folder(locate(fspath(folder)), None, progress)
@@ -196,10 +196,15 @@ def diff(
     progress: Progress | None = None,
 ) -> Comparison:
     """Compare two checkpoints weight by weight, or by their `logits` in transformers."""
+    from normalize_ckpt.commands.arguments import (
+        check_saver,
+        check_size,
+        check_tolerance,
+        path_text,
+    )
+    from normalize_ckpt.commands.diff import compare_weights, load_side
     from normalize_ckpt.converters.locate import visiting_hub
     from normalize_ckpt.extras import require_extra
-    from normalize_ckpt.pipeline.compare import compare_weights, load_side
-    from normalize_ckpt.pipeline.options import check_saver, check_size, check_tolerance, path_text
 
     atol, limit = check_tolerance(atol), check_size("max-memory", max_memory)
     base_text = None if base is None else path_text("base", base)
@@ -209,6 +214,6 @@ def diff(
         if not logits:
             return hub.named(compare_weights(first, second, atol, progress))
         require_extra("peft", "--logits")
-        from normalize_ckpt.pipeline.logits import compare_logits
+        from normalize_ckpt.commands.logits import compare_logits
 
         return hub.named(compare_logits(first, second, atol, limit))

@@ -13,6 +13,7 @@ from normalize_ckpt.tensors import Tensor
 
 Config = dict[str, Any]
 DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers reads the second before version 4.56
+TIED = "tie_word_embeddings"
 Stamp = tuple[int, int, int, int]
 
 

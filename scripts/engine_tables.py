@@ -1,4 +1,4 @@
-"""Writes mappings/vllm_tables.py from the source in vLLM's wheels. Nothing in them is run.
+"""Writes mappings/vllm/releases.py from the source in vLLM's wheels. Nothing in them is run.
 
 Usage: python -m scripts.engine_tables URL_OF_A_SIMPLE_PACKAGE_INDEX
 """
@@ -15,7 +15,10 @@ from pathlib import Path
 from scripts import wheels
 
 ROOT = Path(__file__).parents[1]
-OUTPUT, CACHE = ROOT / "normalize_ckpt" / "mappings" / "vllm_tables.py", ROOT / "build" / "wheels"
+OUTPUT, CACHE = (
+    ROOT / "normalize_ckpt" / "mappings" / "vllm" / "releases.py",
+    ROOT / "build" / "wheels",
+)
 OLDEST = (0, 4, 1)
 WANTED = r"vllm/(model_executor|models|lora|config|transformers_utils).*\.py|.*\.dist-info/METADATA"
 REGISTRY = r"vllm/model_executor/models/(registry|__init__)\.py"

@@ -1,14 +1,17 @@
 import os
+import shlex
 import shutil
 
 import pytest
 
-from normalize_ckpt import InputError, convert
+from normalize_ckpt import InputError, check, cli, convert
 from tests.support import FIXTURES, unavailable
 
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
 
 
 @pytest.fixture
@@ -64,7 +67,7 @@ def out(tmp_path):
 def refused(out):
     """Asserts that a job is refused in these words, with a remedy, and leaves nothing behind."""
 
-    def check(source, *words, error=InputError, **options):
+    def refuse(source, *words, error=InputError, **options):
         before = set(out.parent.iterdir())
         with pytest.raises(error) as caught:
             convert(source, out, **options)
@@ -72,7 +75,7 @@ def refused(out):
         assert all(word in str(caught.value) for word in words), caught.value
         assert set(out.parent.iterdir()) == before
 
-    return check
+    return refuse
 
 
 @pytest.fixture(scope="session")
@@ -88,3 +91,42 @@ def family(tmp_path_factory):
         return made[key]
 
     return saved
+
+
+@pytest.fixture
+def repaired():
+    """Sees `check` name just these problems, runs the command that it gives, and checks again."""
+
+    def repair(source, *codes, **options):
+        findings = check(source, **options).findings
+        assert sorted(finding.code for finding in findings) == sorted(codes), findings
+        assert all(finding.repairable and finding.subjects for finding in findings), findings
+        [command] = {finding.command for finding in findings}
+        _, _, out, *_ = words = shlex.split(command)
+        assert cli.execute([*words[1:], "--quiet"]) == 0
+        kept = {
+            key: value for key, value in options.items() if key != "base" or "--no-merge" in words
+        }
+        again = check(out, **kept)
+        assert not again.findings
+        return again.source
+
+    return repair
+
+
+@pytest.fixture
+def verdict(vllm):
+    """What vLLM makes of a folder whose logits should be `expected`."""
+
+    from tests.support.judge import RejectedError
+    from tests.support.models import TOKENS, distance
+
+    def judge(folder, expected, **flags):
+        try:
+            found = vllm.serve(folder, tokens=TOKENS, dtype="float32", **flags)
+        except RejectedError:
+            return "rejects"
+        error = distance(found, expected)
+        return "serves" if error < 1e-4 else f"is off by {error}" if error < WRONG else "is wrong"
+
+    return judge

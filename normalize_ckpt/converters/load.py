@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from normalize_ckpt.converters import adapters, hf, renaming, ties, vendor
-from normalize_ckpt.converters.config import conform_config
-from normalize_ckpt.converters.conform import conform, require_values
-from normalize_ckpt.converters.description import reencode_side_files
+from normalize_ckpt.converters import adapters
 from normalize_ckpt.converters.gguf import models_in, read_gguf_model
-from normalize_ckpt.converters.leftovers import subfolders
+from normalize_ckpt.converters.hf.leftovers import subfolders
+from normalize_ckpt.converters.hf.metadata import reencode_side_files
+from normalize_ckpt.converters.hf.reader import read_hf
+from normalize_ckpt.converters.hf.weight_files import find_weights, has_ranks
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.quantized import settle_quantization
-from normalize_ckpt.converters.text_only import keep_language_model
-from normalize_ckpt.converters.tokenizer import conform_side_files
-from normalize_ckpt.converters.weight_files import find_weights, has_ranks
+from normalize_ckpt.converters.repairs import names, ties, vendor
+from normalize_ckpt.converters.repairs.config import conform_config
+from normalize_ckpt.converters.repairs.tokenizer import conform_side_files
+from normalize_ckpt.converters.repairs.weights import conform, require_values
+from normalize_ckpt.converters.transforms.text_only import keep_language_model
 from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.sniff import sniff
@@ -83,10 +85,10 @@ def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
 def _settle_weights(
     model: Model, request: Request, merges: list[tuple[Path, float]], same: ties.Same
 ) -> list[adapters.Adapter]:
-    renaming.drop_matching(model, request.drop)
-    renaming.unwrap(model)
-    renaming.replace_prefixes(model, request.rename)
-    renaming.unwrap_architecture(model)
+    names.drop_matching(model, request.drop)
+    names.unwrap(model)
+    names.replace_prefixes(model, request.rename)
+    names.unwrap_architecture(model)
     require_values(model)
     vendor.settle_training_parts(model)
     with coded("adapter-unusable"):
@@ -121,7 +123,7 @@ def read_source(path: Path, role: str, base: Path | None, saver: Saver | None) -
 
         return read_ranks(path, role, base, saver)
     if not (file := find_gguf(path)):
-        return hf.read_hf(path, role, base)
+        return read_hf(path, role, base)
     model = read_gguf_model(file, role, base)
     model.format = "gguf"
     return model

@@ -9,8 +9,8 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from normalize_ckpt.converters.hub_commands import SERVE, with_ids
-from normalize_ckpt.converters.hub_ids import SCHEME, HubId, parse_id, snapshot_in
+from normalize_ckpt.converters.hub.commands import SERVE, with_ids
+from normalize_ckpt.converters.hub.ids import SCHEME, HubId, parse_id, snapshot_in
 from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.findings import Finding
 from normalize_ckpt.paths import expanded
@@ -30,15 +30,15 @@ class Visit:
         self.origins: dict[Path, Finding] = {}
 
     def path_of(self, hub_id: HubId, ask: bool) -> Path:
-        from normalize_ckpt.converters import hub
+        from normalize_ckpt.converters.hub.repository import fetch_chunks, opened
 
         if (repository := hub_id._replace(path="")) not in self._folders:
-            root, current = self._stack.enter_context(hub.opened(repository, self._whole, ask))
+            root, current = self._stack.enter_context(opened(repository, self._whole, ask))
             self._folders[repository] = root
             where = "the Hub" if current else "the Hugging Face cache, which may be out of date"
             message = f"{repository} is no path here: took commit {root.name[:12]} from {where}"
             self.origins[root] = Finding("from-hub", message, (str(repository),), not current)
-        hub.fetch_chunks(path := self._folders[repository] / hub_id.path)
+        fetch_chunks(path := self._folders[repository] / hub_id.path)
         return path
 
     def named(self, value: Value) -> Value:

@@ -76,3 +76,8 @@ def generates(model: Model) -> bool:
 
 def is_pooled(model: Model) -> bool:
     return "modules.json" in model.files
+
+
+def natural(name: str) -> list[str]:
+    """Puts layer 2 before layer 10."""
+    return [word.zfill(9) if word.isdigit() else word for word in re.split(r"(\d+)", name)]

@@ -1,1 +1,1 @@
-"""Plan a job from headers, run it in bands, and publish the result."""
+"""From a source and options to a plan, and from the plan to files."""

@@ -3,15 +3,16 @@
 import sys
 from importlib.util import find_spec
 
+from normalize_ckpt.compute.compare import same_values
 from normalize_ckpt.converters.load import Loaded, load_model
+from normalize_ckpt.engines import sglang
+from normalize_ckpt.engines.vllm import rules
 from normalize_ckpt.errors import UsageError
-from normalize_ckpt.mappings.engine import KNOWN, Engine, Version, parse_version
-from normalize_ckpt.pipeline import compatibility, sglang
-from normalize_ckpt.pipeline.compare import same_values
-from normalize_ckpt.pipeline.fitting import fit_to_parallel
-from normalize_ckpt.pipeline.options import Options
+from normalize_ckpt.mappings.release import KNOWN, Engine, Version, parse_version
+from normalize_ckpt.options import Options
+from normalize_ckpt.pipeline.fit_tp import fit_to_parallel
 
-RULES = {"vllm": compatibility.RULES, "sglang": sglang.RULES}
+RULES = {"vllm": rules.RULES, "sglang": sglang.RULES}
 
 
 def engine_of(options: Options) -> Engine:
@@ -40,7 +41,7 @@ def _version_beside(name: str) -> Version | None:
 
 
 def _version_for(python: str, options: Options) -> Version | None:
-    from normalize_ckpt.pipeline.probing import find_install
+    from normalize_ckpt.engines.vllm.probe_client import find_install
 
     label = find_install(python).versions["vllm"]
     if options.engine_version not in (None, version := parse_version(label)):

@@ -1,6 +1,5 @@
 """Divides a layout into part files. The division depends on nothing but the plan."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,11 +21,6 @@ class Job(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(slot.nbytes for layout in self.files.values() for slot in layout.values())
-
-
-def natural(name: str) -> list[str]:
-    """Puts layer 2 before layer 10."""
-    return [word.zfill(9) if word.isdigit() else word for word in re.split(r"(\d+)", name)]
 
 
 def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:

@@ -5,30 +5,31 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from normalize_ckpt.compute.measure import measure_merge
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.converters.quantized.listing import list_modules
+from normalize_ckpt.converters.transforms.pad_vocab import pad_vocabulary
 from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.engines import serve, sglang, sharding
+from normalize_ckpt.engines.rank_layout import Arrangement
+from normalize_ckpt.engines.vllm import lora
+from normalize_ckpt.engines.vllm.from_tables import table_model
 from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
 from normalize_ckpt.findings import count
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout, Slot, whole
-from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
-from normalize_ckpt.mappings.names import KEEP_FLOAT32
+from normalize_ckpt.mappings.names import KEEP_FLOAT32, natural
+from normalize_ckpt.mappings.release import Engine
 from normalize_ckpt.mappings.targets import Flags
+from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import shelve_code
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
-from normalize_ckpt.mappings.vllm_tables import WITHOUT_FLOAT16
 from normalize_ckpt.model import Model
-from normalize_ckpt.pipeline import sglang, target, unmerged
-from normalize_ckpt.pipeline.arrangement import Arrangement
+from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.examine import engine_of, examine, python_with
-from normalize_ckpt.pipeline.measure import measure_merge
-from normalize_ckpt.pipeline.options import Options
-from normalize_ckpt.pipeline.padding import pad_vocabulary
-from normalize_ckpt.pipeline.parts import Job, hf_jobs, natural, rank_jobs
-from normalize_ckpt.pipeline.tabled import table_model
+from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
 
@@ -78,14 +79,14 @@ def make_plan(source: str, options: Options) -> Plan:
     files[CONFIG] = json_bytes(model.config)
     if options.target == "hf":
         return Plan(model, options, layout, None, {}, merge, jobs, files)
-    flags = target.serve_flags(model, layout, options)
-    files[options.server.serve_file] = target.serve_file(flags)
+    flags = serve.serve_flags(model, layout, options)
+    files[options.server.serve_file] = serve.serve_file(flags)
     return Plan(model, options, layout, engine.label, flags, merge, jobs, files)
 
 
 def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | None:
     """None stands for the hf layout."""
-    if not target.wants_ranks(options):
+    if not sharding.wants_ranks(options):
         return None
     # On a copy, since the model must stay as it is if the hf layout is chosen after all.
     trial = replace(model, config=deepcopy(model.config), weights=dict(model.weights), findings=[])
@@ -95,20 +96,20 @@ def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | No
     try:
         return ARRANGERS[engine.name](trial, options, engine)
     except NoRanksError as error:
-        target.fall_back(model, options, error)
+        sharding.fall_back(model, options, error)
         return None
 
 
 def _for_vllm(model: Model, options: Options, engine: Engine) -> Arrangement:
-    target.require_splittable(model, options.parallel, engine)
+    sharding.require_splittable(model, options.parallel, engine)
     if model.packed:
         list_modules(model)
-        target.require_listed(model)
-    asks = options.engine_python or not target.has_table(model, engine)
+        sharding.require_listed(model)
+    asks = options.engine_python or not sharding.has_table(model, engine)
     python = asks and python_with(engine, options)
     ranks = _trace(model, options, python) if python else table_model(model, options, engine)
     if ranks.borrowed:
-        target.require_stock_classes(model, engine)
+        sharding.require_stock_classes(model, engine)
     return ranks
 
 
@@ -116,7 +117,7 @@ ARRANGERS = {"vllm": _for_vllm, "sglang": sglang.arrange}
 
 
 def _trace(model: Model, options: Options, python: str) -> Arrangement:
-    from normalize_ckpt.pipeline.traced import trace_model
+    from normalize_ckpt.engines.vllm.from_trace import trace_model
 
     try:
         return trace_model(model, options, python)
@@ -127,13 +128,13 @@ def _trace(model: Model, options: Options, python: str) -> Arrangement:
 
 
 def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
-    (model, adapters), flags = unmerged.load_unmerged(source, options, engine)
+    (model, adapters), flags = lora.load_unmerged(source, options, engine)
     model.refusals.raise_any()
     if not adapters:
         raise UsageError("--no-merge needs an adapter", "give one as the source, or to --lora")
     if model.problems:
         message = f"{adapters[0].path} cannot be served unmerged: {model.problems[0].message}"
-        raise InputError(message, "leave out --no-merge", unmerged.NEEDS_MERGE)
+        raise InputError(message, "leave out --no-merge", lora.NEEDS_MERGE)
     config, model.weights = plain_lora(model)
     model.findings = [f for f in model.findings if f.warning] + model.doubts
     message = f"wrote {count(len(model.unmerged), 'module')} as a plain LoRA of rank {config['r']}"
@@ -142,7 +143,7 @@ def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
         _cast_all(model, options.dtype)
     jobs = [Job({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
     files: dict[str, Path | bytes] = {ADAPTER_CONFIG: json_bytes(config)}
-    files[options.server.serve_file] = target.serve_file(flags)
+    files[options.server.serve_file] = serve.serve_file(flags)
     return Plan(model, options, "adapter", engine.label, flags, None, jobs, files)
 
 

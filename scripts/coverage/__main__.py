@@ -12,9 +12,9 @@ from pathlib import Path
 
 import transformers
 
-from normalize_ckpt.mappings.engine import Engine, parse_version
-from normalize_ckpt.mappings.vllm_tables import ARCHITECTURES
-from normalize_ckpt.pipeline import probing
+from normalize_ckpt.engines.vllm import probe_client
+from normalize_ckpt.mappings.release import Engine, parse_version
+from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES
 from scripts.coverage import tiny
 from scripts.coverage.page import page
 from scripts.coverage.trial import try_architecture
@@ -30,7 +30,7 @@ def main():
     given = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    python, versions = probing.find_install(given.engine_python)
+    python, versions = probe_client.find_install(given.engine_python)
     engine, work = Engine(parse_version(versions["vllm"])), given.work / versions["vllm"]
     shared = [name for name in tiny.architectures() if engine.has(ARCHITECTURES, name)]
     shared.sort(key=lambda name: ("ConditionalGeneration" in name, name))
@@ -47,7 +47,7 @@ def main():
 
 def run(names, work, python):
     oracle = judge.Judge(work, python)
-    with closing(oracle), probing.kept_running(python):
+    with closing(oracle), probe_client.kept_running(python):
         for name in names:
             shutil.rmtree(work / name, ignore_errors=True)
             result = try_architecture(name, work / name, python, oracle)

@@ -15,11 +15,11 @@ import pytest
 import torch
 
 from normalize_ckpt import InputError
+from normalize_ckpt.compute.bands import Evaluator
 from normalize_ckpt.formats import pickles, zips
 from normalize_ckpt.formats.budget import Budget
 from normalize_ckpt.formats.torch_file import read_torch_file
 from normalize_ckpt.formats.torch_zip import read_state_dict
-from normalize_ckpt.pipeline.evaluate import Evaluator
 from tests.support.models import assert_same_tensors
 
 FORMS = {

@@ -8,10 +8,10 @@ import signal
 import sys
 
 from normalize_ckpt import NormalizeError, convert
-from normalize_ckpt.pipeline import output, store
+from normalize_ckpt.pipeline.write import output, store
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "normalize_ckpt.pipeline.run", "safetensors"])
+FORKS.set_forkserver_preload([__name__, "normalize_ckpt.commands.convert", "safetensors"])
 CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 NOBODY = 65534
 

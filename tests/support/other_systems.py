@@ -22,9 +22,9 @@ def failing(number):
 def macos():
     for name in NOT_ON_MACOS:
         delattr(os, name)
-    from normalize_ckpt.pipeline import cores
+    from normalize_ckpt.compute import limits
 
-    cores.cgroup_quotas.__defaults__ = (Path(os.devnull, "none"),) * 2
+    limits.cgroup_quotas.__defaults__ = (Path(os.devnull, "none"),) * 2
 
 
 def network_mount():
@@ -35,9 +35,10 @@ def windows():
     """Only our own modules are told so. Folders do not open, and an open file cannot be removed."""
     macos()
     del os.pread, os.killpg, signal.SIGHUP
-    from normalize_ckpt.pipeline import descriptors, lock
+    from normalize_ckpt.compute import limits
+    from normalize_ckpt.pipeline.write import lock
 
-    lock.sys = descriptors.sys = SimpleNamespace(platform="win32")
+    lock.sys = limits.sys = SimpleNamespace(platform="win32")
     flock, unlink, opened = fcntl.flock, Path.unlink, os.open
 
     def locking(descriptor, mode, length):
@@ -66,7 +67,7 @@ def windows():
 if __name__ == "__main__":
     globals()[sys.argv.pop(1)]()
     from normalize_ckpt import cli
-    from normalize_ckpt.pipeline import output
+    from normalize_ckpt.pipeline.write import output
 
     output.WRITEBACK_BYTES = 1
     cli.main()

@@ -2,7 +2,7 @@
 
 import sys
 
-from normalize_ckpt.pipeline.cluster import SMALLEST_OBJECT_STORE, loopback_only
+from normalize_ckpt.pipeline.write.cluster import SMALLEST_OBJECT_STORE, loopback_only
 
 with loopback_only():
     from ray.cluster_utils import Cluster

@@ -8,11 +8,11 @@ from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.converters.adapters.lowrank import merged_weights
 from normalize_ckpt.converters.adapters.settings import OTHER_KINDS
 from normalize_ckpt.converters.adapters.targets import Targets
+from normalize_ckpt.converters.hf.side_files import adopt_tokenizer
+from normalize_ckpt.converters.hf.vocabulary import set_vocabulary
+from normalize_ckpt.converters.hf.weight_files import placeholders
 from normalize_ckpt.converters.locate import display_name
-from normalize_ckpt.converters.side_files import adopt_tokenizer
-from normalize_ckpt.converters.ties import Same
-from normalize_ckpt.converters.vocabulary import set_vocabulary
-from normalize_ckpt.converters.weight_files import placeholders
+from normalize_ckpt.converters.repairs.ties import Same
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import count, some

@@ -14,15 +14,11 @@ from normalize_ckpt.converters.adapters.adapter import (
     role_of,
 )
 from normalize_ckpt.converters.adapters.settings import NAME, Settings
-from normalize_ckpt.converters.leftovers import subfolders
+from normalize_ckpt.converters.hf.leftovers import subfolders
+from normalize_ckpt.converters.hf.side_files import other_weights, tokenizer_files
+from normalize_ckpt.converters.hf.weight_files import WeightFiles, find_weights, read_tensors
 from normalize_ckpt.converters.locate import locate
-from normalize_ckpt.converters.renaming import strip_wrappers
-from normalize_ckpt.converters.side_files import other_weights, tokenizer_files
-from normalize_ckpt.converters.weight_files import (
-    WeightFiles,
-    find_weights,
-    read_tensors,
-)
+from normalize_ckpt.converters.repairs.names import strip_wrappers
 from normalize_ckpt.errors import InputError, NormalizeError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.access import REMOTE

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.converters.adapters.targets import Targets
-from normalize_ckpt.converters.ties import Same
+from normalize_ckpt.converters.repairs.ties import Same
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Piece, View

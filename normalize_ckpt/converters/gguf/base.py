@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from normalize_ckpt.converters.description import read_description
+from normalize_ckpt.converters.hf.metadata import read_description
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import FAMILIES

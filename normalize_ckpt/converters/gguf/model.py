@@ -10,8 +10,7 @@ from normalize_ckpt.converters.gguf.blocks import floats_of
 from normalize_ckpt.converters.gguf.files import EMBEDDING, HEAD, require_model
 from normalize_ckpt.converters.gguf.tokenizer import add_tokenizer
 from normalize_ckpt.converters.gguf.weights import Weights
-from normalize_ckpt.converters.ties import TIED
-from normalize_ckpt.converters.vocabulary import set_vocabulary
+from normalize_ckpt.converters.hf.vocabulary import set_vocabulary
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import coded
 from normalize_ckpt.findings import some
@@ -20,7 +19,7 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.gguf import config
 from normalize_ckpt.mappings.gguf.dialects import Dialect, dialect_of
 from normalize_ckpt.mappings.gguf.draft import USE_BASE, Draft
-from normalize_ckpt.model import Model, Source
+from normalize_ckpt.model import TIED, Model, Source
 
 
 def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:

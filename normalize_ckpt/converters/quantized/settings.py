@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from normalize_ckpt.converters.side_files import object_in
+from normalize_ckpt.converters.hf.side_files import object_in
 from normalize_ckpt.mappings.packings import KEYS, in_config
 from normalize_ckpt.model import Config, Model
 

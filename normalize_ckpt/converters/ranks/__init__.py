@@ -5,12 +5,12 @@ from functools import cache
 from math import prod
 from pathlib import Path
 
-from normalize_ckpt.converters.conform import ABSENT
-from normalize_ckpt.converters.description import describe
+from normalize_ckpt.converters.hf.metadata import describe
 from normalize_ckpt.converters.quantized.groups import in_order
 from normalize_ckpt.converters.ranks.files import FORMAT, RankFiles, read_rank_files
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
+from normalize_ckpt.converters.repairs.weights import ABSENT
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import TABLES, method_of, settings_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from normalize_ckpt.converters.weight_files import WeightFiles, read_tensors
+from normalize_ckpt.converters.hf.weight_files import WeightFiles, read_tensors
 from normalize_ckpt.errors import FETCH_AGAIN, InputError, Refusals
 from normalize_ckpt.findings import some
 from normalize_ckpt.layout import Layout

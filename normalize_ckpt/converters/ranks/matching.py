@@ -13,8 +13,8 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.architectures import Row
-from normalize_ckpt.mappings.engine import Engine
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.release import Engine
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.schemes import FLOAT32, GPUS, NEWEST, Series, schemes_of

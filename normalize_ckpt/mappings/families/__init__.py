@@ -1,7 +1,7 @@
 """The table of each architecture that has one."""
 
 from normalize_ckpt.mappings.architectures import Architecture, Family
-from normalize_ckpt.mappings.families import dense, mixtures, vision
+from normalize_ckpt.mappings.families import dense, moe, vision
 from normalize_ckpt.mappings.names import embedding_of, head_of
 from normalize_ckpt.model import Model
 
@@ -18,12 +18,12 @@ FAMILIES = {
     "GPT2LMHeadModel": dense.GPT2,
     "GlmForCausalLM": dense.GLM,
     "Glm4ForCausalLM": dense.GLM4,
-    "MixtralForCausalLM": mixtures.MIXTRAL,
-    "Qwen2MoeForCausalLM": mixtures.QWEN2_MOE,
-    "Qwen3MoeForCausalLM": mixtures.QWEN3_MOE,
-    "DeepseekV2ForCausalLM": mixtures.DEEPSEEK_V2,
-    "DeepseekV3ForCausalLM": mixtures.DEEPSEEK_V3,
-    "GptOssForCausalLM": mixtures.GPT_OSS,
+    "MixtralForCausalLM": moe.MIXTRAL,
+    "Qwen2MoeForCausalLM": moe.QWEN2_MOE,
+    "Qwen3MoeForCausalLM": moe.QWEN3_MOE,
+    "DeepseekV2ForCausalLM": moe.DEEPSEEK_V2,
+    "DeepseekV3ForCausalLM": moe.DEEPSEEK_V3,
+    "GptOssForCausalLM": moe.GPT_OSS,
     "Gemma3ForConditionalGeneration": vision.GEMMA3,
     "Qwen2_5_VLForConditionalGeneration": vision.QWEN2_5_VL,
     "ChameleonForConditionalGeneration": vision.CHAMELEON,

@@ -8,7 +8,7 @@ from typing import Any
 from normalize_ckpt.mappings import packings
 from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
 from normalize_ckpt.mappings.blanks import blank_inputs
-from normalize_ckpt.mappings.engine import Engine
+from normalize_ckpt.mappings.release import Engine
 from normalize_ckpt.mappings.vllm.remote import has_own_model
 from normalize_ckpt.mappings.vllm.schemes import OLDEST, is_borrowed, scheme_of, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of

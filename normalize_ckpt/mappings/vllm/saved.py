@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from normalize_ckpt.layout import Piece, Shape, View
-from normalize_ckpt.mappings.engine import Engine, parse_version
+from normalize_ckpt.mappings.release import Engine, parse_version
 
 GATE_AND_UP = "w13_weight"
 AS_LOADED = "triton"

@@ -1,0 +1,179 @@
+"""A job's options, checked and brought to one form."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.converters.load import Request
+from normalize_ckpt.converters.locate import as_local
+from normalize_ckpt.dtypes import MODEL_DTYPES
+from normalize_ckpt.errors import UsageError
+from normalize_ckpt.mappings.release import Version, parse_version
+from normalize_ckpt.mappings.targets import TARGETS
+from normalize_ckpt.mappings.vllm.saved import Saver, parse_saver
+from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Options
+from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.sizes import parse_size
+
+GPU_ARCHS = ("sm80", "sm90", "sm100")
+SWITCHES = (
+    "ep", "no_merge", "already_merged", "residual_base", "dequantize", "text_only", "pad_for_tp",
+    "verify_source", "dry_run", "force",
+)  # fmt: skip
+
+
+def check_options(given: dict[str, Any]) -> Options:
+    """From the keywords of `convert`."""
+    for switch in SWITCHES:
+        if given[switch] not in (True, False, None):  # "false" would count as true
+            raise _invalid(switch.replace("_", "-"), given[switch], "true or false")
+    target = _choice("target", given["target"], (*TARGETS, "hf"))
+    engine = TARGETS.get(target)
+    if given["no_merge"] and not (engine and engine.lora):
+        message = f"--no-merge writes an adapter for vLLM, not for --target {target}"
+        raise UsageError(message, "leave out --no-merge, or use --target vllm")
+    if given["no_merge"] and (given["layout"] or given["pad_vocab"]):
+        message = "--no-merge writes an adapter, which has no layout or vocabulary"
+        raise UsageError(message, "leave out --layout and --pad-vocab")
+    if given["engine_python"] and not (engine and engine.probed):
+        message = f"--engine-python asks a vLLM, and means nothing to --target {target}"
+        raise UsageError(message, "leave it out, or use --target vllm")
+    if given["no_merge"] and (given["text_only"] or given["pad_for_tp"]):
+        message = "--no-merge writes an adapter for the base as it is"
+        raise UsageError(message, "leave out --text-only and --pad-for-tp, or --no-merge")
+    tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
+    parallel = Parallel(tp, pp, bool(given["ep"]))
+    layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))
+    if target == "hf" and (parallel != Parallel() or layout == "ranks" or given["engine_version"]):
+        message = (
+            "--tp, --pp, --ep, --layout ranks and --engine-version mean nothing to --target hf"
+        )
+        raise UsageError(message, "use --target vllm")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
+        raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N")
+    if given["ray"] and str(given["device"]).startswith("cuda"):
+        raise UsageError("--ray runs its tasks on CPUs", "leave out --device cuda, or --ray")
+    request = Request(
+        base=given["base"] and path_text("base", given["base"]),
+        lora=[split_lora(item, Path()) for item in _several(given["lora"])],
+        dequantize=bool(given["dequantize"]),
+        text_only=bool(given["text_only"]),
+        drop=[str(pattern) for pattern in _several(given["drop"])],
+        rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
+        already_merged=bool(given["already_merged"]),
+        residual_base=bool(given["residual_base"]),
+        source_engine=check_saver(given["source_engine"]),
+        strict=target != "hf",
+    )
+    return Options(
+        request=request,
+        target=target,
+        engine_version=_version(given["engine_version"]),
+        engine_python=given["engine_python"] and path_text("engine-python", given["engine_python"]),
+        gpu_arch=given["gpu_arch"] and _choice("gpu-arch", given["gpu_arch"], GPU_ARCHS),
+        parallel=parallel,
+        layout=layout,
+        dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
+        pad_vocab=None
+        if given["pad_vocab"] is None
+        else _positive("pad-vocab", given["pad_vocab"]),
+        pad_for_tp=bool(given["pad_for_tp"]),
+        no_merge=bool(given["no_merge"]),
+        device=str(given["device"]),
+        threads=None if given["threads"] is None else _positive("threads", given["threads"]),
+        max_memory=check_size("max-memory", given["max_memory"]),
+        max_shard_size=check_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+        ray=check_address(given["ray"]),
+        verify_source=bool(given["verify_source"]),
+        dry_run=bool(given["dry_run"]),
+        force=bool(given["force"]),
+    )
+
+
+def _invalid(flag: str, value: object, wanted: str) -> UsageError:
+    return UsageError(f"--{flag} cannot be {value!r}", f"give {wanted}")
+
+
+def _choice(flag: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise _invalid(flag, value, f"one of {', '.join(choices)}")
+    return value
+
+
+def _positive(flag: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise _invalid(flag, value, "a whole number of at least 1")
+    return value
+
+
+def check_size(flag: str, value: object) -> int | None:
+    size = None if value is None else parse_size(str(value))
+    if value is not None and not size:
+        raise _invalid(flag, value, "a size such as 500MB or 2GiB")
+    return size
+
+
+def check_address(value: object) -> str | None:
+    if value is not None and not re.fullmatch(r"local|auto|[^\s/]+:\d{1,5}", str(value)):
+        raise _invalid("ray", value, "local, auto or HOST:PORT")
+    return None if value is None else str(value)
+
+
+def check_tolerance(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise _invalid("atol", value, "a number of at least 0")
+    return float(value)
+
+
+def _version(value: object) -> Version | None:
+    version = parse_version(value) if isinstance(value, str) else None
+    if value is not None and not version:
+        raise _invalid("engine-version", value, "a version, as a string such as '0.35.0'")
+    return version
+
+
+def check_saver(value: object) -> Saver | None:
+    saver = parse_saver(value) if isinstance(value, str) else None
+    if value is not None and not saver:
+        raise _invalid("source-engine", value, "a release, such as '0.34.0' or '0.34.0:triton'")
+    return saver
+
+
+def path_text(what: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise UsageError(f"the {what} cannot be {value!r}", "give a path")
+    return value if isinstance(value, str) else as_local(value)
+
+
+def _several(value: Any) -> list[Any]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _pairs(value: object) -> object:
+    return value.items() if isinstance(value, Mapping) else value
+
+
+def _rename(item: object) -> tuple[str, str]:
+    match item.split("=") if isinstance(item, str) else item:
+        case [str(old), str(new)] if old != new:
+            return old, new
+    raise _invalid("rename", item, "OLD=NEW, two different prefixes")
+
+
+def split_lora(item: object, folder: Path) -> tuple[str, float]:
+    path, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+    text = path_text("adapter", path)
+    if weight is None and ":" in text.rpartition("://")[2] and not (folder / text).exists():
+        text, _, weight = text.rpartition(":")
+    try:
+        number = 1.0 if weight is None else float(weight)
+    except (TypeError, ValueError):
+        number = 0
+    if not number or not math.isfinite(number):
+        raise _invalid("lora", item, "PATH or PATH:WEIGHT, with a weight other than 0")
+    return text, number

@@ -1,0 +1,148 @@
+"""Would a source serve as it is, and if not, what is the way out?"""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from normalize_ckpt.converters import adapters
+from normalize_ckpt.converters.hf.weight_files import has_ranks
+from normalize_ckpt.converters.load import whole
+from normalize_ckpt.converters.locate import locate
+from normalize_ckpt.converters.repairs.tokenizer import needs_remote_code
+from normalize_ckpt.engines import serve, sharding
+from normalize_ckpt.engines.vllm import lora
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import Problem
+from normalize_ckpt.mappings.release import OVERLOOKED_BY_TRANSFORMERS, Engine
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.pipeline.examine import engine_of, examine
+from normalize_ckpt.pipeline.fit_tp import FLAG as PAD
+from normalize_ckpt.report import Diagnosis, Progress
+
+Fit = tuple[tuple[int, ...], int | None]  # the TP sizes that would do, and the bytes on a GPU
+
+
+def check_source(
+    source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
+) -> Diagnosis:
+    """`sizes` has tp, pp and ep, if they were given. Rank files have their own for the rest."""
+    path, engine, served = locate(source), engine_of(options), options.target != "hf"
+    if whole(path) != path:
+        source = str(path := whole(path))
+    own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
+    fit = None
+    if has_ranks(path):
+        model, options, fit = _check_ranks(source, path, options, sizes, engine)
+        remote = not model.refusals and needs_remote_code(model)
+        command = _command(model, path, "ranks", options, remote)
+    elif (
+        served
+        and options.server.lora
+        and options.request.base
+        and adapters.is_adapter(path, prefer=True)
+    ):
+        model, flags = lora.judge_adapter(source, options, engine)
+        own = dict.fromkeys(lora.CLEANED, ("--no-merge",))
+        command = lora.serve_command(model, path, flags)
+    else:
+        model = examine(source, options, engine).model
+        remote = not model.refusals and needs_remote_code(model)
+        command = _command(model, path, "hf", options, remote)
+    if options.engine_python and model.weights and not fit:
+        from normalize_ckpt.engines.vllm.verdict import ask_engine
+
+        ask_engine(model, path, options)
+    if deep and model.weights:
+        from normalize_ckpt.compute.scan import scan_values
+
+        scan_values(model, progress)
+    if model.refusals and not model.weights:
+        model.doubt("tensors-unjudged", "the tensors can be judged once the files can be read")
+    overlooks = engine.overlooks if served else OVERLOOKED_BY_TRANSFORMERS.__contains__
+    problems = [_as_problem(error, path) for error in model.refusals]
+    problems += [problem for problem in model.problems if not overlooks(problem.code)]
+    flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
+    valid, nbytes = (fit or _fit(model, options.parallel, engine)) if served else ((), None)
+    tp = options.tp if fit or not valid or options.tp in valid or (PAD,) in flags_for_all else 1
+    usable = replace(options, parallel=options.parallel._replace(tp=tp))
+    words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
+    findings = tuple(
+        replace(p, command=shlex.join([*words, *own.get(p.code, ())])) if p.repairable else p
+        for p in problems
+    )
+    told = {problem.code for problem in problems}
+    return Diagnosis(
+        source=path,
+        architecture=model.architecture,
+        target=options.target,
+        engine_version=engine.label if served else None,
+        tp=options.tp,
+        pp=options.parallel.pp,
+        ep=options.parallel.ep,
+        findings=findings,
+        notes=tuple(f for f in model.findings if f.warning and f.code not in told),
+        skipped=tuple(model.doubts),
+        tp_sizes=valid,
+        bytes_per_gpu=nbytes,
+        command=command if served and not findings else None,
+    )
+
+
+def _command(model: Model, path: Path, layout: str, options: Options, remote: bool) -> str:
+    flags = serve.serve_flags(model, layout, options)
+    return serve.serve_command(options.server, path, flags, remote)
+
+
+def _check_ranks(
+    source: str, path: Path, options: Options, sizes: Mapping[str, Any], engine: Engine
+) -> tuple[Model, Options, Fit]:
+    """The options come back with the files' own sizes, where none were given."""
+    from normalize_ckpt.engines import rank_check
+    from normalize_ckpt.engines.vllm import verdict
+
+    judged = rank_check.judge_ranks(path, options, sizes, engine)
+    model, own = judged.model, judged.parallel
+    if options.target != "hf":
+        options = replace(options, parallel=own._replace(**sizes))
+    if options.engine_python and options.parallel == own and not model.refusals:
+        verdict.ask_about_ranks(judged, options)
+    rank_check.settle_repairs(model, source, options, engine)
+    return model, options, ((own.tp,), judged.files.most_bytes() if judged.files else None)
+
+
+def _as_problem(error: InputError, path: Path) -> Problem:
+    subjects = error.subjects or (path.name,)
+    return Problem(error.code, error.message, subjects, error.fix, repairable=bool(error.flags))
+
+
+def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[str]:
+    typed = Path(source)
+    if not typed.exists():  # a Hub id
+        typed = Path(typed.name)
+    elif typed.name in ("", ".."):
+        typed = typed.resolve()
+    name = typed.stem if path.is_file() else typed.name
+    words = ["normalize-ckpt", source, str(typed.with_name(f"{name}-normalized"))]
+    flags = {
+        "--target": options.target if options.target != "vllm" else None,
+        "--engine-version": engine.label if options.engine_version else None,
+        "--engine-python": options.engine_python,
+        "--gpu-arch": options.gpu_arch,
+        "--base": options.request.base,
+        "--source-engine": options.request.source_engine,
+    }
+    words += [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    return words + options.parallel.as_flags()
+
+
+def _fit(model: Model, parallel: Parallel, engine: Engine) -> Fit:
+    try:
+        sizes = sharding.valid_sizes(model, parallel, engine) if model.config else ()
+        fits = model.weights and (parallel.tp in sizes or not sizes)
+        return sizes, sharding.bytes_per_gpu(model, parallel) if fits else None
+    except InputError:  # it is among the findings
+        return (), None

@@ -1,0 +1,179 @@
+"""One conversion, from start to finish."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from normalize_ckpt.commands.verify import verify_folder, verify_sources
+from normalize_ckpt.converters.locate import origins, refuse_url
+from normalize_ckpt.converters.repairs.tokenizer import needs_remote_code
+from normalize_ckpt.engines.serve import serve_command
+from normalize_ckpt.engines.vllm import lora
+from normalize_ckpt.extras import require_extra
+from normalize_ckpt.findings import Finding, count
+from normalize_ckpt.formats import checksums
+from normalize_ckpt.formats.access import REMOTE
+from normalize_ckpt.formats.jsonfile import json_bytes
+from normalize_ckpt.formats.stored import changed
+from normalize_ckpt.model import stamp
+from normalize_ckpt.options import Options
+from normalize_ckpt.paths import expanded
+from normalize_ckpt.pipeline import manifest
+from normalize_ckpt.pipeline.plan import Plan, make_plan
+from normalize_ckpt.pipeline.write.execute import Writer, reopen, write_parts
+from normalize_ckpt.pipeline.write.output import write_file
+from normalize_ckpt.pipeline.write.publish import Destination, Staging
+from normalize_ckpt.pipeline.write.resources import Resources, choose_resources
+from normalize_ckpt.report import Progress, Report
+
+
+def run_job(source: str, folder: str, options: Options, progress: Progress | None = None) -> Report:
+    conversion = Conversion(source, folder, options)
+    conversion.prepare(progress)
+    with writer_for(options.ray if conversion.writes else None) as writer:
+        return conversion.finish(writer, progress)
+
+
+@contextmanager
+def writer_for(ray: str | None) -> Iterator[Writer]:
+    if not ray:
+        yield write_parts
+        return
+    from normalize_ckpt.pipeline.write.cluster import connected
+
+    with connected(ray) as writer:
+        yield writer
+
+
+class Conversion:
+    """Making one plans it, which reads headers and refuses all that can be refused by them."""
+
+    def __init__(self, source: str, folder: str, options: Options) -> None:
+        started = time.monotonic()
+        refuse_url(folder)
+        if options.ray:
+            require_extra("ray", "--ray")
+        self.plan, self.destination = make_plan(source, options), Destination(expanded(folder))
+        self._options, self._model = options, self.plan.model
+        self.destination.require_apart_from(self._model.sources)
+        described = json_bytes(manifest.manifest_of(self.plan))
+        self._files = self.plan.files | {manifest.NAME: described}
+        self._findings = list(self._model.findings)  # what follows is no part of the manifest
+        self._findings += origins(source.path for source in self._model.sources)
+        self._restamp_downloads()
+        self._needed = not self.destination.holds(self._fingerprint())
+        if self._needed:
+            self.destination.require_writable(options.force)
+        self._device = self._resources.device if self._needed else "cpu"
+        self._seconds = time.monotonic() - started
+
+    @property
+    def writes(self) -> bool:
+        return self._needed and not self._options.dry_run
+
+    def prepare(self, progress: Progress | None) -> None:
+        """The long reads that come before writing: downloads and checksums."""
+        started, options = time.monotonic(), self._options
+        if options.force and not self._needed:  # damage may leave sizes and times as they were
+            self._needed = not verify_folder(self.destination.path, options.threads, None).ok
+            if self._needed:
+                self.destination.require_writable(force=True)
+        if self.writes:
+            self._download(progress)
+        if self.writes and options.verify_source:
+            self._findings += verify_sources(self._model.sources, options.threads, progress)
+        self._seconds += time.monotonic() - started
+
+    def finish(self, writer: Writer, progress: Progress | None) -> Report:
+        started, plan = time.monotonic(), self.plan
+        status: Literal["written", "up-to-date", "planned"]
+        status = "written" if self.writes else "planned" if self._needed else "up-to-date"
+        if self.writes:
+            self._require_unchanged()
+            self._device = self._resources.device
+            job, force = self._fingerprint(), self._options.force
+            with self.destination.staged(job, self._device, force) as staging:
+                self._write(staging, writer, progress)
+        elif not self._options.dry_run:
+            self.destination.sweep(self._fingerprint())
+        names = (*self._files, *(name for job in plan.jobs for name in job.files), checksums.NAME)
+        dtype = self._model.stored_dtype
+        return Report(
+            status=status,
+            destination=self.destination.shown,
+            architecture=self._model.architecture,
+            layout=plan.layout,
+            **self._options.parallel._asdict(),
+            dtype=dtype.label if dtype else None,
+            device=self._device,
+            nbytes=plan.nbytes,
+            files=tuple(sorted(names)),
+            findings=tuple(self._findings),
+            merge=plan.merge,
+            command=_command(plan, self.destination.shown),
+            seconds=round(self._seconds + time.monotonic() - started, 3),
+        )
+
+    @cached_property
+    def _resources(self) -> Resources:
+        return choose_resources(self._model, self._options, self.plan.jobs)
+
+    def _fingerprint(self) -> str:
+        """Of all that decides the output: the inputs' stamps, and the files made from options."""
+        stamps = [sorted(source.files.values()) for source in self._model.sources]
+        digest = hashlib.sha256(json.dumps(stamps).encode())
+        for content in self._files.values():
+            digest.update(content if isinstance(content, bytes) else b"")
+        return digest.hexdigest()
+
+    def _download(self, progress: Progress | None) -> None:
+        inputs = dict.fromkeys(file for source in self._model.sources for file in source.files)
+        remote = [REMOTE[file] for file in inputs if file in REMOTE]
+        if any(file.pending for file in remote):
+            self.destination.require_space(self.plan.nbytes)
+        done, total = 0, sum(file.size for file in remote if file.pending)
+        for file in remote:
+            if file.pending and progress:
+                progress(done, total)
+                done += file.size
+            file.keep()
+        self._restamp_downloads()
+
+    def _restamp_downloads(self) -> None:
+        """A download takes the place of its stand-in. Both are of one commit."""
+        for source in self._model.sources:
+            source.add(source.files.keys() & REMOTE)
+
+    def _write(self, staging: Staging, writer: Writer, progress: Progress | None) -> None:
+        (folder, store), jobs = staging, self.plan.jobs
+        left = sorted(store.reopen(jobs), key=lambda job: -job.nbytes)
+        if kept := len(jobs) - len(left):
+            message = f"kept {kept} of {count(len(jobs), 'part')} from an interrupted run"
+            self._findings.append(Finding("resumed", message))
+        self.destination.require_space(sum(job.nbytes for job in left))
+        digests = {name: write_file(folder / name, data) for name, data in self._files.items()}
+        writer(self._model, left, store, self._resources, progress)
+        self._require_unchanged()
+        for job in jobs:
+            digests |= store.collect(job, folder)
+            reopen(folder, job)
+        write_file(folder / checksums.NAME, checksums.checksum_bytes(digests))
+
+    def _require_unchanged(self) -> None:
+        for source in self._model.sources:
+            for file, before in source.files.items():
+                if not file.exists() or stamp(file) != before:
+                    raise changed(file)
+
+
+def _command(plan: Plan, folder: Path) -> str | None:
+    if plan.options.no_merge:
+        return lora.serve_command(plan.model, folder, plan.flags)
+    if not plan.flags:
+        return None
+    return serve_command(plan.options.server, folder, plan.flags, needs_remote_code(plan.model))

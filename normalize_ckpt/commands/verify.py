@@ -1,0 +1,91 @@
+"""Are files' bytes the ones that a SHA256SUMS lists, or that the Hub's cache names them after?"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from normalize_ckpt.compute.hashing import differing, visible_files
+from normalize_ckpt.errors import FETCH_AGAIN, InputError
+from normalize_ckpt.findings import Finding, count, some
+from normalize_ckpt.formats import checksums
+from normalize_ckpt.model import Source
+from normalize_ckpt.report import Progress, Verification
+
+PROBLEMS = {
+    "file-missing": "is missing",
+    "file-changed": "does not have the recorded {digest}",
+    "file-unlisted": "is not in {listing}",
+}
+BLOB = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+MOST_LINKS = 8
+
+
+def verify_folder(folder: Path, threads: int | None, progress: Progress | None) -> Verification:
+    visible, words = visible_files(folder), {"digest": "SHA-256", "listing": checksums.NAME}
+    if (listing := folder / checksums.NAME).is_file():
+        expected = checksums.read_checksums(listing)
+    elif expected := {name: blob for name in visible if (blob := _blob_name(folder / name))}:
+        words = {"digest": "hash", "listing": "the cache's blobs"}
+    else:
+        what = f"has no {checksums.NAME}" if folder.is_dir() else "is not a folder"
+        fix = f"give a folder with a {checksums.NAME}, or a snapshot in the Hugging Face cache"
+        raise InputError(f"{folder} {what}", fix)
+    present = {
+        folder / name: digest for name, digest in expected.items() if (folder / name).is_file()
+    }
+    changed = differing(present, threads, progress)
+    names = (
+        {name for name in expected if folder / name not in present},
+        {name for name in expected if folder / name in changed},
+        visible - expected.keys() - {checksums.NAME},
+    )
+    findings = tuple(
+        Finding(code, f"{name} {what.format_map(words)}", (name,), warning=True)
+        for (code, what), group in zip(PROBLEMS.items(), names, strict=True)
+        for name in sorted(group)
+    )
+    return Verification(folder, len(present), sum(f.stat().st_size for f in present), findings)
+
+
+def verify_sources(
+    sources: Iterable[Source], threads: int | None, progress: Progress | None
+) -> list[Finding]:
+    """Hashes the files that a job reads, and no others."""
+    expected: dict[Path, str] = {}
+    unlisted: list[Path] = []
+    missing: list[Path] = []
+    for source in sources:
+        folder = source.path if source.path.is_dir() else source.path.parent
+        listing = folder / checksums.NAME
+        names = checksums.read_checksums(listing) if listing.is_file() else {}
+        listed = {folder / name: digest for name, digest in names.items()}
+        missing += [file for file in listed if source.path == folder and not file.exists()]
+        for file in source.files:
+            if digest := listed.get(file) or _blob_name(file):
+                expected[file] = digest
+            else:
+                unlisted.append(file)
+    if missing:
+        message = f"{some(missing)} is listed in {checksums.NAME}, but missing"
+        raise InputError(message, FETCH_AGAIN, "file-missing", missing)
+    if not expected:
+        message = f"there is no checksum for any input, such as {unlisted[0]}"
+        raise InputError(message, f"put a {checksums.NAME} beside it, or leave out --verify-source")
+    if changed := sorted(differing(expected, threads, progress)):
+        message = f"{some(changed)} does not have the recorded checksum"
+        raise InputError(message, FETCH_AGAIN, "file-changed", changed)
+    findings = [Finding("source-verified", f"verified {count(len(expected), 'input file')}")]
+    if unlisted:
+        message = f"there is no checksum for {some(unlisted)}"
+        findings.append(Finding("source-unverified", message, tuple(map(str, unlisted)), True))
+    return findings
+
+
+def _blob_name(file: Path) -> str | None:
+    for _ in range(MOST_LINKS):
+        if not file.is_symlink():
+            break
+        file = file.parent / file.readlink()
+        if file.parent.name == "blobs" and BLOB.fullmatch(file.name):
+            return file.name
+    return None

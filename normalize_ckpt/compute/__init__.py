@@ -1,0 +1,1 @@
+"""Reads and computes values. This file imports nothing, so that `verify` needs no numpy."""

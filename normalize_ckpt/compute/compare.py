@@ -1,0 +1,55 @@
+"""Compares the values of two tensors, band by band."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+import numpy as np
+
+from normalize_ckpt.compute.bands import Evaluator, numbers
+from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.kernels.device import Bytes
+from normalize_ckpt.tensors import Tensor
+
+
+def distance(
+    left: Evaluator, right: Evaluator, a: Tensor, b: Tensor, crew: Crew
+) -> tuple[float | None, float | None]:
+    """The largest difference, and the length of all of them over the length of `a`."""
+    largest = squares = length = 0.0
+    for ours, theirs in _side_by_side(left, right, a, b):
+        crew.advance(len(ours))
+        x = numbers(ours, a.dtype)
+        length += float(np.einsum("i,i", x, x, dtype=np.float64))
+        if a.dtype is b.dtype and np.array_equal(ours, theirs):
+            continue
+        if "F8" in a.dtype.name + b.dtype.name:
+            return None, None
+        y = numbers(theirs, b.dtype)
+        same = (x == y) | (np.isnan(x) & np.isnan(y))
+        gaps = np.abs(np.subtract(x, y, dtype=np.float64, where=~same, out=np.zeros(len(x))))
+        if not math.isfinite(peak := float(gaps.max())):
+            return None, None
+        largest, squares = max(largest, peak), squares + float(np.einsum("i,i", gaps, gaps))
+    return largest, math.sqrt(squares / length) if 0 < length < math.inf else None
+
+
+def _side_by_side(
+    left: Evaluator, right: Evaluator, a: Tensor, b: Tensor
+) -> Iterator[tuple[Bytes, Bytes]]:
+    """The same elements of two tensors of one shape, band by band."""
+    start = 0
+    for band in left.stream(a):
+        length = len(band) // a.dtype.size
+        yield band, right.fill(b, start, np.empty(length * b.dtype.size, np.uint8))
+        start += length
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Bit for bit. It stops at the first band that differs."""
+    if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a == b
+    # Factors that are not finite are refused by name when they are written.
+    with closing(Evaluator()) as left, closing(Evaluator()) as right, suppress(ArithmeticError):
+        return all(np.array_equal(*bands) for bands in _side_by_side(left, right, a, b))
+    return False

@@ -1,0 +1,107 @@
+"""A Hugging Face folder, or a trainer's. What is wrong with its files is gathered, not raised."""
+
+from pathlib import Path
+
+from normalize_ckpt.converters import trainers
+from normalize_ckpt.converters.hf import leftovers
+from normalize_ckpt.converters.hf.metadata import CHOSEN_WEIGHTS, describe
+from normalize_ckpt.converters.hf.weight_files import (
+    WeightFiles,
+    find_pickle,
+    find_weights,
+    placeholders,
+    read_tensors,
+)
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import Refusals
+from normalize_ckpt.formats.checksums import inside
+from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.mappings.files import (
+    CONFIG,
+    PICKLES,
+)
+from normalize_ckpt.mappings.names import KEEP_FLOAT32
+from normalize_ckpt.model import Config, Model, Source
+from normalize_ckpt.tensors import cast
+
+
+def read_hf(path: Path, role: str, base: Path | None, bare: bool = False) -> Model:
+    """With `base`, what the checkpoint lacks of a config and side files comes from there.
+
+    The model has no weights if they could not be read; nor, unless `bare`, if the config could not.
+    """
+    model = Model(path, {}, {}, sources=[Source(role, path, {})])
+    home, own_config, master_copy = path if path.is_dir() else path.parent, None, False
+    with model.refusals.kept("weights-missing"):
+        if checkpoint := _read_weights(model, base):
+            home, own_config, master_copy = (
+                checkpoint.home,
+                checkpoint.config,
+                checkpoint.master_copy,
+            )
+    if not model.weights and not any((f / CONFIG).exists() for f in (home, base) if f):
+        return model  # it is no checkpoint, and one refusal says so
+    if not describe(model, home, base, own_config) and not bare:
+        model.weights = {}
+    if master_copy:
+        _cast_master_copy(model)
+    return model
+
+
+def _peek(folder: Path | None) -> Config | None:
+    """What is wrong with the config is told when it is read in earnest."""
+    with Refusals().kept():
+        return read_object(folder / CONFIG) if folder else None
+    return None
+
+
+def _read_weights(model: Model, base: Path | None) -> trainers.Checkpoint | None:
+    path, source = model.path, model.sources[0]
+    config = _peek(path) if path.is_dir() else None
+    chosen = (config or {}).get(CHOSEN_WEIGHTS)
+    files = find_weights(path / inside(path / CONFIG, chosen) if type(chosen) is str else path)
+    nested: set[Path] = set()
+    if files:
+        source.add(filter(Path.exists, files.paths))
+        model.weights = read_tensors(files, nested)
+    gathered = model.weights and all(w.size for n, w in model.weights.items() if "weight" in n)
+    if not gathered and path.is_dir():
+        if checkpoint := trainers.read_checkpoint(path, config or _peek(base)):
+            source.add(checkpoint.paths)
+            return _adopt(model, checkpoint)
+        if not files and (files := find_pickle(path)):
+            source.add(files.paths)
+            model.weights = read_tensors(files, nested)
+    if not files:
+        raise leftovers.no_weights(path)
+    _note_files(model, files, nested)
+    return None
+
+
+def _note_files(model: Model, files: WeightFiles, nested: set[Path]) -> None:
+    if not model.weights:
+        raise placeholders(files.shards[0], [])
+    model.format = "pytorch" if files.shards[0].suffix in PICKLES else "safetensors"
+    leftovers.judge_folder(model, files, bool(nested))
+
+
+def _adopt(model: Model, checkpoint: trainers.Checkpoint) -> trainers.Checkpoint:
+    model.weights, model.format = checkpoint.tensors, checkpoint.what
+    model.findings += checkpoint.findings
+    names, done = [path.name for path in checkpoint.paths], f"read {checkpoint.what}"
+    if (model.path / "params.json").exists() and any(n.endswith(".safetensors") for n in names):
+        model.note("format-converted", done, names)
+        model.doubt(
+            "format-unjudged", "engines read Mistral's own format by rules not checked here"
+        )
+    else:
+        model.repair("format-converted", f"no engine loads {checkpoint.what}", done, names)
+    return checkpoint
+
+
+def _cast_master_copy(model: Model) -> None:
+    if (dtype := model.declared_dtype) and dtype is not DType.F32:
+        wide = (name for name, weight in model.weights.items() if weight.dtype is DType.F32)
+        names = [name for name in wide if not KEEP_FLOAT32.search(name)]
+        model.weights |= {name: cast(model.weights[name], dtype) for name in names}
+        model.note("cast", f"cast the float32 master copy to the config's {dtype.label}", names)

@@ -1,0 +1,131 @@
+"""The embedding and the head, which may be one matrix."""
+
+from collections.abc import Callable
+
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD
+from normalize_ckpt.mappings.families import ends_of, family_of
+from normalize_ckpt.mappings.names import (
+    BESIDE_LM_HEAD,
+    OTHER_HEADS,
+    embedding_of,
+    generates,
+    head_of,
+)
+from normalize_ckpt.model import TIED, Model, Tie
+from normalize_ckpt.tensors import Tensor, cast, recipes
+
+SERVE_UNMERGED = "serve the adapter unmerged, or train it without touching the embeddings"
+Same = Callable[[Tensor, Tensor], bool]  # whether two tensors hold the same bits
+
+
+def _declared(model: Model) -> bool | None:
+    """None where the answer is the default of a config class that we do not know."""
+    flags = [config[TIED] for config in (model.config, model.text_config) if TIED in config]
+    if len(set(map(bool, flags))) > 1:  # classes differ in which they obey, and savers follow them
+        return head_of(model) in (None, model.tie and model.tie.head)
+    if flags or not (family := family_of(model)):
+        return any(flags) if flags else None
+    return bool(family.defaults.get(TIED))
+
+
+def find_tie(model: Model) -> None:
+    """Give both sides of a tied pair a weight, so that an adapter can change either."""
+    if (declared := _declared(model)) is False or not generates(model):
+        return
+    embedding, head = ends_of(model)
+    if not embedding and head == HEAD and "model.norm.weight" in model.weights:
+        embedding = None if _tall(model) != [head] else EMBEDDING
+    if not embedding or any("lm_head." in name for name in model.packed):
+        return
+    named = BESIDE_LM_HEAD.fullmatch(embedding) and model.model_type not in OTHER_HEADS
+    simple = not model.config.get("is_encoder_decoder") and "MaskedLM" not in str(
+        model.architecture
+    )
+    prefix = "language_model." if embedding.startswith("language_model.") else ""
+    certain, separable = bool(declared) or not head, simple and bool(head or named)
+    tie = Tie(embedding, head or prefix + HEAD, certain, separable)
+    if not (weight := model.weights.get(tie.embedding) or model.weights.get(tie.head)):
+        return
+    if embedding not in model.weights:
+        wrong = f"the tied matrix is stored as {head}, and loaders look for {embedding}"
+        model.repair("embedding-restored", wrong, f"stored the tied {head} as {embedding}", tie[:2])
+    model.weights.setdefault(tie.embedding, weight)
+    model.weights.setdefault(tie.head, weight)
+    model.tie = tie
+
+
+def _tall(model: Model) -> list[str]:
+    """The matrices with a row for each token."""
+    rows = model.text_config.get("vocab_size")
+    return [name for name, w in model.weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
+
+
+def settle_tie(model: Model, same: Same) -> None:
+    """Afterwards there is a `tie` only if one tensor stands for both sides."""
+    adapted = model.replaced | model.unmerged.keys()
+    if adapted:
+        _refuse_hidden_ties(model, adapted)
+    if not (tie := model.tie):
+        return
+    if _equal(model.weights[tie.embedding], model.weights[tie.head], same):
+        model.tie = tie if tie.certain else None
+        return
+    model.tie = None
+    if not tie.separable:  # T5 1.1 says that it is tied, and means only that it is not scaled
+        if tie.certain and adapted & {tie.embedding, tie.head}:
+            raise _inseparable(model, tie.embedding)
+        return
+    for config in (model.config, model.text_config):
+        config[TIED] = False
+    done = f"set {TIED} to false, because {tie.head} differs from the embedding"
+    if not tie.certain:
+        model.note("untied", done, tie[:2])
+        return
+    wrong = f"{TIED} is true, but {tie.head} differs from the embedding and would be ignored"
+    model.repair("untied", wrong, done, tie[:2])
+    if not family_of(model):
+        message = "an engine that always ties this family would ignore the separate head"
+        model.warn("untied-unproved", message, tie[:2])
+
+
+def _equal(embedding: Tensor, head: Tensor, same: Same) -> bool:
+    if embedding is head or not (embedding.dtype in FLOATS and head.dtype in FLOATS):
+        return embedding is head
+    # A change that the stored type would round away may survive in the one that is written.
+    dtype = DType.F32 if any((*recipes(embedding), *recipes(head))) else embedding.dtype
+    return same(cast(embedding, dtype), cast(head, dtype))
+
+
+def _refuse_hidden_ties(model: Model, adapted: set[str]) -> None:
+    """Where one stored matrix serves modules that we cannot name, it must stay as it is."""
+    tall = _tall(model)
+    if not (changed := [name for name in tall if name in adapted]):
+        return
+    if model.config.get("is_encoder_decoder") and (shared := set(changed) - {head_of(model)}):
+        raise _inseparable(model, min(shared))
+    if not model.tie and generates(model) and len(tall) == 1 and _declared(model) is not False:
+        raise _inseparable(model, changed[0])
+
+
+def _inseparable(model: Model, name: str) -> InputError:
+    message = f"{model.path}: an adapter changes {name} or what is tied to it"
+    return InputError(f"{message}, and {model.architecture} cannot be untied", SERVE_UNMERGED)
+
+
+def require_head(model: Model) -> None:
+    """For any architecture. With a nested config, the flag that counts is not known."""
+    if generates(model) and model.config.get(TIED) is False and "text_config" not in model.config:
+        named = any("head" in name for name in model.weights)
+        if not named and _tall(model) == [embedding_of(model)]:
+            raise missing_head(model)
+
+
+def missing_head(model: Model, head: str = HEAD) -> InputError:
+    return InputError(
+        f"{model.path} lacks {head}, and its config does not tie that to the embedding",
+        f"restore it; or, if the head is the embedding, set {TIED} to true in the config",
+        "head-missing",
+        [head],
+    )

@@ -1,0 +1,172 @@
+"""Holds the tokenizer and the other side files against the model."""
+
+from typing import Any
+
+from normalize_ckpt.converters.hf.side_files import chat_template, object_in
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats.jsonfile import json_bytes
+from normalize_ckpt.formats.tokenizer_json import Tokens, read_tokens
+from normalize_ckpt.mappings.files import (
+    GENERATION,
+    NAMED_TEMPLATES,
+    PROCESSORS,
+    SETTINGS,
+    TEMPLATE,
+    VOCABULARIES,
+)
+from normalize_ckpt.mappings.names import embedding_of, generates
+from normalize_ckpt.model import Config, Model
+
+FROM_BASE = "pass --base with the folder of the model that it was trained from"
+OTHER_VOCABULARIES = (".model", ".tiktoken", ".spm")
+NEEDS_MERGES = ("GPT2", "Qwen2", "Roberta", "Bart", "CLIP", "Whisper", "CodeGen")
+END_OF_TURN = (
+    "<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<turn|>", "<|end_of_turn|>",
+    "<|END_OF_TURN_TOKEN|>", "<|EOT|>", "<|return|>", "<|end|>",
+)  # fmt: skip
+# In templates that have the first, the second ends only a part of a turn.
+OUTRANKED = {"<|return|>": "<|end|>"}
+
+
+def conform_side_files(model: Model) -> None:
+    settings = object_in(model.files, SETTINGS)
+    before, tokens = dict(settings), _tokens(model, settings)
+    template = (chat_template(model.files) or b"").decode(errors="replace").removeprefix("\ufeff")
+    _respell(model, settings)
+    _copy_template(model, settings, template)
+    if settings != before:
+        model.files[SETTINGS] = json_bytes(settings)
+    if generates(model):
+        _add_stop_tokens(model, settings, tokens, template)
+    _require_rows(model, settings, tokens, template)
+    _require_files(model, settings, tokens)
+
+
+def _tokens(model: Model, settings: Config) -> Tokens:
+    file = model.files.get("tokenizer.json")
+    if file is not None:
+        return read_tokens(file)
+    listed = settings.get("added_tokens_decoder")
+    entries = listed.items() if isinstance(listed, dict) else ()
+    added = {_text(token): int(number) for number, token in entries if number.isdecimal()}
+    plain = object_in(model.files, "added_tokens.json").items()
+    return Tokens(added | {text: number for text, number in plain if type(number) is int}, 0)
+
+
+def _text(token: Any) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _respell(model: Model, settings: Config) -> None:
+    keys = []
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        keys.append("tokenizer_class")
+    if isinstance(extra := settings.get("extra_special_tokens"), list):
+        others = settings.get("additional_special_tokens")
+        others = others if isinstance(others, list) else []
+        settings["additional_special_tokens"] = others + [t for t in extra if t not in others]
+        del settings["extra_special_tokens"]
+        keys.append("extra_special_tokens")
+    if keys:
+        wrong = f"transformers 4 cannot load {some(keys)} as {SETTINGS} has it"
+        done = f"spelled the tokenizer's {some(keys)} for transformers 4 as well as 5"
+        model.repair("tokenizer-respelled", wrong, done, keys)
+
+
+def _copy_template(model: Model, settings: Config, template: str) -> None:
+    if TEMPLATE not in model.files or SETTINGS not in model.files:
+        return
+    if (old := settings.get("chat_template")) == template or isinstance(old, list):
+        return
+    if not any(name.startswith(NAMED_TEMPLATES) for name in model.files):
+        settings["chat_template"] = template
+        wrong = f"the chat template is only in {TEMPLATE}, which older transformers do not read"
+        model.repair(
+            "template-copied", wrong, f"copied the chat template to {SETTINGS}", [TEMPLATE]
+        )
+
+
+def _ids(value: Any) -> list[int]:
+    return [n for n in (value if isinstance(value, list) else [value]) if type(n) is int]
+
+
+def _add_stop_tokens(model: Model, settings: Config, tokens: Tokens, template: str) -> None:
+    """vLLM stops at the tokenizer's end token, and at those of the generation config."""
+    used = [token for token in END_OF_TURN if token in template and token in tokens.added]
+    used = [token for token in used if token not in map(OUTRANKED.get, used)]
+    generation = object_in(model.files, GENERATION)
+    if GENERATION not in model.files:
+        keys, config = (
+            ("bos_token_id", "eos_token_id", "pad_token_id"),
+            model.text_config | model.config,
+        )
+        generation = {key: config[key] for key in keys if config.get(key) is not None}
+    stops = _ids(generation.get("eos_token_id"))
+    own = _text(settings.get("eos_token"))
+    if not used or any(token == own or tokens.added[token] in stops for token in used):
+        return
+    extra = [tokens.added[token] for token in (own, *used) if token in tokens.added]
+    generation["eos_token_id"] = list(dict.fromkeys(stops + extra))
+    model.files[GENERATION] = json_bytes(generation)
+    wrong = f"the chat template ends turns with {some(used)}, which does not stop a chat"
+    model.repair("stop-token-added", wrong, f"made {some(used)} a stop token", used)
+
+
+def _require_rows(model: Model, settings: Config, tokens: Tokens, template: str) -> None:
+    """Published models have added tokens beyond the last row, which harm only if they are sent."""
+    embedding = model.weights.get(embedding_of(model) or "")
+    if not embedding or len(embedding.shape) != 2 or model.config.get("is_encoder_decoder"):
+        return
+    rows, always = embedding.shape[0], [_text(settings.get(k)) for k in ("bos_token", "eos_token")]
+    beyond = [token for token, number in tokens.added.items() if number >= rows]
+    sent = [token for token in beyond if token in template or token in always]
+    fix = "use the tokenizer, and the embedding, that were saved with this model"
+    if tokens.ordinary > rows:
+        wrong = f"the tokenizer has {tokens.ordinary:,} tokens, and the embedding {rows:,} rows"
+        model.flaw("tokens-beyond-rows", wrong, fix, ["tokenizer.json"])
+    elif sent:
+        wrong = f"prompts have {some(sent)}, for which the embedding has no row"
+        model.flaw("tokens-beyond-rows", wrong, fix, sent)
+    elif beyond:
+        message = f"the embedding has no row for {some(beyond)}; a prompt with that would fail"
+        model.warn("tokens-beyond-rows", message, beyond)
+
+
+def _remote_files(config: Config) -> set[str]:
+    """One with `--` is to another repository. Phi-4-mini has a Hub id, which names no code."""
+    listed = config.get("auto_map")
+    values = list(listed.values()) if isinstance(listed, dict) else [listed]
+    names = (n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, str))
+    own = (name for name in names if "." in name and "--" not in name and "/" not in name)
+    return {f"{name.rpartition('.')[0]}.py" for name in own}
+
+
+def needs_remote_code(model: Model) -> bool:
+    others = (object_in(model.files, name) for name in (SETTINGS, *PROCESSORS))
+    return any("auto_map" in config for config in (model.config, *others))
+
+
+def _require_files(model: Model, settings: Config, tokens: Tokens) -> None:
+    names = model.files.keys()
+    has_vocabulary = any(n in VOCABULARIES or n.endswith(OTHER_VOCABULARIES) for n in names)
+    kind = str(settings.get("tokenizer_class"))
+    if "tokenizer.json" in names:
+        has_vocabulary = bool(tokens.ordinary or tokens.added)
+    elif kind.startswith(NEEDS_MERGES):
+        has_vocabulary = {"vocab.json", "merges.txt"} <= names
+    bytewise = kind.startswith(("ByT5", "Canine", "Perceiver"))
+    reads_text = "vocab_size" in model.text_config or "padded_vocab_size" in model.config
+    if reads_text and not (has_vocabulary or bytewise or "auto_map" in settings):
+        model.flaw(
+            "tokenizer-missing", "there is no complete tokenizer", FROM_BASE, ["tokenizer.json"]
+        )
+    if "vision_config" in model.config and not (PROCESSORS & names or "auto_map" in model.config):
+        wrong = "there is no image processor's config"
+        if (model.path / "params.json").exists():  # vLLM would serve Mistral's own files
+            model.warn("processor-missing", f"a converted folder needs --base: {wrong}")
+        else:
+            model.flaw("processor-missing", wrong, FROM_BASE, ["preprocessor_config.json"])
+    if absent := sorted((_remote_files(model.config) | _remote_files(settings)) - names):
+        wrong = f"auto_map names {some(absent)}, which is absent"
+        model.flaw("remote-code-missing", wrong, f"{FROM_BASE}, or remove auto_map", absent)

@@ -1,0 +1,160 @@
+"""Gives a model the names and shapes under which its vendor published it."""
+
+from normalize_ckpt.converters.repairs.names import rename_all
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings.families import family_of
+from normalize_ckpt.mappings.names import VALUE_HEAD, generates, is_pooled
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Tensor, reshaped, strided
+
+TRL_PREFIX = "pretrained_model."
+
+
+def settle_training_parts(model: Model) -> None:
+    """A reward model's head is its output, and is kept: only a generator's value head goes."""
+    if prefix := [name for name in model.weights if "prefix_encoder." in name]:
+        raise InputError(
+            f"{model.path}: {prefix[0]} is a tuned prefix, which is no part of the weights",
+            "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model",
+            "prefix-tuned",
+            prefix,
+        )
+    generator = generates(model) and "auto_map" not in model.config
+    if generator and (names := list(filter(VALUE_HEAD.match, model.weights))):
+        model.weights = {n: w for n, w in model.weights.items() if n not in names}
+        wrong = f"{model.architecture} has no place for the value head {some(names)}"
+        model.repair("value-head-dropped", wrong, f"dropped the value head {some(names)}", names)
+    if any(name.startswith(TRL_PREFIX) for name in model.weights):
+        names = rename_all(model, lambda n: n.removeprefix(TRL_PREFIX), f"without {TRL_PREFIX}")
+        wrong = f"training left {TRL_PREFIX} before {count(len(names), 'name')}"
+        model.repair("wrappers-stripped", wrong, f"stripped {TRL_PREFIX} from the names", names)
+
+
+def restore_vendor_form(model: Model) -> None:
+    """A quantized model is left alone, since its config lists modules by name."""
+    if not model.packed and (family_of(model) or "auto_map" not in model.config):
+        _restore_prefixes(model)
+        _restore_vision_level(model)
+        _split_experts(model)
+        _turn_experts(model)
+
+
+def _wanted_prefixes(model: Model, found: str) -> vendors.Prefixes | None:
+    name = model.architecture or ""
+    if name.endswith("ForConditionalGeneration") or "Omni" in name:
+        return vendors.PREFIXES.get(model.model_type)
+    text_only = name.endswith("ForCausalLM") and "text_config" not in model.config
+    return vendors.PLAIN if family_of(model) or (text_only and "language_model" in found) else None
+
+
+def _restore_prefixes(model: Model) -> None:
+    named = (name for name in model.weights if name.endswith("embed_tokens.weight"))
+    found = [match[1] for name in named if (match := vendors.TEXT_EMBEDDING.fullmatch(name))]
+    if len(found) != 1 or not (wanted := _wanted_prefixes(model, text := found[0])):
+        return
+    if text == wanted.text:
+        return
+    starts = (text,) if text else vendors.DECODER
+
+    def rule(name: str) -> str:
+        for pattern, prefix in ((vendors.TOWER, wanted.towers), (vendors.HEAD, wanted.head)):
+            if match := pattern.match(name):
+                return prefix + name[match.end() :]
+        return wanted.text + name.removeprefix(text) if name.startswith(starts) else name
+
+    names = rename_all(model, rule, "under the vendor's prefixes")
+    nested = text == vendors.NESTED_TEXT and model.model_type in vendors.PREFIXES
+    code = "vlm-names-nested" if nested else "prefixes-restored"
+    done = f"moved the decoder from {text or 'the top level'} to {wanted.text}, as published"
+    wrong = f"{model.architecture} has its decoder under {wanted.text}, not {text or 'no prefix'}"
+    if is_pooled(model):  # their loaders take either
+        model.note(code, done, names)
+    else:
+        model.repair(code, wrong, done, names)
+
+
+def _restore_vision_level(model: Model) -> None:
+    vision = model.config.get("vision_config")
+    kind = vision.get("model_type") if isinstance(vision, dict) else None
+    if kind not in vendors.TOWERS_WITH_A_LEVEL or model.model_type not in vendors.PREFIXES:
+        return
+
+    def rule(name: str) -> str:
+        level = vendors.WITHOUT_LEVEL.match(name)
+        return f"{level[0]}vision_model.{name[level.end() :]}" if level else name
+
+    if names := rename_all(model, rule, "with the vision_model level"):
+        wrong = f"{names[0]} and others lack the vision_model level"
+        model.repair("vision-level-added", wrong, "put the tower under vision_model", names)
+
+
+def _fused(model: Model) -> list[str]:
+    names = [name for name in model.weights if name.endswith(vendors.FUSED_EXPERTS)]
+    for name in names:
+        shape = model.weights[name].shape
+        if len(shape) != 3 or 0 in shape:
+            message = f"{model.path}: {name} is {list(shape)}, which is no stack of experts"
+            raise InputError(message, "save the model again", "shape-wrong", [name])
+    return names
+
+
+def _split_experts(model: Model) -> None:
+    if not (vendor := vendors.EXPERTS.get(model.model_type)) or not (fused := _fused(model)):
+        return
+    hidden, split = model.text_config.get("hidden_size"), {}
+    for name in fused:
+        experts, rows, columns = (stack := model.weights.pop(name)).shape
+        parts = (vendor.gate, vendor.up) if name.endswith("gate_up_proj") else (vendor.down,)
+        if rows % len(parts) or hidden not in (None, columns if len(parts) == 2 else rows):
+            message = f"{model.path}: {name} is {list(stack.shape)}, not [experts, out, in]"
+            raise InputError(
+                message, "use the config that it was trained with", "shape-wrong", [name]
+            )
+        shape = (rows // len(parts), columns)
+        for i in range(experts * len(parts)):
+            new = f"{name.rpartition('.')[0]}.{i // len(parts)}.{parts[i % len(parts)]}.weight"
+            split[new] = reshaped(stack, shape, i * shape[0] * columns)
+    if twice := sorted(split.keys() & model.weights.keys()):
+        message = f"{model.path} has {twice[0]} both alone and fused"
+        raise InputError(message, "leave one form out with --drop", "names-collide", twice)
+    model.weights |= split
+    block = f".{vendor.block}."
+    moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
+    wrong = f"the experts are fused, as in {fused[0]}"
+    done = (
+        f"split {count(len(fused), 'stack')} of experts into {len(split):,} weights, as published"
+    )
+    model.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
+
+
+def split_turned_experts(model: Model) -> None:
+    """For stacks with their inputs first, in a model whose type now has one weight an expert."""
+    model.weights |= {name: _turned(model.weights[name]) for name in _fused(model)}
+    _split_experts(model)
+
+
+def _turn_experts(model: Model) -> None:
+    """One of a layer's two stacks may be square, but never both."""
+    if model.model_type not in vendors.INPUTS_FIRST:
+        return
+    fused = _fused(model)
+    blocks = {name: name.rpartition(".")[0] for name in fused}
+    swapped = []
+    for name, block in blocks.items():
+        up, down = (model.weights.get(f"{block}.{part}_proj") for part in ("gate_up", "down"))
+        if up and down and up.shape[1:] == (2 * down.shape[2], down.shape[1]):
+            swapped.append(name)
+    model.weights |= {name: _turned(model.weights[name]) for name in swapped}
+    if swapped:
+        wrong = f"{swapped[0]} and others have their last two axes swapped"
+        model.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
+    if square := [name for name in fused if len(set(model.weights[name].shape[1:])) == 1]:
+        message = f"vLLM reads the square {square[0]} rightly; transformers 5 would transpose it"
+        model.warn("experts-square", message, square)
+
+
+def _turned(stack: Tensor) -> Tensor:
+    experts, rows, columns = stack.shape
+    return strided(stack, (experts, columns, rows), (rows * columns, 1, columns))

@@ -1,0 +1,216 @@
+"""Holds a model's weights against its config, and against its table if it has one."""
+
+import glob
+import re
+import shlex
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import accumulate
+
+from normalize_ckpt.converters.hf.vocabulary import repair_vocabulary
+from normalize_ckpt.converters.hf.weight_files import placeholders
+from normalize_ckpt.converters.quantized.components import (
+    hold_components,
+    is_cache_scale,
+    is_tabled,
+)
+from normalize_ckpt.converters.repairs import ties
+from normalize_ckpt.converters.repairs.config_fields import require_sound_fields
+from normalize_ckpt.dtypes import FLOATS
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats.stored import is_zero
+from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings.architectures import (
+    MOST_LAYERS,
+    Architecture,
+    Family,
+    Row,
+)
+from normalize_ckpt.mappings.families import family_of
+from normalize_ckpt.mappings.language_models import TOWER
+from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
+from normalize_ckpt.mappings.packings import packing_of, stored_rows
+from normalize_ckpt.mappings.vllm.schemes import schemes_of
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Stored
+
+ABSENT = "weights-absent"
+RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
+
+
+def require_values(model: Model) -> None:
+    empty = [name for name, weight in model.weights.items() if not weight.size]
+    if len(empty) == len(model.weights) or any(name.endswith("weight") for name in empty):
+        raise placeholders(model.path, empty)
+
+
+def conform(model: Model, strict: bool) -> None:
+    """With `strict`, a tensor that the architecture has no place for is refused.
+
+    Otherwise a checkpoint with code of its own need not follow the table of its class's name.
+    """
+    repair_vocabulary(model)
+    require_sound_fields(model)
+    family = family_of(model)
+    followed = strict or "auto_map" not in model.config
+    if family and followed and (not model.packed or is_tabled(Architecture(family, model))):
+        _conform_to_table(model, family, strict)
+        return _blame_the_loader(model)
+    with model.refusals.kept():
+        ties.require_head(model)
+        _require_layers(model)
+        what = f"this {'quantized ' * bool(model.packed)}{model.architecture or 'model'}"
+        message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
+        model.doubt("tensors-unjudged", message)
+    towers = list(filter(vendors.TOWER.match, model.weights))
+    plain = (
+        not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
+    )
+    alone = plain and (model.architecture or "").endswith("ForCausalLM")
+    rotary = list(filter(STALE_ROTARY.search, model.weights)) * ("auto_map" not in model.config)
+    return _settle_extras(model, rotary + towers * alone, strict)
+
+
+def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
+    if model.model_type == "mistral":
+        _clear_idle_biases(model)
+    architecture = Architecture(family, model)
+    rows = list(stored_rows(architecture))
+    absent = _unused_and_absent(model, architecture, rows)
+    rows = [row for row in rows if row.name not in absent]
+    shapes = {row.name: row.shape for row in rows if not row.part}
+    missing = _hold_against(model, shapes, architecture.head)
+    known = {row.name for row in rows}
+    if packing := packing_of(model):
+        hold_components(architecture, packing, [row for row in rows if row.part])
+        known.update(filter(is_cache_scale, model.packed))
+    extras = [n for n in model.weights if n not in known and not architecture.is_spare(n)]
+    _settle_extras(model, extras, strict, missing)
+
+
+def _blame_the_loader(model: Model) -> None:
+    """No shard is missing where the weights that are needed were never in the rank files."""
+    lost = {name for found in model.findings if found.code == ABSENT for name in found.subjects}
+    for error in model.refusals:
+        if error.code == "tensor-missing" and lost.issuperset(error.subjects):
+            error.fix = "vLLM does not keep them: convert the source of these rank files"
+
+
+def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]) -> list[str]:
+    """What vLLM builds its model without is lost on the way through rank files."""
+    schemes = [scheme for scheme in schemes_of(architecture).values() if scheme]
+    if not schemes or not (unused := schemes[-1].unused):
+        return []
+    names = [
+        r.name for r in rows if r.name not in model.weights and unused(architecture.settings, r)
+    ]
+    if names and not any(finding.code == ABSENT for finding in model.findings):
+        message = (
+            f"it lacks {some(names)}: vLLM serves without them, and transformers would invent them"
+        )
+        model.warn(ABSENT, message, names)
+    return names
+
+
+def _hold_against(model: Model, shapes: dict[str, Shape], head: str) -> list[str]:
+    """Returns the names that are missing."""
+    missing = [name for name in shapes if name not in model.weights]
+    if missing == [head]:
+        model.refusals += [ties.missing_head(model, head)] * (not is_pooled(model))
+    elif missing:
+        message = f"{model.path} lacks {some(missing)}, which {model.architecture} needs"
+        model.refusals.append(InputError(message, RIGHT_SHARDS, "tensor-missing", missing))
+    found = ((name, model.weights[name]) for name in shapes if name in model.weights)
+    if wrong := [name for name, w in found if w.shape != shapes[name] or w.dtype not in FLOATS]:
+        weight = model.weights[wrong[0]]
+        message = (
+            f"{model.path}: {wrong[0]} is {weight.dtype.label}{list(weight.shape)}, "
+            f"but the config calls for floats of shape {list(shapes[wrong[0]])}"
+        )
+        fix = "use the config that these weights were trained with"
+        model.refusals.append(InputError(message, fix, "shape-wrong", wrong))
+    return missing
+
+
+def _clear_idle_biases(model: Model) -> None:
+    """transformers' Mistral ignores these keys, which vLLM obeys."""
+    keys = [key for key in ("attention_bias", "mlp_bias") if model.config.get(key)]
+    if keys and not any(name.endswith(".bias") for name in model.weights):
+        model.config |= dict.fromkeys(keys, False)
+        wrong = f"the config sets {some(keys)}, but there are no biases"
+        model.repair("config-completed", wrong, f"set {some(keys)} to false", keys)
+
+
+def _require_layers(model: Model) -> None:
+    """Remote code and searched architectures may have layers without weights."""
+    depth, embedding = model.text_config.get("num_hidden_layers"), embedding_of(model) or ""
+    if any(map(model.config.get, ("auto_map", "block_configs", "is_encoder_decoder"))):
+        return
+    stack = embedding.replace("embed_tokens.weight", "layers.")
+    inside = (name.removeprefix(stack) for name in model.weights if name.startswith(stack))
+    if stack.endswith("layers.") and type(depth) is int and depth <= MOST_LAYERS:
+        present = {name.partition(".")[0] for name in inside}
+        if present and (absent := [f"{stack}{i}" for i in range(depth) if str(i) not in present]):
+            message = f"{model.path} has no tensor of {some(absent)}"
+            raise InputError(message, RIGHT_SHARDS, "tensor-missing", absent)
+
+
+def _settle_extras(
+    model: Model, extras: list[str], strict: bool, missing: list[str] | None = None
+) -> None:
+    def is_idle(name: str) -> bool:
+        weight = model.weights[name]
+        zero_bias = name.endswith(".bias") and isinstance(weight, Stored) and is_zero(weight)
+        return (zero_bias and not vendors.TOWER.match(name)) or bool(STALE_ROTARY.search(name))
+
+    if idle := list(filter(is_idle, extras)):
+        for name in idle:
+            del model.weights[name]
+        model.note("idle-dropped", f"dropped {some(idle)}: rotary caches or zero biases", idle)
+    if not (unknown := [name for name in extras if name in model.weights]):
+        return
+    message = f"{model.architecture} has no place for {some(unknown)}"
+    if not strict:
+        model.warn("unmapped-tensors", message, unknown)
+        return
+    flags = [word for pattern in _patterns(model, unknown) for word in ("--drop", pattern)]
+    fix = f"if serving does not need it, pass {shlex.join(flags)}"
+    if missing:  # probably the same tensors, under other names
+        fix, flags = f"if it is {missing[0]} under another name, pass --rename OLD=NEW", []
+    elif (
+        "vision_config" not in model.config and family_of(model) and all(map(TOWER.match, unknown))
+    ):
+        fix, flags = "if serving needs no images, pass --text-only", ["--text-only"]
+    elif all(name.endswith(".bias") for name in unknown):
+        fix, flags = f"set attention_bias or mlp_bias in the config; or, {fix}", []
+    elif any(name.startswith("model.layers.") for name in unknown):  # these were part of the answer
+        fix, flags = f"correct the config's depth or architecture; or, {fix}", []
+    error = InputError(f"{model.path}: {message}", fix, "unmapped-tensors", unknown, flags)
+    model.refusals.append(error)
+
+
+def _patterns(model: Model, names: list[str]) -> list[str]:
+    """Few globs for these names, which match no other weight."""
+    if len(names) == 1:
+        return [glob.escape(names[0])]
+    kept = model.weights.keys() - names
+    shared = {stem for name in kept for stem in _stems(name)}
+
+    @cache
+    def is_safe(pattern: str) -> bool:
+        return not any(fnmatchcase(name, pattern) for name in kept)
+
+    def widest(name: str) -> str:
+        own = next((f"{glob.escape(s)}*" for s in _stems(name) if s not in shared), None)
+        own = own or glob.escape(name)
+        each_layer = re.sub(r"(?<=\.)\d+(?=\.)", "*", own)
+        return each_layer if is_safe(each_layer) else own
+
+    return list(dict.fromkeys(map(widest, names)))
+
+
+def _stems(name: str) -> Iterator[str]:
+    return accumulate(f"{word}." for word in name.split(".")[:-1])

@@ -1,0 +1,72 @@
+"""Grows the vocabulary. A new row is the mean row, since zeros would give a logit that is drawn."""
+
+from contextlib import closing
+
+import numpy as np
+
+from normalize_ckpt.compute.bands import Evaluator, blaming
+from normalize_ckpt.converters.hf.vocabulary import declared_vocabulary, set_vocabulary
+from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.families import architecture_of, ends_of, family_of
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Gathered, Tensor, cast, constant, joined
+
+BAND_VALUES = 1 << 19
+
+
+def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> None:
+    (embedding, head), rows = ends_of(model), declared_vocabulary(model)
+    if not embedding or model.weights[embedding].shape[:1] != (rows,):
+        raise _refusal(model, "its embedding cannot be told, or has not vocab_size rows")
+    assert isinstance(rows, int)
+    if not (extra := -rows % multiple):
+        return
+    bias = head and head.removesuffix("weight") + "bias"
+    names = [name for name in (embedding, head, bias) if name and name in model.weights]
+    if architecture := architecture_of(model):  # a draft layer has its own embedding and head
+        spare = filter(architecture.is_spare, model.weights)
+        names += [n for n in spare if model.weights[n].shape == model.weights[embedding].shape]
+    _require_paddable(model, names, rows)
+    made: dict[int, Tensor] = {}  # a tied pair stays one tensor
+    for name in names:
+        if id(weight := model.weights[name]) not in made:
+            with blaming(model, name):
+                mean = _blank_row(weight) if shapes_only else _mean_row(weight)
+            made[id(weight)] = joined([weight, *[mean] * extra], (rows + extra, *weight.shape[1:]))
+    model.weights |= {name: made[id(model.weights[name])] for name in names}
+    set_vocabulary(model, rows + extra)
+    message = f"grew the vocabulary from {rows} to {rows + extra} rows, with the mean row"
+    model.note("vocabulary-grown", message, names)
+
+
+def _require_paddable(model: Model, names: list[str], rows: int) -> None:
+    if packed := [n for n in model.packed if "lm_head." in n or n in names]:
+        raise _refusal(model, f"{min(packed)} is quantized", "pass --dequantize too")
+    weights, known = model.weights, family_of(model)
+    odd = [n for n in names if weights[n].dtype not in FLOATS or weights[n].shape[0] != rows]
+    others = [n for n, w in weights.items() if rows in w.shape and n not in names and not known]
+    if odd := odd + others:
+        raise _refusal(model, f"what {some(odd)} would need is not known")
+
+
+def _refusal(model: Model, why: str, fix: str = "leave out --pad-vocab") -> InputError:
+    return InputError(f"{model.path}: its vocabulary cannot be padded: {why}", fix)
+
+
+def _blank_row(weight: Tensor) -> Tensor:
+    return Gathered(weight.dtype, weight.shape[1:])
+
+
+def _mean_row(weight: Tensor) -> Tensor:
+    """Summed in float64, in a fixed order."""
+    exact, width = cast(weight, DType.F32), weight.size // weight.shape[0]
+    total, step = np.zeros(width), max(1, BAND_VALUES // width) * width
+    with closing(Evaluator()) as evaluator, np.errstate(all="ignore"):
+        for start in range(0, weight.size, step):
+            band = np.empty(min(step, weight.size - start), np.float32)
+            evaluator.fill(exact, start, band.view(np.uint8))
+            total += band.reshape(-1, width).sum(0, dtype=np.float64)
+    mean = (total / weight.shape[0]).astype(np.float32)
+    return cast(constant(DType.F32, (width,), mean.tobytes()), weight.dtype)

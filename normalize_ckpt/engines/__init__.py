@@ -1,0 +1,1 @@
+"""What each inference engine loads, and how it is started."""

@@ -1,0 +1,107 @@
+"""Where each weight goes in the rank files, whether a table said so or the engine itself."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from normalize_ckpt import rank_record
+from normalize_ckpt.dtypes import FLOATS, DType, holds
+from normalize_ckpt.findings import Finding, some
+from normalize_ckpt.layout import Layout
+from normalize_ckpt.mappings.names import natural
+from normalize_ckpt.mappings.vllm.files import RANK_RECORD
+from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Computed, Elementwise, Supplied, Tensor, cast
+from normalize_ckpt.trace import Header, Step, Trace
+
+COUNTS = (DType.I32, DType.I64)
+
+
+class Arrangement(NamedTuple):
+    """It holds for these `versions` and `gpus`. `findings` are what there is to tell of it.
+
+    Where the engine has `borrowed` transformers' class, remote code could take that one's place.
+    """
+
+    trace: Trace
+    versions: Mapping[str, str]
+    gpus: tuple[str, ...]
+    findings: list[Finding]
+    borrowed: bool = False
+
+    def kept_as_stored(self, dtype: DType) -> set[str]:
+        """The weights that the engine does not simply hold in the model's dtype."""
+        slots = (pair for layout in self.trace.ranks for pair in layout.items())
+        own = (slot for name, slot in slots if slot.dtype is not dtype or name in self.trace.steps)
+        return {weight for slot in own for weight, _ in slot.pieces}
+
+    def adopt(self, model: Model) -> tuple[list[Layout], dict[str, bytes]]:
+        """The layouts and the record. What the loader computes is added to the model's weights."""
+        trace = self.trace._replace(weights=headers_of(model))
+        model.findings += self.findings
+        if len(self.gpus) < len(GPUS):
+            model.note("gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only")
+        if rounded := _rounded_scales(model, trace):
+            model.note("cast", f"rounded {some(rounded)} as the engine's loader would", rounded)
+        digest = rank_record.config_digest(model.config)
+        record = rank_record.Record(trace, self.versions, self.gpus, digest)
+        layouts = [bound(model, layout, trace) for layout in trace.ranks]
+        return layouts, {RANK_RECORD: record.as_bytes()}
+
+
+def _rounded_scales(model: Model, trace: Trace) -> list[str]:
+    slots = (slot for layout in trace.ranks if model.packed for slot in layout.values())
+    held = {name: slot.dtype for slot in slots if slot.dtype in FLOATS for name, _ in slot.pieces}
+    scales = ((name, model.weights[name].dtype) for name in held if name in model.packed)
+    return [name for name, dtype in scales if dtype in FLOATS and not holds(held[name], dtype)]
+
+
+def headers_of(model: Model) -> dict[str, Header]:
+    return {name: Header(w.dtype, w.shape) for name, w in model.distinct_weights.items()}
+
+
+def bound(model: Model, layout: Layout, trace: Trace) -> Layout:
+    def source(weight: str, steps: tuple[Step, ...], dtype: DType) -> str:
+        name = f"{weight} as {dtype.label}" + "".join(f", {o} {n} {t.name}" for o, n, t in steps)
+        if name not in model.weights:
+            tensor = model.weights[weight]
+            if tensor.dtype in COUNTS:  # the kernels read only floats
+                wide = dtype if dtype in COUNTS else DType.F32
+                recast = partial(_recast, tensor.dtype, wide)
+                tensor = Supplied(wide, tensor.shape, recast, (tensor,))
+            for step in steps:
+                tensor = _after(tensor, step)
+            exact = Computed(dtype, tensor.shape, tensor) if steps else cast(tensor, dtype)
+            model.weights[name] = exact
+        return name
+
+    result = {name: layout[name] for name in sorted(layout, key=natural)}
+    for name, slot in layout.items():
+        steps = trace.steps.get(name, ())
+        if steps or any(model.weights[w].dtype is not slot.dtype for w, _ in slot.pieces):
+            pieces = tuple((source(w, steps, slot.dtype), piece) for w, piece in slot.pieces)
+            result[name] = slot._replace(pieces=pieces)
+    return result
+
+
+def _after(tensor: Tensor, step: Step) -> Tensor:
+    """The recipes nest, so that each step is rounded as the loader rounds it."""
+    if step.operation == "exp":
+        wide = Computed(DType.F32, tensor.shape, tensor)
+        return Computed(step.dtype, tensor.shape, Supplied(DType.F32, tensor.shape, _exp, (wide,)))
+    maps = () if step.operation == "round" else (Elementwise(step.operation, step.operand),)
+    return Computed(step.dtype, tensor.shape, tensor, maps=maps)
+
+
+def _recast(source: DType, target: DType, data: bytes) -> bytes:
+    return np.frombuffer(data, source.label).astype(target.label).tobytes()
+
+
+def _exp(data: bytes) -> bytes:
+    """In float64, where the last bit that differs between processors is rounded away."""
+    with np.errstate(all="ignore"):
+        exact = np.exp(np.frombuffer(data, np.float32), dtype=np.float64)
+        return bytes(exact.astype(np.float32).data)

@@ -1,0 +1,135 @@
+"""What the engine will take: the layout, the TP size, and the command that serves the result."""
+
+from collections.abc import Iterator
+
+from normalize_ckpt.converters.quantized.listing import exempted
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.mappings.architectures import Axis
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.names import is_pooled
+from normalize_ckpt.mappings.packings import TABLES, method_of, packing_of
+from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
+from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
+from normalize_ckpt.mappings.vllm.splits import indivisible
+from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series, label
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.parallel import Parallel
+
+LARGEST_LISTED_TP = 64
+
+
+def wants_ranks(options: Options) -> bool:
+    return options.layout == "ranks" or (not options.layout and options.parallel.size > 1)
+
+
+def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
+    if options.layout:
+        raise InputError(f"{model.path} cannot become rank files: {error.why}", error.fix) from None
+    done = f"chose the hf layout, which {options.server.title} splits itself"
+    model.warn("layout-fallback", f"{done}: {error.why}")
+
+
+def require_splittable(model: Model, parallel: Parallel, engine: Engine) -> None:
+    """By a table or by a trace."""
+    if engine.version[:2] < OLDEST:
+        raise NoRanksError(f"the rank layout of vLLM before {label(OLDEST)} is not known")
+    if engine.version[:2] < (first := first_series(parallel)):
+        raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
+    if model.packed and (method := method_of(model)) not in TABLES:
+        fix = "pass --dequantize, or use --layout hf"
+        raise NoRanksError(f"it is quantized with {method}, and --dequantize was not given", fix)
+    if is_pooled(model):
+        raise NoRanksError("it is an embedding model, for which vLLM builds another class")
+
+
+def require_listed(model: Model) -> None:
+    if modules := exempted(model):
+        why = f"its quantization_config exempts {some(modules)}, whose weights are quantized"
+        raise NoRanksError(why, "correct the config, or pass --dequantize")
+
+
+def require_stock_classes(model: Model, engine: Engine) -> None:
+    if has_own_model(model) or has_own_type(model):
+        why = f"{engine} would build it from the code that its auto_map names, which is never run"
+        fix = "use --layout hf; or, if that code is the same as transformers', remove auto_map"
+        raise NoRanksError(why, fix)
+
+
+def has_table(model: Model, engine: Engine) -> bool:
+    architecture, series = architecture_of(model), engine.version[:2]
+    known = architecture and series <= NEWEST and scheme_of(architecture, series)
+    return bool(known and (not model.packed or packing_of(model)))
+
+
+def require_divisible(model: Model, parallel: Parallel, engine: Engine) -> None:
+    if parallel == Parallel():
+        return
+    architecture = architecture_of(model)
+    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, engine):
+        sizes = list(map(str, valid_sizes(model, parallel, engine)))
+        fix = f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}"
+        message = f"{model.path}: TP {parallel.tp} {wrong}"
+        raise InputError(message, fix, "tp-indivisible", [axis.noun])
+    layers = architecture.layers if architecture else model.text_config.get("num_hidden_layers")
+    if isinstance(layers, int) and 0 < layers < parallel.pp:
+        message = f"{model.path} has {count(layers, 'layer')}, too few for PP {parallel.pp}"
+        raise InputError(message, f"use --pp {layers} or less", "pp-too-deep", ["layers"])
+    experts = "experts" in architecture.axes if architecture else _names_experts(model)
+    if parallel.ep and not experts:
+        message = f"{model.path} has no experts to spread over the GPUs"
+        raise InputError(message, "leave out --ep", "ep-without-experts", ["experts"])
+
+
+def _faults(
+    axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, engine: Engine
+) -> Iterator[tuple[Axis, str]]:
+    for axis in indivisible(axes, parallel):
+        yield axis, f"does not divide its {axis.units} {axis.noun}"
+    series = NEWEST if engine.target.release else engine.version[:2]  # SGLang has vLLM's limits
+    for axis, share, together in quantized.cuts(parallel, series) if quantized else ():
+        cut = f"cuts its {axis.units} {axis.noun} into slices {share} wide"
+        yield axis, f"{cut}, and they are quantized in groups of {together}"
+
+
+def _names_experts(model: Model) -> bool:
+    return any("expert" in key and value for key, value in model.text_config.items())
+
+
+def valid_sizes(model: Model, parallel: Parallel, engine: Engine) -> tuple[int, ...]:
+    """For TP, beside the other sizes of `parallel`. None, if the config does not tell."""
+    axes, quantized = _axes(model), Quantized.of(architecture_of(model))
+    tried = (parallel._replace(tp=tp) for tp in range(1, LARGEST_LISTED_TP + 1) if axes)
+    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, engine)))
+
+
+def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
+    """Of weights, on the fullest. Without a table it is an even share of what is stored."""
+    architecture, holding = architecture_of(model), None
+    dtype = model.declared_dtype or model.stored_dtype or DType.BF16
+    dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
+    quantized = Quantized.of(architecture)
+    if quantized and not any(quantized.unknown(parallel, NEWEST, dtype)):
+        holding = quantized.holding(parallel, NEWEST)
+    known = holding or not model.packed
+    if architecture and known and (scheme := scheme_of(architecture, NEWEST)):
+        serving = Serving(scheme, parallel, dtype, bool(model.tie), holding=holding)
+        layouts = rank_layouts(architecture, serving, [0])
+        return max(sum(slot.nbytes for slot in layout.values()) for layout in layouts)
+    return sum(weight.nbytes for weight in model.distinct_weights.values()) // parallel.size
+
+
+def _axes(model: Model) -> dict[str, Axis]:
+    """Without a table, only the rules that vLLM applies to every model can be checked."""
+    if architecture := architecture_of(model):
+        return architecture.axes
+    heads = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
+    keys = {"q": heads[::-1], "kv": ("multi_query_group_num", "num_key_value_heads")}
+    nouns = {"q": "attention heads", "kv": "key/value heads"}
+    found = ((axis, model.text_config.get(key)) for axis in keys for key in keys[axis])
+    return {axis: Axis(n, 1, nouns[axis]) for axis, n in found if isinstance(n, int) and n > 0}

@@ -1,0 +1,1 @@
+"""vLLM: its rules, its rank layout and its LoRA."""

@@ -1,0 +1,52 @@
+"""Rank files whose layout comes from our tables."""
+
+from collections.abc import Iterator
+
+from normalize_ckpt.engines.rank_layout import Arrangement, headers_of
+from normalize_ckpt.findings import Finding, some
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.packings import method_of
+from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.schemes import NEWEST, is_borrowed, schemes_of
+from normalize_ckpt.mappings.vllm.splits import padded
+from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Case, NoRanksError, label
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.trace import Trace
+
+
+def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
+    architecture, dtype = architecture_of(model), model.declared_dtype
+    if not architecture or not schemes_of(architecture):
+        what = model.architecture or "a config without architectures"
+        raise NoRanksError(f"no rank layout is known for {what} without --engine-python", ASK)
+    quantized = Quantized.of(architecture)
+    if model.packed and not quantized:
+        why = f"no rank layout is known for this form of {method_of(model)}"
+        raise NoRanksError(why, DECODE_OR_ASK)
+    assert dtype
+    case = Case(architecture, options.parallel, dtype, bool(model.tie), quantized)
+    layouts, gpus = case.layouts(engine, options.gpu_arch)
+    trace = Trace(headers_of(model), options.parallel, layouts, {})
+    if quantized and (lost := quantized.lost(trace.ignored())):
+        raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)
+    findings = list(_findings(architecture, trace, engine))
+    borrowed = is_borrowed(architecture, engine.version[:2])
+    return Arrangement(trace, {"vllm": engine.label}, gpus, findings, borrowed)
+
+
+def _findings(architecture: Architecture, trace: Trace, engine: Engine) -> Iterator[Finding]:
+    if engine.version[:2] > NEWEST:
+        message = f"{engine} is newer than any known; the rank files are for {label(NEWEST)}"
+        yield Finding("engine-newer", message, warning=True)
+    yield Finding("split", f"fused the projections, and split the model for {trace.parallel}")
+    vocabulary, tp = architecture.axes["vocab"], trace.parallel.tp
+    if (share := padded(vocabulary, 0, tp)) and share.room * tp != vocabulary.size:
+        message = f"padded the vocabulary from {vocabulary.size} to {share.room * tp} rows"
+        yield Finding("vocabulary-padded", f"{message}, {share.room} a rank")
+    model = architecture.model
+    if unused := [n for n in trace.ignored() if n not in model.packed or architecture.is_spare(n)]:
+        message = f"left out {some(unused)}, which vLLM builds the model without"
+        yield Finding("unused-left-out", message, tuple(unused))

@@ -1,0 +1,48 @@
+"""Rank files whose layout comes from the engine itself."""
+
+from collections.abc import Iterator
+
+from normalize_ckpt.engines.rank_layout import Arrangement, headers_of
+from normalize_ckpt.engines.vllm import probe_client
+from normalize_ckpt.findings import Finding, some
+from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.mappings.vllm.tables import NoRanksError, gpu_unstated
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+
+LARGEST_EXP = 1 << 22  # elements: it is computed whole
+
+
+def trace_model(model: Model, options: Options, python: str) -> Arrangement:
+    install, dtype, parallel = (
+        probe_client.find_install(python),
+        model.declared_dtype,
+        options.parallel,
+    )
+    assert dtype
+    question = probe_client.Question(
+        model, headers_of(model), dtype.label, parallel, options.gpu_arch
+    )
+    answer, engine = probe_client.ask(install, question), f"vLLM {install.versions['vllm']}"
+    if not (trace := answer.trace):
+        verb = "would not load it as it is" if answer.rejected else "could not be followed"
+        raise NoRanksError(f"{engine} {verb}: {answer.why}")
+    if not options.gpu_arch and len(answer.gpus) < len(GPUS):
+        raise gpu_unstated(engine)
+    for name, steps in trace.steps.items():
+        slots = (own[name] for own in trace.ranks if name in own)
+        sizes = (model.weights[weight].size for slot in slots for weight, _ in slot.pieces)
+        if any(step.operation == "exp" for step in steps) and max(sizes) > LARGEST_EXP:
+            raise NoRanksError(f"{name} is the exponential of a large tensor")
+    done = Finding("traced", f"split the model for {parallel} as the installed {engine} does")
+    findings = [done, *gaps(engine, trace.ignored(), answer.defaults)]
+    return Arrangement(trace, install.versions, answer.gpus, findings, answer.borrowed)
+
+
+def gaps(engine: str, ignored: list[str], defaults: tuple[str, ...]) -> Iterator[Finding]:
+    if ignored:
+        message = f"{engine} makes no use of {some(ignored)}"
+        yield Finding("engine-ignores", message, tuple(ignored), warning=True)
+    if defaults:
+        message = f"no weight fills {some(defaults)}, which {engine} leaves at its initial value"
+        yield Finding("engine-defaults", message, defaults, warning=True)

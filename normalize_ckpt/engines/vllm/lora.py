@@ -1,0 +1,156 @@
+"""Adapters that vLLM applies at serve time: whether it would, and a form in which it does."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from normalize_ckpt.compute.compare import same_values
+from normalize_ckpt.converters.adapters import Adapter
+from normalize_ckpt.converters.adapters.adapter import PREFIX
+from normalize_ckpt.converters.adapters.plain import rank_of
+from normalize_ckpt.converters.adapters.settings import NAME, PLAIN_STARTS
+from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
+from normalize_ckpt.converters.load import Loaded, load_model
+from normalize_ckpt.engines import serve, sharding
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats.jsonfile import foreign_encoding, read_object
+from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings.names import embedding_of, head_of
+from normalize_ckpt.mappings.release import Engine, releases_with
+from normalize_ckpt.mappings.targets import VLLM, Flags
+from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES, WITH_LORA
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.tensors import Computed
+
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
+CLEANED = ("lora-unreadable", "lora-not-applied", "lora-misscaled")  # what --no-merge repairs
+NEEDS_MERGE = "lora-needs-merge"
+PLAIN_KEY = re.compile(
+    r".*\.(lora_[AB]\.weight|lora_embedding_[AB]|(embed_tokens|lm_head)\.base_layer\.weight)"
+)
+PROJECTION = re.compile(
+    r".*layers\.\d+\.(self_attn|mlp)\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj\.weight"
+)
+REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
+
+
+def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded, Flags]:
+    """The model's problems are those that no form of the adapter avoids. The base is not judged."""
+    loaded = load_model(
+        source, options.request._replace(dequantize=True, strict=False), same_values
+    )
+    model = loaded.model
+    model.problems, model.doubts = [], []
+    model.findings = [f for f in model.findings if f.code in ("merged", "files-left-out")]
+    flags = serve.parallel_flags(options) | {"enable-lora": True}
+    if model.refusals:
+        return loaded, flags
+    with model.refusals.kept():
+        sharding.require_divisible(model, options.parallel, engine)
+    if not engine.is_known:
+        model.doubt("engine-unjudged", f"{engine} is not among the releases known")
+    for wrong, subjects in _beyond_lora(loaded, engine):
+        model.mend(NEEDS_MERGE, wrong, subjects)
+    rank = rank_of(model)
+    flags["max-lora-rank"] = next((allowed for allowed in RANKS if allowed >= rank), rank)
+    ends = {embedding_of(model), head_of(model)}
+    if ends & model.unmerged.keys() and engine.does("LoRA embeddings by flag"):
+        flags["enable-lora-embedding-modules"] = True
+    if odd := [
+        name for name in model.unmerged if name not in ends and not PROJECTION.fullmatch(name)
+    ]:
+        model.doubt("lora-unjudged", f"whether vLLM applies LoRA to {some(odd)} is not known", odd)
+    return loaded, flags
+
+
+def _beyond_lora(loaded: Loaded, engine: Engine) -> Iterator[tuple[str, list[str]]]:
+    model, name = loaded.model, loaded.model.architecture or ""
+    if not engine.has(WITH_LORA, name):
+        others = releases_with(WITH_LORA, name)
+        if engine.has(ARCHITECTURES, name) or not engine.does("falls back to transformers"):
+            yield f"{engine} has no LoRA for {name}" + f" ({others} have it)" * bool(others), [name]
+        else:
+            model.doubt(
+                "lora-unjudged", f"whether {engine} has LoRA for {name} is not known", [name]
+            )
+    for adapter in loaded.adapters:
+        if adapter.settings.kind != "LORA":
+            yield f"vLLM applies only LoRA, not {adapter.settings.kind}", ["peft_type"]
+        if adapter.settings.get("layer_replication"):
+            yield "vLLM does not replicate layers", ["layer_replication"]
+    recipes = {n: w for n in model.unmerged if isinstance(w := model.weights[n], Computed)}
+    fused = any(adapter.settings.get("target_parameters") for adapter in loaded.adapters)
+    groups = {
+        "vLLM takes no whole tensors or trained tokens": sorted(model.replaced),
+        "vLLM has no DoRA": [n for n, w in recipes.items() if any(d.magnitude for d in w.deltas)],
+        "vLLM adds no bias": [name for name in recipes if name.endswith(".bias")],
+        "vLLM leaves the vision tower as it is": list(filter(vendors.TOWER.match, recipes)),
+        "how vLLM would read factors of fused experts is not known": [
+            name for name in model.unmerged if ".experts." in name and fused
+        ],
+        f"vLLM takes no rank above {RANKS[-1]}": list(recipes) * (rank_of(model) > RANKS[-1]),
+    }
+    yield from ((f"{why}: {some(names)}", names) for why, names in groups.items() if names)
+
+
+def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model, Flags]:
+    """As the adapter lies in its folder."""
+    (model, adapters), flags = load_unmerged(source, options, engine)
+    if not model.refusals and not model.problems:
+        for wrong, subjects in _unreadable(adapters[0]):
+            model.mend("lora-unreadable", wrong, subjects)
+        _judge_names(model, adapters[0], engine)
+        settings = adapters[0].settings
+        needs = {
+            "use_rslora": "rsLoRA",
+            "rank_pattern": "LoRA patterns",
+            "alpha_pattern": "LoRA patterns",
+        }
+        if keys := [k for k, trait in needs.items() if settings.get(k) and not engine.does(trait)]:
+            model.mend("lora-misscaled", f"{engine} ignores or refuses {some(keys)}", keys)
+    return model, flags
+
+
+def _unreadable(adapter: Adapter) -> Iterator[tuple[str, list[str]]]:
+    folder, settings = adapter.path, adapter.settings
+    if not any((folder / name).exists() for name in WEIGHT_NAMES):
+        yield f"vLLM needs a folder with {WEIGHT_NAMES[0]}", [folder.name]
+        return
+    if odd := [key for key in adapter.keys if not PLAIN_KEY.fullmatch(key)]:
+        yield f"vLLM refuses the names {some(odd)}", odd
+    stored = read_object(folder / NAME)
+    keys = [key for key in REJECTED_FIELDS if stored.get(key)]
+    keys += [key for key in ("r", "lora_alpha", "target_modules") if not stored.get(key)]
+    keys += ["bias"] * (stored.get("bias", "none") != "none")
+    keys += ["init_lora_weights"] * (settings.get("init_lora_weights") not in PLAIN_STARTS[:-1])
+    if keys:
+        yield f"vLLM refuses or misreads {some(keys)} as {NAME} has it", keys
+    if encoding := foreign_encoding(folder / NAME):
+        yield f"{NAME} is in {encoding}, which vLLM misreads", [NAME]
+
+
+def _judge_names(model: Model, adapter: Adapter, engine: Engine) -> None:
+    """vLLM checks only the last word of a module's path, and skips a path that it cannot place."""
+    prefixes = vendors.PREFIXES.get(model.model_type)
+    spellings = {"reads nested VLM names": vendors.NESTED_TEXT, "LoRA of the text model": "model."}
+    understood = [start for trait, start in spellings.items() if prefixes and engine.does(trait)]
+
+    def lands(key: str) -> bool:
+        path = key.removeprefix(PREFIX).rpartition(".lora_")[0] + ".weight"
+        moved = (
+            prefixes.text + path.removeprefix(s)
+            for s in understood
+            if prefixes and path.startswith(s)
+        )
+        return any(name in model.unmerged for name in (path, *moved)) or path == "lm_head.weight"
+
+    if lost := [key for key in adapter.keys if ".lora_" in key and not lands(key)]:
+        wrong = f"vLLM would load {some(lost, 1)} and never apply it: the base has other paths"
+        model.mend("lora-not-applied", wrong, lost)
+
+
+def serve_command(base: Model, folder: Path, flags: Flags) -> str:
+    command = serve.serve_command(VLLM, base.path, flags, "auto_map" in base.config)
+    return f"{command} --lora-modules {shlex.quote(f'{folder.absolute().name}={folder}')}"

@@ -1,0 +1,43 @@
+"""A job's options, as `commands.arguments` has checked them."""
+
+from dataclasses import dataclass, field
+
+from normalize_ckpt.converters.load import Request
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.mappings.release import Version
+from normalize_ckpt.mappings.targets import TARGETS, VLLM, Target
+from normalize_ckpt.parallel import Parallel
+
+DEFAULT_SHARD_BYTES = 5_000_000_000
+
+
+@dataclass(frozen=True)
+class Options:
+    request: Request = field(default_factory=Request)
+    target: str = "vllm"
+    engine_version: Version | None = None
+    engine_python: str | None = None
+    gpu_arch: str | None = None
+    parallel: Parallel = field(default_factory=Parallel)
+    layout: str | None = None
+    dtype: DType | None = None
+    pad_vocab: int | None = None
+    pad_for_tp: bool = False
+    no_merge: bool = False
+    device: str = "auto"
+    threads: int | None = None
+    max_memory: int | None = None
+    max_shard_size: int = DEFAULT_SHARD_BYTES
+    ray: str | None = None
+    verify_source: bool = False
+    dry_run: bool = False
+    force: bool = False
+
+    @property
+    def tp(self) -> int:
+        return self.parallel.tp
+
+    @property
+    def server(self) -> Target:
+        """--target hf has none, and never starts the one that it is given."""
+        return TARGETS.get(self.target, VLLM)

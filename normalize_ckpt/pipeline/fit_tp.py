@@ -1,0 +1,122 @@
+"""Holds a model against its TP size, and with --pad-for-tp grows it until that divides."""
+
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+
+from normalize_ckpt.converters.transforms.pad_heads import widen
+from normalize_ckpt.converters.transforms.pad_vocab import pad_vocabulary
+from normalize_ckpt.engines import sharding
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.vllm.growth import (
+    HEADS,
+    VOCABULARY,
+    Growth,
+    UnpaddableError,
+    heads_free_since,
+)
+from normalize_ckpt.mappings.vllm.schemes import OLDEST
+from normalize_ckpt.mappings.vllm.tables import label
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.sizes import show_size
+
+FLAG = "--pad-for-tp"
+USUAL_SIZES = {2, 3, 4, 6, 8, 16}
+
+
+def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
+    """The model itself, or a padded copy."""
+    if options.pad_for_tp and model.refusals:
+        return model  # what has to be padded is not known yet
+    obstacle = None
+    if options.pad_for_tp and (
+        options.pad_vocab or options.tp not in sharding.valid_sizes(model, options.parallel, engine)
+    ):
+        try:
+            model = _padded(model, options, engine)
+        except UnpaddableError as error:
+            obstacle = error
+    try:
+        sharding.require_divisible(model, options.parallel, engine)
+    except InputError as error:
+        if error.code != "tp-indivisible":
+            raise
+        if obstacle:
+            raise _unpaddable(model, options, engine, error, obstacle) from None
+        sound = model.weights and all(refusal.flags for refusal in model.refusals)
+        raise (_offering(model, options, engine, error) if sound else error) from None
+    return model
+
+
+def _offering(model: Model, options: Options, engine: Engine, error: InputError) -> InputError:
+    """The flag is advised only where it would work."""
+    try:
+        trial = _padded(model, options, engine, shapes_only=True)
+        sharding.require_divisible(trial, options.parallel, engine)
+    except UnpaddableError as obstacle:
+        fix = _either(error.fix, obstacle.fix)
+        return InputError(error.message, fix, error.code, error.subjects, error.flags)
+    except InputError:
+        return error
+    offer = f"pass {FLAG}, which adds {show_size(_nbytes(trial) - _nbytes(model))}"
+    return InputError(error.message, _either(offer, error.fix), error.code, error.subjects, [FLAG])
+
+
+def _unpaddable(
+    model: Model, options: Options, engine: Engine, error: InputError, obstacle: UnpaddableError
+) -> InputError:
+    others = []
+    valid = sharding.valid_sizes(model, options.parallel, engine)
+    for tp in sorted(USUAL_SIZES - {options.tp, *valid}):
+        with suppress(UnpaddableError, InputError):
+            resized = replace(options, parallel=options.parallel._replace(tp=tp))
+            _padded(model, resized, engine, shapes_only=True)
+            others.append(str(tp))
+    listed = " or ".join(filter(None, (", ".join(others[:-1]), *others[-1:])))
+    padded = listed and f"keep {FLAG} with --tp {listed}"
+    message = f"{error.message}, and it cannot be padded: {obstacle.why}"
+    return InputError(message, _either(obstacle.fix, error.fix, padded), error.code, error.subjects)
+
+
+def _either(*fixes: str) -> str:
+    return "; or ".join(filter(None, fixes))
+
+
+def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool = False) -> Model:
+    model = replace(
+        original,
+        config=deepcopy(original.config),
+        weights=dict(original.weights),
+        findings=list(original.findings),
+        unpadded={name: original.weights[name] for name in original.unmerged},
+    )
+    if not (before := architecture_of(model)):
+        raise UnpaddableError(f"no table says where {model.architecture} has its heads and MLPs")
+    sizes = Growth(before, options.parallel).sizes(engine, options.pad_vocab or 1)
+    rows = sizes.pop(VOCABULARY, None)
+    grown = widen(before, sizes) if sizes else []
+    if rows:
+        pad_vocabulary(model, rows, shapes_only)
+    after = Architecture(before.family, model)
+    changes = dict.fromkeys(
+        f"{old.units} {old.noun} to {new.units}"
+        for old, new in zip(before.axes.values(), after.axes.values(), strict=True)
+        if old.units != new.units
+    )
+    if changes:
+        more = _nbytes(model) - (nbytes := _nbytes(original))
+        cost = f"which adds {show_size(more)} ({more / nbytes:.1%})"
+        model.note("padded", f"padded {', '.join(changes)} for TP {options.tp}, {cost}", grown)
+    since = heads_free_since(after)
+    if HEADS in sizes and not engine.target.release and since != label(OLDEST):
+        message = f"vLLM before {since} would load the padded heads wrongly, and might not say so"
+        model.warn("padding-engine-specific", message, ["head_dim"])
+    return model
+
+
+def _nbytes(model: Model) -> int:
+    return sum(weight.nbytes for weight in model.distinct_weights.values())

@@ -1,0 +1,1 @@
+"""Writes a plan's files, and publishes them whole or not at all."""

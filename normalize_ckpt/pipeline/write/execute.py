@@ -1,0 +1,93 @@
+"""Streams the weights into their part files."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from normalize_ckpt.compute.bands import Evaluator, blaming
+from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.errors import EnvironmentFailure, os_failures
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats.safetensors import header_bytes
+from normalize_ckpt.layout import Slot
+from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.write.output import Output
+from normalize_ckpt.pipeline.write.resources import Resources
+from normalize_ckpt.pipeline.write.store import PartStore
+from normalize_ckpt.report import Progress
+from normalize_ckpt.tensors import Gathered, Tensor, constant
+
+# Whoever does the work: it leaves each of the jobs finished in the store.
+Writer = Callable[[Model, Sequence[Job], PartStore, Resources, Progress | None], None]
+
+
+def write_parts(
+    model: Model,
+    jobs: Sequence[Job],
+    store: PartStore,
+    resources: Resources,
+    progress: Progress | None,
+) -> None:
+    """On this machine's threads."""
+    crew = Crew(sum(job.nbytes for job in jobs), progress)
+
+    def work(mine: Iterator[Job]) -> dict[str, None]:
+        with os_failures(store.folder), closing(Evaluator(resources.make_device)) as evaluator:
+            for job in mine:
+                with store.attempt(job) as (folder, digests):
+                    digests |= _write_job(model, job, folder, evaluator, crew)
+        return {}
+
+    crew.run(resources.threads, jobs, work)
+
+
+def _write_job(
+    model: Model, job: Job, folder: Path, evaluator: Evaluator, crew: Crew
+) -> dict[str, str]:
+    layouts = list(job.files.values())
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(closing(Output(folder / name))) for name in job.files]
+        for output, layout in zip(outputs, layouts, strict=True):
+            output.write(header_bytes(layout))
+        for name, first in layouts[0].items():
+            slots = [layout[name] for layout in layouts]
+            tensors = (_bound(slot, model.weights) for slot in slots)
+            streams = dict(zip(outputs, map(evaluator.stream, tensors), strict=True))
+            # In turns, so that ranks that share a band find it still there.
+            abreast = len(slots) if _overlap(first, slots[1 % len(slots)]) else 1
+            with blaming(model, some(dict.fromkeys(weight for weight, _ in first.pieces))):
+                while streams:
+                    for output, stream in list(streams.items())[:abreast]:
+                        if (band := next(stream, None)) is None:
+                            del streams[output]
+                        else:
+                            output.write(band.data)
+                            crew.advance(len(band))
+        return {name: output.finish() for name, output in zip(job.files, outputs, strict=True)}
+
+
+def _overlap(ours: Slot, theirs: Slot) -> bool:
+    """Whether they read from the same stretch of some weight."""
+    spans = {name: piece.span("source") for name, piece in ours.pieces}
+    pairs = ((spans[name], piece.span("source")) for name, piece in theirs.pieces if name in spans)
+    return any(low < stop and start < high for (low, high), (start, stop) in pairs)
+
+
+def _bound(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
+    if slot.constant:
+        return constant(slot.dtype, slot.shape, slot.constant)
+    return Gathered(slot.dtype, slot.shape, tuple((weights[n], piece) for n, piece in slot.pieces))
+
+
+def reopen(folder: Path, job: Job) -> None:
+    """With the library that engines use, which proves each header against its file's size."""
+    from safetensors import SafetensorError, safe_open
+
+    for name in job.files:
+        try:
+            with safe_open(folder / name, "numpy"):
+                pass
+        except SafetensorError as error:
+            message = f"{folder / name} does not open after it was written: {error}"
+            raise EnvironmentFailure(message, "check that disk, and run the job again") from error

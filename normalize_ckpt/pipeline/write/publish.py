@@ -1,0 +1,217 @@
+"""The destination: whether it may be written, and how it becomes whole at one stroke.
+
+A new folder is staged beside its place and renamed. An existing one may be a mount point, so it
+is staged inside; config.json, without which nothing loads, goes first and comes back last.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normalize_ckpt.compute.hashing import differing, visible_files
+from normalize_ckpt.errors import EnvironmentFailure, InputError, NormalizeError
+from normalize_ckpt.findings import some
+from normalize_ckpt.formats import checksums
+from normalize_ckpt.formats.jsonfile import read_object
+from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
+from normalize_ckpt.model import Source
+from normalize_ckpt.pipeline import manifest
+from normalize_ckpt.pipeline.write.lock import LOCK, claimed
+from normalize_ckpt.pipeline.write.output import write_file
+from normalize_ckpt.pipeline.write.store import PartStore, file_stamps
+from normalize_ckpt.sizes import show_size
+
+STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
+OUTPUT = "output"
+OLDER = "pass --force to replace it"  # convert.mk does so where it reads these words
+KEYSTONES = {CONFIG, ADAPTER_CONFIG}
+
+
+class Staging(NamedTuple):
+    """`folder` becomes the destination. `store` may have parts from a run that was cut off."""
+
+    folder: Path
+    store: PartStore
+
+
+class Destination:
+    """The state file has the `job` that made the folder, the size and time of its `files`, and
+    the hash of its `checksums`.
+
+    While a folder is being replaced it has no job, and lists the old and the new files.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            raise InputError(f"{path} is not a folder", "give a folder as the destination")
+        self._beside = self.path.parent / f".{self.path.name}{STAGING}"
+        self._read_state()
+
+    def _read_state(self) -> None:
+        self._state: dict[str, Any] = {}
+        with suppress(NormalizeError):
+            state = read_object(self.path / STATE)
+            self._state = state if isinstance(state.get("files"), dict) else {}
+
+    def require_apart_from(self, sources: Iterable[Source]) -> None:
+        for source in sources:
+            inside = source.path.is_dir() and self.path.is_relative_to(source.path.resolve())
+            if inside or any(file.resolve().is_relative_to(self.path) for file in source.files):
+                message = f"{self.shown} overlaps the input {source.path}, which is never changed"
+                raise InputError(message, "choose a destination elsewhere")
+
+    def holds(self, job: str) -> bool:
+        if self._state.get("job") != job:
+            return False
+        with suppress(OSError):
+            return bool(self._state["files"] == file_stamps(self.path, self._state["files"]))
+        return False
+
+    def require_writable(self, force: bool) -> None:
+        if not (present := visible_files(self.path)):
+            return
+        if not (ours := self._our_files()):
+            message = f"{self.shown} is not empty, and normalize-ckpt did not write it"
+            raise InputError(message, "choose a new or empty folder")
+        if foreign := sorted(present - ours):
+            message = f"{self.shown} also holds {some(foreign)}, which normalize-ckpt did not write"
+            raise InputError(message, "move that away, or choose another folder")
+        interrupted = self._state and not self._state.get("job")
+        if not force and not interrupted:
+            if edited := self._edited(present):
+                message = f"{self.shown} has changes to {some(edited)} since it was written"
+                raise InputError(message, "move it away to keep them, or pass --force to lose them")
+            raise InputError(
+                f"{self.shown} holds the output of another job, or a part of one", OLDER
+            )
+
+    def _edited(self, present: set[str]) -> list[str]:
+        """A copy has other times too, so files with other times are hashed."""
+        stamps, now = self._state.get("files", {}), file_stamps(self.path, present)
+        touched = {name for name in present if now[name] != stamps.get(name)}
+        listing = self.path / checksums.NAME
+        try:
+            expected = checksums.read_checksums(listing)
+        except (NormalizeError, OSError):
+            return sorted(touched)
+        # Whoever edits a file may have updated the checksums too.
+        expected[checksums.NAME] = self._state.get("checksums") or _digest(listing)
+        known = {self.path / name: expected[name] for name in touched & expected.keys()}
+        same = known.keys() - differing(known, None, None)
+        return sorted(name for name in touched if self.path / name not in same)
+
+    def _our_files(self) -> set[str]:
+        if self._state:
+            return set(self._state["files"])
+        with suppress(NormalizeError, OSError):  # a copy may have lost the hidden file
+            if "format_version" in read_object(self.path / manifest.NAME):
+                return {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
+        return set()
+
+    def require_space(self, nbytes: int) -> None:
+        usage = shutil.disk_usage(next(filter(Path.exists, (self.path, *self.path.parents))))
+        if usage.total and usage.free < nbytes:  # some mounts report no size at all
+            raise EnvironmentFailure(
+                f"{self.shown} needs {show_size(nbytes)}, but {show_size(usage.free)} is free",
+                "free some space, or choose another disk",
+            )
+
+    @contextmanager
+    def staged(self, job: str, device: str, force: bool) -> Iterator[Staging]:
+        """Published if the block ends well. An error leaves nothing; a signal, finished parts."""
+        beside = self._beside
+        inside = self.path.exists() and not (beside.exists() and self._shares_disk(beside))
+        with claimed(work := self.path / STAGING if inside else beside) as ours:
+            if not ours:
+                message = f"another run is writing {self.shown}"
+                raise EnvironmentFailure(message, "wait for it to finish")
+            store = PartStore(work / f"{job}-{device.partition(':')[0]}")
+            self._require_still_writable(force)
+            _empty(work, but=store.folder)
+            try:
+                (folder := work / OUTPUT).mkdir()
+                yield Staging(folder, store)
+                self._publish(folder, job, force)
+            except BaseException as error:
+                resumable = not isinstance(error, Exception) and store.has_parts()
+                _empty(work, but=store.folder if resumable else None)
+                raise
+            _empty(work)
+
+    def sweep(self, job: str) -> None:
+        """Removes what a run of this job left, if it was killed just after it had published."""
+        for work in filter(Path.exists, (self.path / STAGING, self._beside)):
+            with suppress(OSError), claimed(work) as ours:
+                if ours and all(e.name.startswith((job, LOCK, OUTPUT)) for e in work.iterdir()):
+                    _empty(work)
+
+    def _shares_disk(self, other: Path) -> bool:
+        return not self.path.is_mount() and self.path.stat().st_dev == other.stat().st_dev
+
+    def _require_still_writable(self, force: bool) -> None:
+        """Another run, or the user, may have written there since the job was planned."""
+        self._read_state()
+        self.require_writable(force)
+
+    def _publish(self, folder: Path, job: str, force: bool) -> None:
+        names = visible_files(folder)
+        _write_state(
+            folder / STATE, job, file_stamps(folder, names), _digest(folder / checksums.NAME)
+        )
+        _sync_folders(folder, names)
+        self._require_still_writable(force)
+        if self.path.exists():
+            self._replace_contents(folder, names)
+        else:
+            folder.rename(self.path)
+        _sync_folders(self.path)
+        _sync_folders(self.path.parent)
+
+    def _replace_contents(self, staging: Path, names: set[str]) -> None:
+        old = visible_files(self.path) & self._our_files()
+        _write_state(journal := staging / ".journal", None, dict.fromkeys(old | names))
+        for name in KEYSTONES:
+            (self.path / name).unlink(missing_ok=True)
+        journal.replace(self.path / STATE)
+        _sync_folders(self.path)
+        for name in old - KEYSTONES:
+            (self.path / name).unlink()
+            for folder in Path(name).parents[:-1]:
+                with suppress(OSError):  # it is not empty yet
+                    (self.path / folder).rmdir()
+        for name in names - KEYSTONES:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(self.path / name)
+        _sync_folders(self.path, names)
+        for name in (*names & KEYSTONES, STATE):
+            (staging / name).replace(self.path / name)
+
+
+def _empty(work: Path, but: Path | None = None) -> None:
+    with suppress(OSError):  # what cannot be removed is met again, and named, when it is in the way
+        for entry in set(work.iterdir()) - {work / LOCK, but}:
+            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _write_state(path: Path, job: str | None, files: dict[str, Any], listing: str = "") -> None:
+    write_file(path, json.dumps({"job": job, "files": files, "checksums": listing}).encode())
+
+
+def _sync_folders(folder: Path, names: Iterable[str] = ()) -> None:
+    for place in {folder, *((folder / name).parent for name in names)}:
+        with suppress(OSError):  # not every system can
+            descriptor = os.open(place, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

@@ -1,0 +1,102 @@
+"""How much of the machine a job takes: threads, memory, and perhaps a GPU."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normalize_ckpt.compute.bands import MATRIX_BYTES, PANEL_BYTES
+from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
+from normalize_ckpt.errors import EnvironmentFailure, UsageError
+from normalize_ckpt.extras import require_extra
+from normalize_ckpt.formats.stored import MOST_OPEN
+from normalize_ckpt.kernels.cpu import Cpu
+from normalize_ckpt.kernels.device import Device
+from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.sizes import show_size
+from normalize_ckpt.tensors import Computed, Packed, recipes
+
+PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
+BANDS_IN_FLIGHT = 8  # a thread's buffers, as multiples of a band: input, float32 steps, output
+# Seconds that one core takes for a value, from `make bench`. A merge adds RANK_COST for each rank.
+FLAT_COST, TRANSPOSED_COST, RANK_COST = 0.3e-9, 1.3e-9, 0.023e-9
+GPU_START_SECONDS = 8.0  # importing torch, creating a context and loading the kernels
+
+
+class Resources(NamedTuple):
+    device: str
+    make_device: Callable[[], Device[Any]]
+    threads: int
+
+
+def cpu_seconds(recipe: Computed) -> float:
+    packed = recipe.source if isinstance(recipe.source, Packed) else None
+    formula = FORMULAS.get(packed.codec.name) if packed else None
+    cost = TRANSPOSED_COST if formula and formula.run == TRANSPOSED else FLAT_COST
+    return recipe.size * (cost + RANK_COST * sum(delta.down.shape[0] for delta in recipe.deltas))
+
+
+def choose_resources(model: Model, options: Options, jobs: Sequence[Job]) -> Resources:
+    work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
+    cores = usable_cores()
+    threads = min(
+        len(jobs), options.threads or 2 * cores
+    )  # while some wait for the disk, others hash
+    threads = max(1, min(threads, usable_descriptors() // (options.tp + MOST_OPEN)))
+    repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
+    make_device: Callable[[], Device[Any]]
+    device, make_device = "cpu", Cpu
+    if options.device.startswith("cuda"):
+        device, make_device = _gpu(int(options.device.partition(":")[2] or 0))
+    elif options.device == "auto" and repays and not options.ray and _has_driver():
+        with suppress(EnvironmentFailure):
+            device, make_device = _gpu(0)
+    if options.max_memory:
+        each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, jobs)
+        threads = min(threads, _affordable(each, options.max_memory))
+    return Resources(device, make_device, threads)
+
+
+def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
+    def needs(recipe: Computed) -> int:
+        parts = recipe.source.components if isinstance(recipe.source, Packed) else ()
+        panels = sum(min(PANEL_BYTES, part.tensor.nbytes) for part in parts if part.by_column)
+        factors = 3 * sum(delta.down.nbytes for delta in recipe.deltas)
+        return BANDS_IN_FLIGHT * max(band_bytes, 2 * recipe.granule) + panels + factors
+
+    return max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
+
+
+def _matrix_bytes(model: Model, jobs: Sequence[Job]) -> int:
+    slots = (slot for job in jobs for layout in job.files.values() for slot in layout.values())
+    turned = (name for slot in slots for name, piece in slot.pieces[:1] if piece.transposes())
+    return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in turned), default=0))
+
+
+def _affordable(each: int, budget: int) -> int:
+    if budget < PROCESS_BYTES + each:
+        message = f"--max-memory is too small: this job needs {show_size(PROCESS_BYTES + each)}"
+        raise UsageError(message, "raise it, or leave it out")
+    return (budget - PROCESS_BYTES) // each
+
+
+def _has_driver() -> bool:
+    """Asking torch would cost seconds on every machine without a GPU."""
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))
+
+
+def _gpu(index: int) -> tuple[str, Callable[[], Device[Any]]]:
+    require_extra("cuda", "--device cuda")
+    try:
+        from normalize_ckpt.kernels import cuda
+
+        why = cuda.unusable(index)
+    except (ImportError, OSError) as error:
+        why = str(error)
+    if why:
+        raise EnvironmentFailure(f"cuda:{index} cannot be used: {why}", "run with --device cpu")
+    return f"cuda:{index}", partial(cuda.CheckedCuda, index, set())

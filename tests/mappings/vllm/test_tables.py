@@ -1,0 +1,205 @@
+"""Every table, held against a trace of the engine. A new release fails here by tensor name."""
+
+import os
+from contextlib import closing
+
+import pytest
+from safetensors.torch import load_file
+
+from normalize_ckpt import InputError, check, convert
+from normalize_ckpt.converters.load import Request
+from normalize_ckpt.engines.vllm import probe_client
+from normalize_ckpt.engines.vllm.from_tables import table_model
+from normalize_ckpt.engines.vllm.from_trace import trace_model
+from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.release import Engine, parse_version
+from normalize_ckpt.mappings.vllm import schemes
+from normalize_ckpt.mappings.vllm.splits import stage_layers
+from normalize_ckpt.options import Options
+from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.pipeline.examine import examine
+from tests.support import families, judge
+from tests.support.models import TOKENS, codes, distance, logits
+
+SLOW = pytest.mark.engines
+NEWEST = "0.35.0"
+OLDER = os.environ.get("ENGINES", "0.34.0").split()
+# Their classes are those of the kinds without the suffix.
+KINDS = [k for k in families.KINDS if k == "llama-tied" or not k.endswith("-tied")]
+
+
+def python_of(release):
+    return str(judge.PYTHON if release == NEWEST else judge.python_of(release))
+
+
+@pytest.fixture(scope="module", params=[NEWEST, *(pytest.param(r, marks=SLOW) for r in OLDER)])
+def release(request, vllm, tmp_path_factory):
+    install = probe_client.find_install(python_of(request.param))
+    with pytest.MonkeyPatch.context() as patch, probe_client.kept_running(install.python):
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(probe_client, "find_install", lambda _: install)
+        yield request.param
+
+
+def moved(source, release, parallel, gpu):
+    """The tensors in which table and trace differ."""
+    engine = Engine(parse_version(release))
+    options = Options(Request(strict=True), parallel=parallel, gpu_arch=gpu)
+    model = examine(str(source), options, engine).model
+    model.refusals.raise_any()
+    if not schemes.scheme_of(architecture_of(model), engine.version[:2]):
+        pytest.skip("no table claims to describe this class")
+    traced = trace_model(model, options, python_of(release))
+    tabled = table_model(model, options, engine)
+    assert tabled.borrowed == traced.borrowed
+    return tabled.trace.differences(traced.trace)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_table_is_what_the_engine_does(release, family, kind):
+    staged = parse_version(release) >= schemes.STAGE_FILES_SINCE
+    source = family(kind, **families.deeper(kind))
+    assert moved(source, release, Parallel(2, 1 + staged), "sm100") == []
+
+
+@SLOW
+@pytest.mark.parametrize("kind", families.MIXTURES)
+def test_so_is_its_rounding_and_dealing_of_experts(release, family, kind):
+    assert moved(family(kind), release, Parallel(4), "sm90") == []
+    assert moved(family(kind), release, Parallel(2, ep=True), "sm100") == []
+
+
+FORMS = {
+    "a head size of its own": ("phi3", {"head_dim": 48}, Parallel(2)),
+    "one key head for many ranks": ("phi3", {"num_key_value_heads": 1}, Parallel(4)),
+    "experts dealt unevenly": ("qwen3-moe", {"num_experts": 7}, Parallel(4, ep=True)),
+    "every second layer dense": ("qwen2-moe", {"decoder_sparse_step": 2}, Parallel(2)),
+    "layers dealt unevenly": ("mistral", {"num_hidden_layers": 6}, Parallel(1, 4)),
+    "a tied mixture": ("mixtral", {"tie_word_embeddings": True}, Parallel(2)),
+    "an untied GPT-2": ("gpt2", {"tie_word_embeddings": False}, Parallel(2)),
+    "the last layer's features": ("llava", {"outer": {"vision_feature_layer": [-1]}}, Parallel(2)),
+    "another tower": ("llava", {"tower": {"model_type": "siglip_vision_model"}}, Parallel(2)),
+    "another language model": ("llava", {"model_type": "qwen2"}, Parallel(2)),
+}
+
+
+@SLOW
+@pytest.mark.parametrize("form", FORMS)
+def test_and_its_rarer_forms(release, family, form):
+    kind, changes, parallel = FORMS[form]
+    if parallel.pp > 1 and parse_version(release) < schemes.STAGE_FILES_SINCE:
+        pytest.skip("it has no files for stages")
+    assert moved(family(kind, **changes), release, parallel, "sm90") == []
+
+
+def test_a_wrong_table_would_show(release, family, monkeypatch):
+    wrong = schemes.PLAIN if release == NEWEST else schemes.CHUNKED
+    monkeypatch.setitem(schemes.SCHEMES, "phi3", {schemes.OLDEST: wrong})
+    expected = [f"model.layers.{i}.mlp.gate_up_proj.weight" for i in range(2)]
+    assert moved(family("phi3"), release, Parallel(2), "sm90") == expected
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("older", "kinds"),
+    [
+        ("0.34.0", ["phi3", "glm", *families.MIXTURES]),
+        ("0.28.0", ["chameleon"]),
+        ("0.26.0", families.MIXTURES),
+        ("0.22.1", ["phi3", *families.MIXTURES]),
+    ],
+)
+def test_an_older_release_loads_its_files(tmp_path, family, older, kinds):
+    if older not in OLDER:
+        pytest.skip("it is not among ENGINES")
+    with closing(judge.Judge(tmp_path, python_of(older))) as vllm:
+        for kind in kinds:
+            source, out = family(kind), tmp_path / kind
+            options = {"tp": 2, "layout": "ranks", "engine_version": older, "gpu_arch": "sm90"}
+            convert(source, out, **options)
+            vllm.serve(out, against=source)
+            if kind in families.MIXTURES:
+                convert(source, out, ep=True, force=True, **options)
+                vllm.serve(out, against=source)
+            if parse_version(older) >= (0, 28):  # the oracle's kernels fit only the later ones
+                convert(source, out, dtype="float32", force=True, **options)
+                expected = logits(families.reference(source, kind))
+                drawn = expected > -1e30  # Chameleon forbids its image tokens
+                assert distance(vllm.serve(out, tokens=TOKENS)[drawn], expected[drawn]) < 1e-5, kind
+
+
+@pytest.mark.parametrize(("version", "kept"), [("0.23", True), ("0.26", True), ("0.27", False)])
+def test_the_map_of_a_ranks_experts_is_state_until_0_27(family, out, version, kept):
+    convert(family("mixtral"), out, tp=2, ep=True, layout="ranks", engine_version=version)
+    held = load_file(out / "model-rank-1-part-0.safetensors")
+    maps = [tensor.tolist() for name, tensor in held.items() if name.endswith("._expert_map")]
+    assert maps == [[-1, -1, 0, 1]] * 2 * kept
+
+
+def test_files_for_another_release_load_and_answer_wrongly(vllm, family, out):
+    convert(family("phi3"), out, tp=2, engine_version="0.34.0", dtype="float32")
+    expected = logits(families.reference(family("phi3"), "phi3"))
+    assert distance(vllm.serve(out, tokens=TOKENS), expected) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "flag"),
+    [
+        ("phi3", {"tp": 2}, "--engine-version"),
+        ("glm", {"tp": 2}, "--engine-version"),
+        ("gpt-oss", {"tp": 2}, "--engine-version"),
+        ("gemma3", {"pp": 2}, "--engine-version"),
+        ("llava", {"pp": 2}, "--engine-version"),
+        ("chameleon", {"tp": 2}, "0.20 to 0.28"),
+        ("deepseek-v3", {"tp": 2, "engine_version": "0.35"}, "--gpu-arch"),
+        ("llama", {"pp": 2, "engine_version": "0.31"}, "pipeline stages"),
+        ("phi3", {"tp": 1}, None),
+        ("gemma3", {"tp": 2}, None),
+        ("llama", {"tp": 2, "pp": 2}, None),
+        ("gpt-oss", {"tp": 2, "engine_version": "0.35"}, None),
+        ("deepseek-v3", {"tp": 2, "engine_version": "0.30"}, None),
+    ],
+)
+def test_release_and_gpu_are_asked_for_only_where_they_matter(family, out, kind, options, flag):
+    if not flag:
+        assert convert(family(kind), out, layout="ranks", **options).layout == "ranks"
+        return
+    with pytest.raises(InputError, match=flag):
+        convert(family(kind), out, layout="ranks", **options)
+    report = convert(family(kind), out, **options)
+    assert (report.layout, "layout-fallback" in codes(report)) == ("hf", True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "version"),
+    [
+        ("qwen3", {"attention_bias": True}, "0.35"),
+        ("qwen3-moe", {"attention_bias": True}, "0.35"),
+        ("gemma2", {"tie_word_embeddings": False}, "0.35"),
+        ("qwen2", {"head_dim": 48}, "0.34"),
+        ("llava", {"outer": {"vision_feature_layer": [1, -1]}}, "0.35"),
+    ],
+)
+def test_a_class_that_builds_another_model(family, out, refused, kind, changes, version):
+    source, options = family(kind, **changes), {"engine_version": version, "gpu_arch": "sm80"}
+    assert "engine-differs" in [problem.code for problem in check(source, **options).findings]
+    refused(source, f"vLLM {version}", tp=2, layout="ranks", **options)
+    report = convert(source, out, tp=2, **options)
+    assert report.layout == "hf"
+    assert {"engine-differs", "layout-fallback"} <= set(codes(report))
+
+
+def test_rank_files_that_an_older_class_would_misread(family, out):
+    convert(family("qwen2", head_dim=48), out, tp=2, engine_version="0.35")
+    assert "engine-differs" in [found.code for found in check(out, engine_version="0.34").findings]
+
+
+def test_sizes_that_vllm_would_refuse(family, refused):
+    refused(family("llama"), "2 layers", "--pp 2", pp=3)
+    refused(family("llama"), "no experts", "--ep", tp=2, ep=True)
+    refused(family("mixtral"), "4 experts", "--tp 1, 2 or 4", tp=8, ep=True)
+
+
+def test_layers_are_divided_as_vllm_divides_them():
+    assert [len(stage) for stage in stage_layers(61, 8)] == [7, 7, 8, 8, 8, 8, 8, 7]
+    assert stage_layers(3, 2) == [range(2), range(2, 3)]
