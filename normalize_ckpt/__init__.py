@@ -197,8 +197,8 @@ def diff(
 ) -> Comparison:
     """Compare two checkpoints weight by weight, or by their `logits` in transformers."""
     from normalize_ckpt.commands.arguments import (
-        check_saver,
         check_size,
+        check_source_engine,
         check_tolerance,
         path_text,
     )
@@ -208,9 +208,9 @@ def diff(
 
     atol, limit = check_tolerance(atol), check_size("max-memory", max_memory)
     base_text = None if base is None else path_text("base", base)
-    saver = check_saver(source_engine)
+    saved_by = check_source_engine(source_engine)
     with visiting_hub(whole=True) as hub, os_failures(a):
-        first, second = (load_side(path_text("checkpoint", s), base_text, saver) for s in (a, b))
+        first, second = (load_side(path_text("checkpoint", s), base_text, saved_by) for s in (a, b))
         if not logits:
             return hub.named(compare_weights(first, second, atol, progress))
         require_extra("peft", "--logits")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound=Result)
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 PATH = click.Path(readable=False)  # for completion alone: the API judges paths
-SAVER = "V[:MOE_BACKEND]"
+SOURCE_ENGINE = "V[:MOE_BACKEND]"
 OWN_FLAGS = ("--version", "--make-fragment")
 SIGNALLED = 128  # plus the signal's number, as shells report it
 
@@ -95,7 +95,7 @@ def run(work: Callable[..., R], show: Callable[[R, bool], None], given: dict[str
 
 def engine_options(command: Callable[..., int]) -> Callable[..., int]:
     for flag, metavar, default, text in (
-        ("--source-engine", SAVER, None, "The vLLM that saved rank files itself."),
+        ("--source-engine", SOURCE_ENGINE, None, "The vLLM that saved rank files itself."),
         ("--base", "PATH", None, "An adapter's base, or a config and tokenizer to use."),
         ("--gpu-arch", "sm80|sm90|sm100", None, "The GPUs, where rank shapes depend on them."),
         ("--engine-python", "PATH", None, "Ask the vLLM that is installed for this interpreter."),
@@ -202,7 +202,9 @@ def verify(**given: Any) -> int:
 @click.argument("b", type=PATH)
 @click.option("--atol", default=0.0, metavar="X", help="The largest difference to accept. [0]")
 @click.option("--base", type=PATH, metavar="PATH", help="The base of a side that is an adapter.")
-@click.option("--source-engine", metavar=SAVER, help="The vLLM that saved rank files itself.")
+@click.option(
+    "--source-engine", metavar=SOURCE_ENGINE, help="The vLLM that saved rank files itself."
+)
 @click.option("--logits", is_flag=True, help="Run both in transformers, with adapters unmerged.")
 @click.option("--max-memory", metavar="SIZE", help="With --logits, keep the rest on disk.")
 @output_options

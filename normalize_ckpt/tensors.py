@@ -1,6 +1,6 @@
 """What a model is made of. A tensor is plain data: where its bytes are, or how to make them.
 
-The kinds nest, and `pipeline.evaluate` gives any range of elements of any of them.
+The kinds nest, and `compute.bands` gives any range of elements of any of them.
 """
 
 from collections.abc import Callable, Iterator, Sequence

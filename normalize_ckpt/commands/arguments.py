@@ -13,7 +13,7 @@ from normalize_ckpt.dtypes import MODEL_DTYPES
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.release import Version, parse_version
 from normalize_ckpt.mappings.targets import TARGETS
-from normalize_ckpt.mappings.vllm.saved import Saver, parse_saver
+from normalize_ckpt.mappings.vllm.saved import SourceEngine, parse_source_engine
 from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.sizes import parse_size
@@ -65,7 +65,7 @@ def check_options(given: dict[str, Any]) -> Options:
         rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
         already_merged=bool(given["already_merged"]),
         residual_base=bool(given["residual_base"]),
-        source_engine=check_saver(given["source_engine"]),
+        source_engine=check_source_engine(given["source_engine"]),
         strict=target != "hf",
     )
     return Options(
@@ -135,11 +135,11 @@ def _version(value: object) -> Version | None:
     return version
 
 
-def check_saver(value: object) -> Saver | None:
-    saver = parse_saver(value) if isinstance(value, str) else None
-    if value is not None and not saver:
+def check_source_engine(value: object) -> SourceEngine | None:
+    source_engine = parse_source_engine(value) if isinstance(value, str) else None
+    if value is not None and not source_engine:
         raise _invalid("source-engine", value, "a release, such as '0.34.0' or '0.34.0:triton'")
-    return saver
+    return source_engine
 
 
 def path_text(what: str, value: object) -> str:

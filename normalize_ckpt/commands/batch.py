@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from normalize_ckpt.commands.convert import Conversion, writer_for
 from normalize_ckpt.commands.jobs_file import Entry
-from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import NormalizeError, os_failures
 from normalize_ckpt.extras import require_extra
 from normalize_ckpt.report import Batch, Outcome, Progress, Report, error_fields
@@ -38,17 +38,17 @@ def run_batch(entries: Sequence[Entry], ray: str | None, progress: Progress | No
             conversions[index].destination.require_apart_from(inputs)
             conversions[index].prepare(progress)
     sizes = [job.plan.nbytes for job in conversions.values() if job.writes]
-    crew = Crew(sum(sizes), progress if sizes else None)
+    pool = WorkerPool(sum(sizes), progress if sizes else None)
 
     with writer_for(ray if sizes else None) as writer:
 
         def work(indexes: Iterator[int]) -> dict[str, None]:
             for index in indexes:
                 with isolated(index):
-                    reports[index] = conversions.pop(index).finish(writer, _counted_by(crew))
+                    reports[index] = conversions.pop(index).finish(writer, _counted_by(pool))
             return {}
 
-        crew.run(JOBS_ON_A_CLUSTER if ray else 1, list(conversions), work)
+        pool.run(JOBS_ON_A_CLUSTER if ray else 1, list(conversions), work)
     failures = {index: error_fields(error) for index, error in errors.items()}
     return Batch(
         tuple(
@@ -58,13 +58,13 @@ def run_batch(entries: Sequence[Entry], ray: str | None, progress: Progress | No
     )
 
 
-def _counted_by(crew: Crew) -> Progress:
+def _counted_by(pool: WorkerPool) -> Progress:
     """One job's progress as a share of the whole. It is also where the job learns of a stop."""
     counted = 0
 
     def progress(done: int, total: int) -> None:
         nonlocal counted
-        crew.advance(done - counted)
+        pool.advance(done - counted)
         counted = done
 
     return progress

@@ -15,11 +15,11 @@ from normalize_ckpt.engines import serve, sharding
 from normalize_ckpt.engines.vllm import lora
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem
-from normalize_ckpt.mappings.release import OVERLOOKED_BY_TRANSFORMERS, Engine
+from normalize_ckpt.mappings.release import OVERLOOKED_BY_TRANSFORMERS, Release
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
-from normalize_ckpt.pipeline.examine import engine_of, examine
+from normalize_ckpt.pipeline.examine import examine, release_of
 from normalize_ckpt.pipeline.fit_tp import FLAG as PAD
 from normalize_ckpt.report import Diagnosis, Progress
 
@@ -30,13 +30,13 @@ def check_source(
     source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
 ) -> Diagnosis:
     """`sizes` has tp, pp and ep, if they were given. Rank files have their own for the rest."""
-    path, engine, served = locate(source), engine_of(options), options.target != "hf"
+    path, release, served = locate(source), release_of(options), options.target != "hf"
     if whole(path) != path:
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     fit = None
     if has_ranks(path):
-        model, options, fit = _check_ranks(source, path, options, sizes, engine)
+        model, options, fit = _check_ranks(source, path, options, sizes, release)
         remote = not model.refusals and needs_remote_code(model)
         command = _command(model, path, "ranks", options, remote)
     elif (
@@ -45,11 +45,11 @@ def check_source(
         and options.request.base
         and adapters.is_adapter(path, prefer=True)
     ):
-        model, flags = lora.judge_adapter(source, options, engine)
+        model, flags = lora.judge_adapter(source, options, release)
         own = dict.fromkeys(lora.CLEANED, ("--no-merge",))
         command = lora.serve_command(model, path, flags)
     else:
-        model = examine(source, options, engine).model
+        model = examine(source, options, release).model
         remote = not model.refusals and needs_remote_code(model)
         command = _command(model, path, "hf", options, remote)
     if options.engine_python and model.weights and not fit:
@@ -62,14 +62,14 @@ def check_source(
         scan_values(model, progress)
     if model.refusals and not model.weights:
         model.doubt("tensors-unjudged", "the tensors can be judged once the files can be read")
-    overlooks = engine.overlooks if served else OVERLOOKED_BY_TRANSFORMERS.__contains__
+    overlooks = release.overlooks if served else OVERLOOKED_BY_TRANSFORMERS.__contains__
     problems = [_as_problem(error, path) for error in model.refusals]
     problems += [problem for problem in model.problems if not overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
-    valid, nbytes = (fit or _fit(model, options.parallel, engine)) if served else ((), None)
+    valid, nbytes = (fit or _fit(model, options.parallel, release)) if served else ((), None)
     tp = options.tp if fit or not valid or options.tp in valid or (PAD,) in flags_for_all else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
-    words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
+    words = [*_convert(source, path, usable, release), *(w for f in flags_for_all for w in f)]
     findings = tuple(
         replace(p, command=shlex.join([*words, *own.get(p.code, ())])) if p.repairable else p
         for p in problems
@@ -79,7 +79,7 @@ def check_source(
         source=path,
         architecture=model.architecture,
         target=options.target,
-        engine_version=engine.label if served else None,
+        engine_version=release.label if served else None,
         tp=options.tp,
         pp=options.parallel.pp,
         ep=options.parallel.ep,
@@ -98,19 +98,19 @@ def _command(model: Model, path: Path, layout: str, options: Options, remote: bo
 
 
 def _check_ranks(
-    source: str, path: Path, options: Options, sizes: Mapping[str, Any], engine: Engine
+    source: str, path: Path, options: Options, sizes: Mapping[str, Any], release: Release
 ) -> tuple[Model, Options, Fit]:
     """The options come back with the files' own sizes, where none were given."""
     from normalize_ckpt.engines import rank_check
     from normalize_ckpt.engines.vllm import verdict
 
-    judged = rank_check.judge_ranks(path, options, sizes, engine)
+    judged = rank_check.judge_ranks(path, options, sizes, release)
     model, own = judged.model, judged.parallel
     if options.target != "hf":
         options = replace(options, parallel=own._replace(**sizes))
     if options.engine_python and options.parallel == own and not model.refusals:
         verdict.ask_about_ranks(judged, options)
-    rank_check.settle_repairs(model, source, options, engine)
+    rank_check.settle_repairs(model, source, options, release)
     return model, options, ((own.tp,), judged.files.most_bytes() if judged.files else None)
 
 
@@ -119,7 +119,7 @@ def _as_problem(error: InputError, path: Path) -> Problem:
     return Problem(error.code, error.message, subjects, error.fix, repairable=bool(error.flags))
 
 
-def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[str]:
+def _convert(source: str, path: Path, options: Options, release: Release) -> list[str]:
     typed = Path(source)
     if not typed.exists():  # a Hub id
         typed = Path(typed.name)
@@ -129,7 +129,7 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
     words = ["normalize-ckpt", source, str(typed.with_name(f"{name}-normalized"))]
     flags = {
         "--target": options.target if options.target != "vllm" else None,
-        "--engine-version": engine.label if options.engine_version else None,
+        "--engine-version": release.label if options.engine_version else None,
         "--engine-python": options.engine_python,
         "--gpu-arch": options.gpu_arch,
         "--base": options.request.base,
@@ -139,9 +139,9 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
     return words + options.parallel.as_flags()
 
 
-def _fit(model: Model, parallel: Parallel, engine: Engine) -> Fit:
+def _fit(model: Model, parallel: Parallel, release: Release) -> Fit:
     try:
-        sizes = sharding.valid_sizes(model, parallel, engine) if model.config else ()
+        sizes = sharding.valid_sizes(model, parallel, release) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)
         return sizes, sharding.bytes_per_gpu(model, parallel) if fits else None
     except InputError:  # it is among the findings

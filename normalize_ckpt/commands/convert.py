@@ -101,7 +101,11 @@ class Conversion:
                 self._write(staging, writer, progress)
         elif not self._options.dry_run:
             self.destination.sweep(self._fingerprint())
-        names = (*self._files, *(name for job in plan.jobs for name in job.files), checksums.NAME)
+        names = (
+            *self._files,
+            *(name for task in plan.tasks for name in task.files),
+            checksums.NAME,
+        )
         dtype = self._model.stored_dtype
         return Report(
             status=status,
@@ -121,7 +125,7 @@ class Conversion:
 
     @cached_property
     def _resources(self) -> Resources:
-        return choose_resources(self._model, self._options, self.plan.jobs)
+        return choose_resources(self._model, self._options, self.plan.tasks)
 
     def _fingerprint(self) -> str:
         """Of all that decides the output: the inputs' stamps, and the files made from options."""
@@ -150,18 +154,18 @@ class Conversion:
             source.add(source.files.keys() & REMOTE)
 
     def _write(self, staging: Staging, writer: Writer, progress: Progress | None) -> None:
-        (folder, store), jobs = staging, self.plan.jobs
-        left = sorted(store.reopen(jobs), key=lambda job: -job.nbytes)
-        if kept := len(jobs) - len(left):
-            message = f"kept {kept} of {count(len(jobs), 'part')} from an interrupted run"
+        (folder, store), tasks = staging, self.plan.tasks
+        left = sorted(store.reopen(tasks), key=lambda task: -task.nbytes)
+        if kept := len(tasks) - len(left):
+            message = f"kept {kept} of {count(len(tasks), 'part')} from an interrupted run"
             self._findings.append(Finding("resumed", message))
-        self.destination.require_space(sum(job.nbytes for job in left))
+        self.destination.require_space(sum(task.nbytes for task in left))
         digests = {name: write_file(folder / name, data) for name, data in self._files.items()}
         writer(self._model, left, store, self._resources, progress)
         self._require_unchanged()
-        for job in jobs:
-            digests |= store.collect(job, folder)
-            reopen(folder, job)
+        for task in tasks:
+            digests |= store.collect(task, folder)
+            reopen(folder, task)
         write_file(folder / checksums.NAME, checksums.checksum_bytes(digests))
 
     def _require_unchanged(self) -> None:

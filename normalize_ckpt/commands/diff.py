@@ -7,24 +7,24 @@ from contextlib import closing
 
 import numpy as np
 
-from normalize_ckpt.compute.bands import Evaluator, blaming
+from normalize_ckpt.compute.bands import BandReader, naming_tensor
 from normalize_ckpt.compute.compare import distance, same_values
 from normalize_ckpt.compute.limits import usable_cores
-from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.converters.adapters import is_adapter
 from normalize_ckpt.converters.load import Request, load_model
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.findings import Finding, some
-from normalize_ckpt.mappings.names import essence
-from normalize_ckpt.mappings.vllm.saved import Saver
+from normalize_ckpt.mappings.names import canonical_name
+from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Model
 from normalize_ckpt.report import Comparison, Difference, Progress
 
 
-def load_side(source: str, base: str | None, saver: Saver | None) -> Model:
+def load_side(source: str, base: str | None, source_engine: SourceEngine | None) -> Model:
     """As `convert` would write it. A quantization that cannot be decoded is compared as stored."""
     base = base if base and is_adapter(locate(source), prefer=True) else None
-    request = Request(base=base, source_engine=saver)
+    request = Request(base=base, source_engine=source_engine)
     model = load_model(source, request._replace(dequantize=True), same_values).model
     if any("--dequantize" in error.fix for error in model.refusals):
         model = load_model(source, request, same_values).model
@@ -48,18 +48,18 @@ def compare_weights(a: Model, b: Model, atol: float, progress: Progress | None) 
         if names
     )
     names = sorted(pairs.keys() - set(unlike), key=lambda name: (-a.weights[name].size, name))
-    crew = Crew(sum(a.weights[name].nbytes for name in names), progress)
+    pool = WorkerPool(sum(a.weights[name].nbytes for name in names), progress)
 
     def work(mine: Iterator[str]) -> dict[str, Difference]:
         found = {}
-        with closing(Evaluator()) as left, closing(Evaluator()) as right:
+        with closing(BandReader()) as left, closing(BandReader()) as right:
             for name in mine:
-                with blaming(a, name), np.errstate(all="ignore"):
+                with naming_tensor(a, name), np.errstate(all="ignore"):
                     tensors = a.weights[name], b.weights[pairs[name]]
-                    found[name] = Difference(name, *distance(left, right, *tensors, crew))
+                    found[name] = Difference(name, *distance(left, right, *tensors, pool))
         return found
 
-    found = crew.run(usable_cores(), names, work).values()
+    found = pool.run(usable_cores(), names, work).values()
     worst = sorted(found, key=lambda d: (-(math.inf if d.largest is None else d.largest), d.name))
     beyond = tuple(d for d in worst if d.largest is None or d.largest > atol)
     largest = worst[0].largest if worst else 0.0
@@ -72,7 +72,7 @@ def _paired(a: Model, b: Model) -> dict[str, str]:
     left: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, model in enumerate((a, b)):
         for name in model.weights.keys() - pairs.keys():
-            left[essence(name, model.model_type)][side].append(name)
+            left[canonical_name(name, model.model_type)][side].append(name)
     return pairs | {
         ours[0]: theirs[0] for ours, theirs in left.values() if len(ours) == len(theirs) == 1
     }

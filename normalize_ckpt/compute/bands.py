@@ -43,7 +43,7 @@ class NotFiniteError(ArithmeticError):
 
 
 @contextmanager
-def blaming(model: Model, name: str) -> Iterator[None]:
+def naming_tensor(model: Model, name: str) -> Iterator[None]:
     """Name the tensor in what goes wrong with its values."""
     try:
         yield
@@ -68,11 +68,11 @@ class Held(NamedTuple):
         return self.tensor is tensor and self.start <= start and stop <= self.stop
 
 
-class Evaluator:
+class BandReader:
     """For one thread. A result lasts until the next call.
 
     It keeps the last band, which is how ranks share one read and one computation. Each level of a
-    nested tensor has an evaluator of its own, so that their buffers stay apart.
+    nested tensor has a reader of its own, so that their buffers stay apart.
     """
 
     def __init__(
@@ -89,12 +89,12 @@ class Evaluator:
         return self._make_device()
 
     @cached_property
-    def _sources(self) -> "Evaluator":
-        return Evaluator(self._make_device, self._reader)
+    def _sources(self) -> "BandReader":
+        return BandReader(self._make_device, self._reader)
 
     @cached_property
-    def _operands(self) -> "Evaluator":
-        return Evaluator(Cpu, self._reader)
+    def _operands(self) -> "BandReader":
+        return BandReader(Cpu, self._reader)
 
     def close(self) -> None:
         self._reader.close()

@@ -6,19 +6,19 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from normalize_ckpt.compute.bands import Evaluator, numbers
-from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.compute.bands import BandReader, numbers
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.kernels.device import Bytes
 from normalize_ckpt.tensors import Tensor
 
 
 def distance(
-    left: Evaluator, right: Evaluator, a: Tensor, b: Tensor, crew: Crew
+    left: BandReader, right: BandReader, a: Tensor, b: Tensor, pool: WorkerPool
 ) -> tuple[float | None, float | None]:
     """The largest difference, and the length of all of them over the length of `a`."""
     largest = squares = length = 0.0
     for ours, theirs in _side_by_side(left, right, a, b):
-        crew.advance(len(ours))
+        pool.advance(len(ours))
         x = numbers(ours, a.dtype)
         length += float(np.einsum("i,i", x, x, dtype=np.float64))
         if a.dtype is b.dtype and np.array_equal(ours, theirs):
@@ -35,7 +35,7 @@ def distance(
 
 
 def _side_by_side(
-    left: Evaluator, right: Evaluator, a: Tensor, b: Tensor
+    left: BandReader, right: BandReader, a: Tensor, b: Tensor
 ) -> Iterator[tuple[Bytes, Bytes]]:
     """The same elements of two tensors of one shape, band by band."""
     start = 0
@@ -50,6 +50,6 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
         return a == b
     # Factors that are not finite are refused by name when they are written.
-    with closing(Evaluator()) as left, closing(Evaluator()) as right, suppress(ArithmeticError):
+    with closing(BandReader()) as left, closing(BandReader()) as right, suppress(ArithmeticError):
         return all(np.array_equal(*bands) for bands in _side_by_side(left, right, a, b))
     return False

@@ -7,7 +7,7 @@ from io import FileIO
 from pathlib import Path
 
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
-from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.report import Progress
 
 CHUNK_BYTES = 256 << 10  # still in the cache when it is hashed
@@ -29,7 +29,7 @@ def differing(
     expected: Mapping[Path, str], threads: int | None, progress: Progress | None
 ) -> set[Path]:
     sizes = {file: file.stat().st_size for file in expected}
-    crew = Crew(sum(sizes.values()), progress)
+    pool = WorkerPool(sum(sizes.values()), progress)
 
     def work(files: Iterator[Path]) -> dict[str, str]:
         buffer, digests = memoryview(bytearray(CHUNK_BYTES)), {}
@@ -39,10 +39,10 @@ def differing(
             with FileIO(path) as file:
                 while got := file.readinto(buffer):
                     digest.update(buffer[:got])
-                    crew.advance(got)
+                    pool.advance(got)
             digests[str(path)] = digest.hexdigest()
         return digests
 
     threads = max(1, min(threads or 2 * usable_cores(), usable_descriptors()))
-    found = crew.run(threads, sorted(sizes, key=lambda file: -sizes[file]), work)
+    found = pool.run(threads, sorted(sizes, key=lambda file: -sizes[file]), work)
     return {file for file, digest in expected.items() if found[str(file)] != digest}

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
-from normalize_ckpt.compute.bands import Evaluator, blaming, numbers
+from normalize_ckpt.compute.bands import BandReader, naming_tensor, numbers
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.kernels.device import Floats
 from normalize_ckpt.model import Model
@@ -20,12 +20,12 @@ def measure_merge(model: Model) -> Merge | None:
     if not (names := list(model.unmerged)):
         return None
     picks = dict.fromkeys(names[i * len(names) // SAMPLED_WEIGHTS] for i in range(SAMPLED_WEIGHTS))
-    with closing(Evaluator()) as evaluator, np.errstate(all="ignore"):
+    with closing(BandReader()) as band_reader, np.errstate(all="ignore"):
         samples = []
         for name in picks:
-            with blaming(model, name):
+            with naming_tensor(model, name):
                 merged = model.unpadded.get(name, model.weights[name])
-                samples.append([_sample(evaluator, w) for w in (model.unmerged[name], merged)])
+                samples.append([_sample(band_reader, w) for w in (model.unmerged[name], merged)])
         both = np.concatenate(samples, axis=1)
         both = both.compress(np.isfinite(both).all(0), axis=1)
         change = both[1] - both[0]
@@ -49,11 +49,11 @@ def measure_merge(model: Model) -> Merge | None:
     return Merge(len(names), float(f"{relative:.3g}"), round(kept, 3))
 
 
-def _sample(evaluator: Evaluator, weight: Tensor) -> Floats:
+def _sample(band_reader: BandReader, weight: Tensor) -> Floats:
     """Values from the middle, in float32 and not yet rounded."""
     exact = weight if isinstance(weight, Stored) else cast(weight, DType.F32)
     size = min(weight.size, SAMPLED_VALUES)
-    data = evaluator.fill(
+    data = band_reader.fill(
         exact, (weight.size - size) // 2, np.empty(size * exact.dtype.size, np.uint8)
     )
     return numbers(data, exact.dtype).astype(np.float32)

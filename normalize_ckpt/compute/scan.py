@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from normalize_ckpt.compute.bands import Evaluator, NotFiniteError
+from normalize_ckpt.compute.bands import BandReader, NotFiniteError
 from normalize_ckpt.compute.limits import usable_cores
-from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
@@ -32,22 +32,22 @@ def _largest_bits(band: Bytes, size: int) -> int:
 def scan_values(model: Model, progress: Progress | None) -> None:
     weights = {n: w for n, w in model.distinct_weights.items() if w.dtype in NOT_FINITE}
     weights = {n: w for n, w in weights.items() if not n.endswith(MAY_BE_INFINITE)}
-    crew = Crew(sum(weight.nbytes for weight in weights.values()), progress)
+    pool = WorkerPool(sum(weight.nbytes for weight in weights.values()), progress)
 
     def work(names: Iterator[str]) -> dict[str, int]:
         peaks = {}
-        with closing(Evaluator()) as evaluator:
+        with closing(BandReader()) as band_reader:
             for name in names:
                 dtype, peaks[name] = weights[name].dtype, 0
                 try:
-                    for band in evaluator.stream(weights[name]):
+                    for band in band_reader.stream(weights[name]):
                         peaks[name] = max(peaks[name], _largest_bits(band, dtype.size))
-                        crew.advance(len(band))
+                        pool.advance(len(band))
                 except (OverflowError, NotFiniteError):
                     peaks[name] = NOT_FINITE[dtype]
         return peaks
 
-    peaks = crew.run(usable_cores(), sorted(weights, key=lambda n: -weights[n].nbytes), work)
+    peaks = pool.run(usable_cores(), sorted(weights, key=lambda n: -weights[n].nbytes), work)
     if bad := [name for name, w in weights.items() if peaks[name] >= NOT_FINITE[w.dtype]]:
         fix = "copy the file again, or use a checkpoint from before the training diverged"
         model.flaw("not-finite", f"NaN or infinity in {some(bad)}", fix, bad)

@@ -17,7 +17,7 @@ class Stopped(BaseException):
     """Unwinds a thread as a signal unwinds the main one."""
 
 
-class Crew:
+class WorkerPool:
     """Threads that take tasks from one queue, count their bytes and stop together."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:

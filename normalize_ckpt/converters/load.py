@@ -21,7 +21,7 @@ from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.files import CONFIG
-from normalize_ckpt.mappings.vllm.saved import Saver
+from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Model
 
 # Files that stand for their whole folder.
@@ -41,7 +41,7 @@ class Request(NamedTuple):
     already_merged: bool = False
     residual_base: bool = False
     strict: bool = False
-    source_engine: Saver | None = None
+    source_engine: SourceEngine | None = None
 
 
 class Loaded(NamedTuple):
@@ -112,7 +112,9 @@ def _settle_weights(
     return found
 
 
-def read_source(path: Path, role: str, base: Path | None, saver: Saver | None) -> Model:
+def read_source(
+    path: Path, role: str, base: Path | None, source_engine: SourceEngine | None
+) -> Model:
     """As it is stored."""
     if base and not base.is_dir():
         raise InputError(f"{base} is not a folder", "give --base a folder with a config.json")
@@ -121,7 +123,7 @@ def read_source(path: Path, role: str, base: Path | None, saver: Saver | None) -
     if has_ranks(path):
         from normalize_ckpt.converters.ranks import read_ranks
 
-        return read_ranks(path, role, base, saver)
+        return read_ranks(path, role, base, source_engine)
     if not (file := find_gguf(path)):
         return read_hf(path, role, base)
     model = read_gguf_model(file, role, base)

@@ -18,14 +18,14 @@ from normalize_ckpt.engines.vllm.rules import engine_class
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem, some
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import Engine, parse_version
+from normalize_ckpt.mappings.release import Release, parse_version
 from normalize_ckpt.mappings.targets import VLLM
+from normalize_ckpt.mappings.vllm.classes import GPUS, class_of, uses_transformers_backend
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.remote import CODE
-from normalize_ckpt.mappings.vllm.schemes import GPUS, is_borrowed, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
-from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
+from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
@@ -49,20 +49,20 @@ class Judged(NamedTuple):
         return holder.parallel if holder else Parallel()
 
 
-def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], engine: Engine) -> Judged:
+def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], release: Release) -> Judged:
     model, files = ranks.open_ranks(path, "source", None)
     origin = None
     if files and not model.refusals:
         model.weights = files.tensors()
         with model.refusals.kept():
-            origin = _sound_origin(model, files, options, engine)
+            origin = _sound_origin(model, files, options, release)
     judged = Judged(model, files, origin)
     if options.target == "hf":
         model.mend("format-unsupported", "transformers does not load rank files")
     elif files:
         _compare_sizes(judged, sizes)
     if files and origin and options.target != "hf":
-        _compare_with_engine(model, files, origin, engine, options)
+        _compare_with_engine(model, files, origin, release, options)
     if model.config:
         with model.refusals.kept():
             reencode_side_files(model)
@@ -71,17 +71,17 @@ def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], engine: 
 
 
 def _sound_origin(
-    model: Model, files: RankFiles, options: Options, engine: Engine
+    model: Model, files: RankFiles, options: Options, release: Release
 ) -> Origin | None:
-    if engine.target.release and not (files.folder / RANK_RECORD).exists():
-        message = f"without {RANK_RECORD}, whether rank files fit {engine} is not known"
+    if release.target.release and not (files.folder / RANK_RECORD).exists():
+        message = f"without {RANK_RECORD}, whether rank files fit {release} is not known"
         model.doubt(UNJUDGED, message)
         return None
     try:
         origin = find_origin(model, files, options.request.source_engine)
     except InputError as error:
         # Files that no table matches may yet be right for a release beyond the tables.
-        beyond = not engine.is_known and not (files.folder / RANK_RECORD).exists()
+        beyond = not release.is_known and not (files.folder / RANK_RECORD).exists()
         if error.code != UNKNOWN and not (beyond and error.code == "ranks-wrong"):
             raise
         model.doubt(UNJUDGED, error.message)
@@ -104,37 +104,37 @@ def _mismatch(model: Model, code: str, wrong: str, subjects: list[str] | None = 
 
 
 def _compare_with_engine(
-    model: Model, files: RankFiles, origin: Origin, engine: Engine, options: Options
+    model: Model, files: RankFiles, origin: Origin, release: Release, options: Options
 ) -> None:
     trace, record, gpu = origin.trace, origin.record, options.gpu_arch
-    if engine.name not in (record.versions if record else [VLLM.name]):
-        wrong = f"the rank files are for another engine than {engine.target.title}"
+    if release.name not in (record.versions if record else [VLLM.name]):
+        wrong = f"the rank files are for another engine than {release.target.title}"
         return _mismatch(model, "engine-mismatch", wrong)
-    if record and engine.target.release:
-        return _compare_release(model, record, engine)
-    release = record and record.versions[VLLM.name]
+    if record and release.target.release:
+        return _compare_release(model, record, release)
+    made_for = record and record.versions[VLLM.name]
     if origin.rearranged:
         names = sorted({name for name, _ in origin.rearranged})
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
         return _mismatch(model, "ranks-wrong", wrong, names)
-    if not record and (names := _surplus_head(model, files, trace, engine)):
+    if not record and (names := _surplus_head(model, files, trace, release)):
         wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
-    proved = engine.is_known or (record and "torch" in record.versions)  # which a trace names
-    if record and proved and parse_version(release or "") == engine.version:
+    proved = release.is_known or (record and "torch" in record.versions)  # which a trace names
+    if record and proved and parse_version(made_for or "") == release.version:
         return _compare_gpus(model, record.gpus, gpu)
-    if trace.parallel.pp > 1 and engine.version[:2] < (first := first_series(trace.parallel)):
+    if trace.parallel.pp > 1 and release.version[:2] < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"
         return _mismatch(model, "ranks-wrong", wrong)
-    if why := _misfit(model, trace, engine):
-        wrong, name = f"{model.architecture} of {engine} {why}", str(model.architecture)
+    if why := _misfit(model, trace, release):
+        wrong, name = f"{model.architecture} of {release} {why}", str(model.architecture)
         return model.flaw("engine-differs", wrong, "serve them with their own release", [name])
-    wanted = _tabled(model, trace, engine)
+    wanted = _from_tables(model, trace, release)
     if not wanted or (record and not _agrees_with_tables(model, record)):
-        made = f"the files are for release {release}, and " if record else ""
-        return model.doubt(UNJUDGED, f"{made}their layout on {engine} is not known; {ASK}")
+        made = f"the files are for release {made_for}, and " if record else ""
+        return model.doubt(UNJUDGED, f"{made}their layout on {release} is not known; {ASK}")
     if origin.unsure:
         model.doubt(UNJUDGED, f"{origin.unsure.message}; {origin.unsure.fix}")
     wrong_on = {
@@ -144,57 +144,64 @@ def _compare_with_engine(
     if fitting := [each for each, names in wrong_on.items() if not names]:
         return _compare_gpus(model, tuple(fitting), gpu)
     names = wrong_on[gpu or GPUS[0]]
-    wrong = f"{engine} expects other tensors or values than the files have: {some(names)}"
+    wrong = f"{release} expects other tensors or values than the files have: {some(names)}"
     return _mismatch(model, "ranks-wrong", wrong, names)
 
 
-def _compare_release(model: Model, record: Record, engine: Engine) -> None:
+def _compare_release(model: Model, record: Record, release: Release) -> None:
     """For an engine without tables by release."""
-    if not engine.is_known:
-        model.doubt(UNJUDGED, f"their layout on {engine} is not known")
+    if not release.is_known:
+        model.doubt(UNJUDGED, f"their layout on {release} is not known")
     if not record.is_for(model.config):
         model.doubt(UNJUDGED, "the config has changed since the files were made")
 
 
-def _surplus_head(model: Model, files: RankFiles, trace: Trace, engine: Engine) -> list[str]:
+def _surplus_head(model: Model, files: RankFiles, trace: Trace, release: Release) -> list[str]:
     """Its default loader unties a head that differs, and its sharded loader does not."""
     matcher = Matcher(model, files)
-    scheme, head = scheme_of(matcher.architecture, engine.version[:2]), matcher.architecture.head
-    shares = matcher.tied and trace.parallel.pp == 1 and scheme and scheme.ties == "can"
+    model_class, head = (
+        class_of(matcher.architecture, release.version[:2]),
+        matcher.architecture.head,
+    )
+    shares = matcher.tied and trace.parallel.pp == 1 and model_class and model_class.ties == "can"
     return [head] * bool(shares and head in trace.weights)
 
 
-def _misfit(model: Model, trace: Trace, engine: Engine) -> str | None:
+def _misfit(model: Model, trace: Trace, release: Release) -> str | None:
     with suppress(InputError):
-        if known := engine_class(ranks.outline(model, trace), engine):
-            architecture, scheme = known
-            return scheme.misfit(architecture, architecture.head not in trace.weights)
+        if known := engine_class(ranks.outline(model, trace), release):
+            architecture, model_class = known
+            return model_class.misfit(architecture, architecture.head not in trace.weights)
     return None
 
 
 def _agrees_with_tables(model: Model, record: Record) -> bool:
     """If they do not describe the release that made the files, they cannot speak for another."""
     version = parse_version(record.versions[VLLM.name])
-    own = _tabled(model, record.trace, Engine(version)) if version else {}
+    own = _from_tables(model, record.trace, Release(version)) if version else {}
     return any(not record.trace.differences(own[gpu]) for gpu in record.gpus if gpu in own)
 
 
-def _tabled(model: Model, trace: Trace, engine: Engine) -> dict[str, Trace]:
+def _from_tables(model: Model, trace: Trace, release: Release) -> dict[str, Trace]:
     """The files that this release takes for these weights, by GPU family. Empty if not known."""
     blank = ranks.outline(model, trace)
-    known = engine.is_known and engine.version[:2] >= first_series(trace.parallel)
+    known = release.is_known and release.version[:2] >= first_series(trace.parallel)
     with suppress(NoRanksError, InputError):
         settle_quantization(blank, dequantize=False)
         architecture, dtype = architecture_of(blank), model.declared_dtype
-        if architecture and is_borrowed(architecture, engine.version[:2]) and CODE in model.config:
+        if (
+            architecture
+            and uses_transformers_backend(architecture, release.version[:2])
+            and CODE in model.config
+        ):
             return {}
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
             tied, quantized = architecture.head not in trace.weights, Quantized.of(architecture)
-            case = Case(architecture, trace.parallel, dtype, tied, quantized)
+            deployment = Deployment(architecture, trace.parallel, dtype, tied, quantized)
             wanted: dict[str, Trace] = {}
             for gpu in GPUS:
                 if gpu not in wanted:
-                    layouts, gpus = case.layouts(engine._replace(guessed=False), gpu)
+                    layouts, gpus = deployment.layouts(release._replace(guessed=False), gpu)
                     wanted |= dict.fromkeys(gpus, trace._replace(ranks=layouts, steps={}))
             return wanted
     return {}
@@ -220,10 +227,10 @@ def source_weights(judged: Judged) -> Mapping[str, Header]:
     return {}
 
 
-def settle_repairs(model: Model, source: str, options: Options, engine: Engine) -> None:
+def settle_repairs(model: Model, source: str, options: Options, release: Release) -> None:
     """Converting repairs nothing unless the weights can be had back."""
     repairable = any(problem.repairable for problem in model.problems)
-    if repairable and (refusals := examine(source, options, engine).model.refusals):
+    if repairable and (refusals := examine(source, options, release).model.refusals):
         model.problems = [_beyond_repair(problem, refusals[0]) for problem in model.problems]
 
 

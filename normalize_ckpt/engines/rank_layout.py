@@ -11,8 +11,8 @@ from normalize_ckpt.dtypes import FLOATS, DType, holds
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.names import natural
+from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
-from normalize_ckpt.mappings.vllm.schemes import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Computed, Elementwise, Supplied, Tensor, cast
 from normalize_ckpt.trace import Header, Step, Trace
@@ -20,17 +20,17 @@ from normalize_ckpt.trace import Header, Step, Trace
 COUNTS = (DType.I32, DType.I64)
 
 
-class Arrangement(NamedTuple):
+class RankLayout(NamedTuple):
     """It holds for these `versions` and `gpus`. `findings` are what there is to tell of it.
 
-    Where the engine has `borrowed` transformers' class, remote code could take that one's place.
+    With vLLM's `transformers_backend`, remote code could take the place of transformers' class.
     """
 
     trace: Trace
     versions: Mapping[str, str]
     gpus: tuple[str, ...]
     findings: list[Finding]
-    borrowed: bool = False
+    transformers_backend: bool = False
 
     def kept_as_stored(self, dtype: DType) -> set[str]:
         """The weights that the engine does not simply hold in the model's dtype."""
@@ -38,7 +38,7 @@ class Arrangement(NamedTuple):
         own = (slot for name, slot in slots if slot.dtype is not dtype or name in self.trace.steps)
         return {weight for slot in own for weight, _ in slot.pieces}
 
-    def adopt(self, model: Model) -> tuple[list[Layout], dict[str, bytes]]:
+    def apply(self, model: Model) -> tuple[list[Layout], dict[str, bytes]]:
         """The layouts and the record. What the loader computes is added to the model's weights."""
         trace = self.trace._replace(weights=headers_of(model))
         model.findings += self.findings

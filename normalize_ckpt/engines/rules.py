@@ -2,13 +2,13 @@
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 
 
-def _named(model: Model, options: Options, engine: Engine) -> None:
+def _named(model: Model, options: Options, release: Release) -> None:
     if not model.architecture:
         fix = "add the name of the model's class in transformers"
         model.flaw(
@@ -16,7 +16,7 @@ def _named(model: Model, options: Options, engine: Engine) -> None:
         )
 
 
-def _float16(model: Model, options: Options, engine: Engine) -> None:
+def _float16(model: Model, options: Options, release: Release) -> None:
     """It is their activations that overflow, so no weight shows it."""
     if model.model_type not in WITHOUT_FLOAT16:
         return
@@ -25,7 +25,7 @@ def _float16(model: Model, options: Options, engine: Engine) -> None:
         raise InputError(f"{model.path}: {message}", "use --dtype bfloat16", "float16-unstable")
     if (options.dtype or model.declared_dtype) is DType.F16:
         fix = "serve or convert it with --dtype bfloat16"
-        if engine.has(WITHOUT_FLOAT16, model.model_type):  # it chooses another dtype by itself
+        if release.has(WITHOUT_FLOAT16, model.model_type):  # it chooses another dtype by itself
             model.warn("float16-unstable", f"{message}; {fix}", ["dtype"])
         else:
             model.flaw("float16-unstable", message, fix, ["dtype"])

@@ -1,40 +1,42 @@
 """Would SGLang serve this model, and from which rank files? Each rule is a function in `RULES`."""
 
-from normalize_ckpt.engines.rank_layout import Arrangement, headers_of
+from normalize_ckpt.engines.rank_layout import RankLayout, headers_of
 from normalize_ckpt.engines.rules import FOR_ANY_ENGINE
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
-from normalize_ckpt.mappings.release import Engine
-from normalize_ckpt.mappings.sglang import CLASSES, RELEASE, Class, stage_layers
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.sglang import CLASSES, RELEASE, SglangClass, stage_layers
 from normalize_ckpt.mappings.targets import SGLANG
+from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
-from normalize_ckpt.mappings.vllm.schemes import GPUS
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import TIED, Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Trace
 
-KNOWN = Engine(RELEASE, name=SGLANG.name)
+KNOWN = Release(RELEASE, name=SGLANG.name)
 
 
-def _class_of(model: Model) -> Class | None:
+def _class_of(model: Model) -> SglangClass | None:
     return CLASSES.get(model.architecture or "")
 
 
-def _unjudged(model: Model, options: Options, engine: Engine) -> None:
-    if not engine.is_known:
-        model.doubt("engine-unjudged", f"{engine} is not known, so it is taken for {KNOWN}")
+def _unjudged(model: Model, options: Options, release: Release) -> None:
+    if not release.is_known:
+        model.doubt("engine-unjudged", f"{release} is not known, so it is taken for {KNOWN}")
     if (name := model.architecture) and not _class_of(model):
-        model.doubt("architecture-unjudged", f"whether {engine} loads {name} is not known", [name])
+        model.doubt("architecture-unjudged", f"whether {release} loads {name} is not known", [name])
     if model.packed:
-        model.doubt("quantization-unjudged", f"which quantizations {engine} loads is not known")
+        model.doubt("quantization-unjudged", f"which quantizations {release} loads is not known")
     if model.format == "gguf":
-        model.doubt("gguf-unjudged", f"{engine} reads only some GGUF files, and which is not known")
+        model.doubt(
+            "gguf-unjudged", f"{release} reads only some GGUF files, and which is not known"
+        )
 
 
-def _config(model: Model, options: Options, engine: Engine) -> None:
+def _config(model: Model, options: Options, release: Release) -> None:
     needs = own.needs if (own := _class_of(model)) else {}
     if keys := [key for key in needs if key not in model.config]:
         model.config |= {key: needs[key] for key in keys}
@@ -48,22 +50,24 @@ def _misfit(model: Model) -> str | None:
     return f"{model.architecture} of {KNOWN} {why}" if why else None
 
 
-def _class_fits(model: Model, options: Options, engine: Engine) -> None:
+def _class_fits(model: Model, options: Options, release: Release) -> None:
     if wrong := _misfit(model):
         fix = "serve it with another engine"
         model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
 
 
-def _tied_head(model: Model, options: Options, engine: Engine) -> None:
+def _tied_head(model: Model, options: Options, release: Release) -> None:
     if not (tie := model.tie) or not (own := _class_of(model)):
         return
-    if own.scheme.ties == "cannot" or (options.parallel.pp > 1 and own.staged and not own.across):
+    if own.model_class.ties == "cannot" or (
+        options.parallel.pp > 1 and own.staged and not own.across
+    ):
         model.tie, model.config[TIED] = None, False
         wrong = f"{KNOWN} would not take the head from the embedding at {options.parallel}"
         model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
 
 
-def _parallel(model: Model, options: Options, engine: Engine) -> None:
+def _parallel(model: Model, options: Options, release: Release) -> None:
     tp, pp, ep = options.parallel
     if pp > 1 and (own := _class_of(model)) and not own.staged:
         message = f"{model.path}: {model.architecture} of {KNOWN} has no pipeline stages"
@@ -78,9 +82,9 @@ def _parallel(model: Model, options: Options, engine: Engine) -> None:
 RULES = (_unjudged, _config, _tied_head, _class_fits, _parallel, *FOR_ANY_ENGINE)
 
 
-def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
+def arrange(model: Model, options: Options, release: Release) -> RankLayout:
     own, architecture, dtype = _class_of(model), architecture_of(model), model.declared_dtype
-    if engine.version < RELEASE:
+    if release.version < RELEASE:
         raise NoRanksError(f"no rank layout is known for releases before {KNOWN}")
     if model.packed:
         raise NoRanksError(f"it is quantized, and {KNOWN} would need it in a GPU kernel's format")
@@ -94,12 +98,14 @@ def arrange(model: Model, options: Options, engine: Engine) -> Arrangement:
     if own.unproved:
         raise NoRanksError(f"in {model.architecture} of {KNOWN}, {own.unproved}")
     assert dtype
-    serving = Serving(own.scheme, options.parallel, dtype, bool(model.tie), divide=stage_layers)
+    serving = Serving(
+        own.model_class, options.parallel, dtype, bool(model.tie), divide=stage_layers
+    )
     trace = Trace(headers_of(model), options.parallel, rank_layouts(architecture, serving), {})
     findings = [
         Finding("split", f"fused the projections, and split the model for {trace.parallel}")
     ]
-    if not engine.is_known:
-        message = f"{engine} is newer than any known; the rank files are for {KNOWN.label}"
+    if not release.is_known:
+        message = f"{release} is newer than any known; the rank files are for {KNOWN.label}"
         findings.append(Finding("engine-newer", message, warning=True))
-    return Arrangement(trace, {engine.name: engine.label}, GPUS, findings)
+    return RankLayout(trace, {release.name: release.label}, GPUS, findings)

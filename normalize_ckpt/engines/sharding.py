@@ -10,11 +10,11 @@ from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of, packing_of
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, OLDEST_LAYOUT, class_of
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
-from normalize_ckpt.mappings.vllm.schemes import NEWEST, OLDEST, scheme_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series, label
 from normalize_ckpt.model import Model
@@ -35,11 +35,11 @@ def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
     model.warn("layout-fallback", f"{done}: {error.why}")
 
 
-def require_splittable(model: Model, parallel: Parallel, engine: Engine) -> None:
+def require_splittable(model: Model, parallel: Parallel, release: Release) -> None:
     """By a table or by a trace."""
-    if engine.version[:2] < OLDEST:
-        raise NoRanksError(f"the rank layout of vLLM before {label(OLDEST)} is not known")
-    if engine.version[:2] < (first := first_series(parallel)):
+    if release.version[:2] < OLDEST_LAYOUT:
+        raise NoRanksError(f"the rank layout of vLLM before {label(OLDEST_LAYOUT)} is not known")
+    if release.version[:2] < (first := first_series(parallel)):
         raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
     if model.packed and (method := method_of(model)) not in TABLES:
         fix = "pass --dequantize, or use --layout hf"
@@ -54,25 +54,25 @@ def require_listed(model: Model) -> None:
         raise NoRanksError(why, "correct the config, or pass --dequantize")
 
 
-def require_stock_classes(model: Model, engine: Engine) -> None:
+def require_stock_classes(model: Model, release: Release) -> None:
     if has_own_model(model) or has_own_type(model):
-        why = f"{engine} would build it from the code that its auto_map names, which is never run"
+        why = f"{release} would build it from the code that its auto_map names, which is never run"
         fix = "use --layout hf; or, if that code is the same as transformers', remove auto_map"
         raise NoRanksError(why, fix)
 
 
-def has_table(model: Model, engine: Engine) -> bool:
-    architecture, series = architecture_of(model), engine.version[:2]
-    known = architecture and series <= NEWEST and scheme_of(architecture, series)
+def has_table(model: Model, release: Release) -> bool:
+    architecture, series = architecture_of(model), release.version[:2]
+    known = architecture and series <= NEWEST_LAYOUT and class_of(architecture, series)
     return bool(known and (not model.packed or packing_of(model)))
 
 
-def require_divisible(model: Model, parallel: Parallel, engine: Engine) -> None:
+def require_divisible(model: Model, parallel: Parallel, release: Release) -> None:
     if parallel == Parallel():
         return
     architecture = architecture_of(model)
-    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, engine):
-        sizes = list(map(str, valid_sizes(model, parallel, engine)))
+    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, release):
+        sizes = list(map(str, valid_sizes(model, parallel, release)))
         fix = f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}"
         message = f"{model.path}: TP {parallel.tp} {wrong}"
         raise InputError(message, fix, "tp-indivisible", [axis.noun])
@@ -87,11 +87,13 @@ def require_divisible(model: Model, parallel: Parallel, engine: Engine) -> None:
 
 
 def _faults(
-    axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, engine: Engine
+    axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, release: Release
 ) -> Iterator[tuple[Axis, str]]:
     for axis in indivisible(axes, parallel):
         yield axis, f"does not divide its {axis.units} {axis.noun}"
-    series = NEWEST if engine.target.release else engine.version[:2]  # SGLang has vLLM's limits
+    series = (
+        NEWEST_LAYOUT if release.target.release else release.version[:2]
+    )  # SGLang has vLLM's limits
     for axis, share, together in quantized.cuts(parallel, series) if quantized else ():
         cut = f"cuts its {axis.units} {axis.noun} into slices {share} wide"
         yield axis, f"{cut}, and they are quantized in groups of {together}"
@@ -101,11 +103,11 @@ def _names_experts(model: Model) -> bool:
     return any("expert" in key and value for key, value in model.text_config.items())
 
 
-def valid_sizes(model: Model, parallel: Parallel, engine: Engine) -> tuple[int, ...]:
+def valid_sizes(model: Model, parallel: Parallel, release: Release) -> tuple[int, ...]:
     """For TP, beside the other sizes of `parallel`. None, if the config does not tell."""
     axes, quantized = _axes(model), Quantized.of(architecture_of(model))
     tried = (parallel._replace(tp=tp) for tp in range(1, LARGEST_LISTED_TP + 1) if axes)
-    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, engine)))
+    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, release)))
 
 
 def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
@@ -114,11 +116,11 @@ def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
     dtype = model.declared_dtype or model.stored_dtype or DType.BF16
     dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
     quantized = Quantized.of(architecture)
-    if quantized and not any(quantized.unknown(parallel, NEWEST, dtype)):
-        holding = quantized.holding(parallel, NEWEST)
+    if quantized and not any(quantized.unknown(parallel, NEWEST_LAYOUT, dtype)):
+        holding = quantized.holding(parallel, NEWEST_LAYOUT)
     known = holding or not model.packed
-    if architecture and known and (scheme := scheme_of(architecture, NEWEST)):
-        serving = Serving(scheme, parallel, dtype, bool(model.tie), holding=holding)
+    if architecture and known and (model_class := class_of(architecture, NEWEST_LAYOUT)):
+        serving = Serving(model_class, parallel, dtype, bool(model.tie), holding=holding)
         layouts = rank_layouts(architecture, serving, [0])
         return max(sum(slot.nbytes for slot in layout.values()) for layout in layouts)
     return sum(weight.nbytes for weight in model.distinct_weights.values()) // parallel.size

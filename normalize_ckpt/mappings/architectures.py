@@ -176,7 +176,7 @@ class Row(NamedTuple):
     outputs: int = 0
 
 
-class Place(NamedTuple):
+class ModuleGroup(NamedTuple):
     """Modules whose names start with `prefix`."""
 
     prefix: str
@@ -220,7 +220,7 @@ class Architecture:
                 yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)
 
     def _rows_of(
-        self, place: Place, name: str, module: Module, end: str, axes: tuple[str, ...]
+        self, place: ModuleGroup, name: str, module: Module, end: str, axes: tuple[str, ...]
     ) -> Iterator[Row]:
         stem, shape, layer = place.prefix + name, tuple(map(self.size, axes)), place.layer
         own = stem.removeprefix(self._lacking).replace("{layer}", str(layer))
@@ -249,13 +249,13 @@ class Architecture:
     def _spare(self) -> str:
         return self.family.spare(self.settings) if self.family.spare else ""
 
-    def _find_places(self) -> Iterator[Place]:
+    def _find_places(self) -> Iterator[ModuleGroup]:
         family = self.family
-        yield Place(family.root, family.top)
+        yield ModuleGroup(family.root, family.top)
         for i in range(self.layers):
             varying = family.varying(self.settings, i) if family.varying else {}
-            yield Place(family.root + family.prefix, {**family.layer, **varying}, i)
+            yield ModuleGroup(family.root + family.prefix, {**family.layer, **varying}, i)
         if tower := family.tower:
-            yield Place("", tower.top, visual=True)
+            yield ModuleGroup("", tower.top, visual=True)
             for i in range(self.settings.number(tower.depth, MOST_LAYERS)):
-                yield Place(tower.prefix, tower.layer, i, visual=True)
+                yield ModuleGroup(tower.prefix, tower.layer, i, visual=True)

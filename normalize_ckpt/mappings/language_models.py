@@ -1,4 +1,4 @@
-"""The language model inside each model that sees or hears. Every entry is proved by logits."""
+"""The language model inside each multimodal model. Every entry is proved by logits."""
 
 import re
 from collections.abc import Mapping

@@ -34,7 +34,7 @@ LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d+)\.")
 KEEP_FLOAT32 = re.compile(r"(?:^|\.)(e_score_correction_bias|A_log|dt_bias|inv_freq)$")
 CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
 CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc", ".c_fc2")
-STALE_ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+ROPE_CACHE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
 def unwrapped(name: str) -> str:
@@ -42,7 +42,7 @@ def unwrapped(name: str) -> str:
     return ".".join([*(segment for segment in path if segment not in WRAPPERS), last])
 
 
-def essence(name: str, model_type: str) -> str:
+def canonical_name(name: str, model_type: str) -> str:
     """What is left of a name when everything that varies between savers is taken away."""
     kept = (s for s in name.split(".") if s not in CONTAINERS and s != model_type)
     return ".".join(SYNONYMS.get(segment, segment) for segment in kept)

@@ -36,7 +36,7 @@ def parse_version(text: str) -> Version | None:
     return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
 
 
-KNOWN = [version for version in map(parse_version, RELEASES) if version]
+KNOWN_RELEASES = [version for version in map(parse_version, RELEASES) if version]
 
 
 def _runs(table: Table, name: str) -> Iterator[list[str]]:
@@ -50,10 +50,10 @@ def releases_with(table: Table, name: str) -> str:
     return ", ".join(runs)
 
 
-class Engine(NamedTuple):
+class Release(NamedTuple):
     """It is `guessed` if nobody said which release will serve, and none is installed."""
 
-    version: Version = KNOWN[-1]
+    version: Version = KNOWN_RELEASES[-1]
     guessed: bool = False
     name: str = VLLM.name
 
@@ -73,13 +73,13 @@ class Engine(NamedTuple):
         """A later patch of a known series counts as known."""
         if self.target.release:
             return self.version == self.target.release
-        return KNOWN[0] <= self.version and self.version[:2] <= KNOWN[-1][:2]
+        return KNOWN_RELEASES[0] <= self.version and self.version[:2] <= KNOWN_RELEASES[-1][:2]
 
     def has(self, table: Table, name: str) -> bool:
         """An unknown release is taken for the nearest one before it."""
         if self.target.release:  # the tables are vLLM's
             return name in self.target.traits
-        place = max(0, sum(version <= self.version for version in KNOWN) - 1)
+        place = max(0, sum(version <= self.version for version in KNOWN_RELEASES) - 1)
         spans = ((first, last or RELEASES[-1]) for first, last in _runs(table, name))
         return any(RELEASES.index(first) <= place <= RELEASES.index(last) for first, last in spans)
 

@@ -9,21 +9,21 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from normalize_ckpt.mappings.architectures import Architecture
-from normalize_ckpt.mappings.vllm.schemes import NO_BIAS, Scheme
+from normalize_ckpt.mappings.vllm.classes import NO_BIAS, ModelClass
 from normalize_ckpt.parallel import Parallel
 
 RELEASE = (1, 0, 1)
 TRAITS = frozenset({"transformers 5", "reads chat_template.jinja"})
 
 
-class Class(NamedTuple):
+class SglangClass(NamedTuple):
     """`needs` are config keys that it reads and transformers does not write, with their values.
 
     It may be `staged` in a pipeline, and tie its head `across` the stages. `unproved` says why it
     gets no rank files, and `flags` are those that its rank files depend on.
     """
 
-    scheme: Scheme
+    model_class: ModelClass
     staged: bool = True
     across: bool = False
     only_experts: bool = False
@@ -35,44 +35,46 @@ class Class(NamedTuple):
         """Why it would build another model than the checkpoint's, whatever the layout."""
         if self.only_experts and "ffn" in architecture.axes:
             return "gives every layer experts, and has no place for a plain MLP"
-        return self.scheme.misfit(architecture, tied)
+        return self.model_class.misfit(architecture, tied)
 
 
 NO_MLP_BIAS = (("mlp_bias", False),)
-PLAIN = Scheme(scales="")
+PLAIN = ModelClass(scales="")
 LLAMA = PLAIN._replace(everywhere="lm_head", assumes=NO_MLP_BIAS)
-MIXTURE = PLAIN._replace(everywhere="lm_head", ties="cannot")
+MOE = PLAIN._replace(everywhere="lm_head", ties="cannot")
 TRITON = {"moe-runner-backend": "triton"}  # other kernels shuffle the experts
-EVEN_HEADS = Class(MIXTURE._replace(reads_head_size=False), only_experts=True, flags=TRITON)
-DEEPSEEK = Class(
-    Scheme(assumes=NO_BIAS),
+EVEN_HEADS = SglangClass(MOE._replace(reads_head_size=False), only_experts=True, flags=TRITON)
+DEEPSEEK = SglangClass(
+    ModelClass(assumes=NO_BIAS),
     needs={"moe_layer_freq": 1, "scoring_func": "softmax"},
     unproved="sizes and flags decide whether the shared expert is stacked with the others",
 )
 
 CLASSES = {
-    "LlamaForCausalLM": Class(LLAMA),
-    "MistralForCausalLM": Class(LLAMA),
-    "Phi3ForCausalLM": Class(LLAMA._replace(assumes=NO_BIAS)),
-    "GraniteForCausalLM": Class(PLAIN._replace(assumes=NO_BIAS + NO_MLP_BIAS), staged=False),
-    "Qwen2ForCausalLM": Class(PLAIN, across=True),
-    "Qwen3ForCausalLM": Class(PLAIN, across=True),
-    "Glm4ForCausalLM": Class(PLAIN),
-    "Gemma2ForCausalLM": Class(
-        Scheme(ties="must"),
+    "LlamaForCausalLM": SglangClass(LLAMA),
+    "MistralForCausalLM": SglangClass(LLAMA),
+    "Phi3ForCausalLM": SglangClass(LLAMA._replace(assumes=NO_BIAS)),
+    "GraniteForCausalLM": SglangClass(PLAIN._replace(assumes=NO_BIAS + NO_MLP_BIAS), staged=False),
+    "Qwen2ForCausalLM": SglangClass(PLAIN, across=True),
+    "Qwen3ForCausalLM": SglangClass(PLAIN, across=True),
+    "Glm4ForCausalLM": SglangClass(PLAIN),
+    "Gemma2ForCausalLM": SglangClass(
+        ModelClass(ties="must"),
         staged=False,
         needs={"hidden_act": "gelu_pytorch_tanh"},
         unproved="the norms keep a second copy of their weights, which rank files do not fill",
     ),
-    "Gemma3ForCausalLM": Class(PLAIN._replace(unsplit="embed_tokens", ties="must"), staged=False),
-    "GPT2LMHeadModel": Class(PLAIN._replace(renames=(), ties="must"), staged=False),
+    "Gemma3ForCausalLM": SglangClass(
+        PLAIN._replace(unsplit="embed_tokens", ties="must"), staged=False
+    ),
+    "GPT2LMHeadModel": SglangClass(PLAIN._replace(renames=(), ties="must"), staged=False),
     "MixtralForCausalLM": EVEN_HEADS,
     "Qwen2MoeForCausalLM": EVEN_HEADS,
-    "Qwen3MoeForCausalLM": Class(MIXTURE, only_experts=True, flags=TRITON),
+    "Qwen3MoeForCausalLM": SglangClass(MOE, only_experts=True, flags=TRITON),
     "DeepseekV2ForCausalLM": DEEPSEEK,
     "DeepseekV3ForCausalLM": DEEPSEEK,
-    "GptOssForCausalLM": Class(
-        Scheme(ties="cannot"), unproved="the type of the attention sinks depends on the GPU"
+    "GptOssForCausalLM": SglangClass(
+        ModelClass(ties="cannot"), unproved="the type of the attention sinks depends on the GPU"
     ),
 }
 FREE_HEADS = frozenset(

@@ -8,27 +8,27 @@ from normalize_ckpt.converters.load import Loaded, load_model
 from normalize_ckpt.engines import sglang
 from normalize_ckpt.engines.vllm import rules
 from normalize_ckpt.errors import UsageError
-from normalize_ckpt.mappings.release import KNOWN, Engine, Version, parse_version
+from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, Version, parse_version
 from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.fit_tp import fit_to_parallel
 
 RULES = {"vllm": rules.RULES, "sglang": sglang.RULES}
 
 
-def engine_of(options: Options) -> Engine:
+def release_of(options: Options) -> Release:
     """The one asked for, else the one installed beside us, else the newest known."""
     version = options.engine_version
     if options.engine_python:
         version = _version_for(options.engine_python, options)
     server = options.server
     version = version or _version_beside(server.name)
-    return Engine(version or server.release or KNOWN[-1], not version, server.name)
+    return Release(version or server.release or KNOWN_RELEASES[-1], not version, server.name)
 
 
-def python_with(engine: Engine, options: Options) -> str | None:
+def python_with(release: Release, options: Options) -> str | None:
     """An interpreter that has this engine."""
     return options.engine_python or (
-        sys.executable if _version_beside(engine.name) == engine.version else None
+        sys.executable if _version_beside(release.name) == release.version else None
     )
 
 
@@ -50,13 +50,13 @@ def _version_for(python: str, options: Options) -> Version | None:
     return version
 
 
-def examine(source: str, options: Options, engine: Engine) -> Loaded:
+def examine(source: str, options: Options, release: Release) -> Loaded:
     loaded = load_model(source, options.request, same_values)
     model = loaded.model
     if options.target in RULES and (model.config or model.weights):
         for rule in RULES[options.target]:
             with model.refusals.kept():
-                rule(model, options, engine)
+                rule(model, options, release)
         with model.refusals.kept():
-            loaded = loaded._replace(model=fit_to_parallel(model, options, engine))
+            loaded = loaded._replace(model=fit_to_parallel(model, options, release))
     return loaded

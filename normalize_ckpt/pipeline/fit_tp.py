@@ -4,21 +4,21 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 
-from normalize_ckpt.converters.transforms.pad_heads import widen
+from normalize_ckpt.converters.transforms.pad_heads import pad_heads_and_mlp
 from normalize_ckpt.converters.transforms.pad_vocab import pad_vocabulary
 from normalize_ckpt.engines import sharding
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import Engine
-from normalize_ckpt.mappings.vllm.growth import (
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT
+from normalize_ckpt.mappings.vllm.padded_sizes import (
     HEADS,
     VOCABULARY,
-    Growth,
+    PaddedSizes,
     UnpaddableError,
     heads_free_since,
 )
-from normalize_ckpt.mappings.vllm.schemes import OLDEST
 from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
@@ -28,35 +28,36 @@ FLAG = "--pad-for-tp"
 USUAL_SIZES = {2, 3, 4, 6, 8, 16}
 
 
-def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
+def fit_to_parallel(model: Model, options: Options, release: Release) -> Model:
     """The model itself, or a padded copy."""
     if options.pad_for_tp and model.refusals:
         return model  # what has to be padded is not known yet
     obstacle = None
     if options.pad_for_tp and (
-        options.pad_vocab or options.tp not in sharding.valid_sizes(model, options.parallel, engine)
+        options.pad_vocab
+        or options.tp not in sharding.valid_sizes(model, options.parallel, release)
     ):
         try:
-            model = _padded(model, options, engine)
+            model = _padded(model, options, release)
         except UnpaddableError as error:
             obstacle = error
     try:
-        sharding.require_divisible(model, options.parallel, engine)
+        sharding.require_divisible(model, options.parallel, release)
     except InputError as error:
         if error.code != "tp-indivisible":
             raise
         if obstacle:
-            raise _unpaddable(model, options, engine, error, obstacle) from None
+            raise _unpaddable(model, options, release, error, obstacle) from None
         sound = model.weights and all(refusal.flags for refusal in model.refusals)
-        raise (_offering(model, options, engine, error) if sound else error) from None
+        raise (_offering(model, options, release, error) if sound else error) from None
     return model
 
 
-def _offering(model: Model, options: Options, engine: Engine, error: InputError) -> InputError:
+def _offering(model: Model, options: Options, release: Release, error: InputError) -> InputError:
     """The flag is advised only where it would work."""
     try:
-        trial = _padded(model, options, engine, shapes_only=True)
-        sharding.require_divisible(trial, options.parallel, engine)
+        trial = _padded(model, options, release, shapes_only=True)
+        sharding.require_divisible(trial, options.parallel, release)
     except UnpaddableError as obstacle:
         fix = _either(error.fix, obstacle.fix)
         return InputError(error.message, fix, error.code, error.subjects, error.flags)
@@ -67,14 +68,14 @@ def _offering(model: Model, options: Options, engine: Engine, error: InputError)
 
 
 def _unpaddable(
-    model: Model, options: Options, engine: Engine, error: InputError, obstacle: UnpaddableError
+    model: Model, options: Options, release: Release, error: InputError, obstacle: UnpaddableError
 ) -> InputError:
     others = []
-    valid = sharding.valid_sizes(model, options.parallel, engine)
+    valid = sharding.valid_sizes(model, options.parallel, release)
     for tp in sorted(USUAL_SIZES - {options.tp, *valid}):
         with suppress(UnpaddableError, InputError):
             resized = replace(options, parallel=options.parallel._replace(tp=tp))
-            _padded(model, resized, engine, shapes_only=True)
+            _padded(model, resized, release, shapes_only=True)
             others.append(str(tp))
     listed = " or ".join(filter(None, (", ".join(others[:-1]), *others[-1:])))
     padded = listed and f"keep {FLAG} with --tp {listed}"
@@ -86,7 +87,9 @@ def _either(*fixes: str) -> str:
     return "; or ".join(filter(None, fixes))
 
 
-def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool = False) -> Model:
+def _padded(
+    original: Model, options: Options, release: Release, shapes_only: bool = False
+) -> Model:
     model = replace(
         original,
         config=deepcopy(original.config),
@@ -96,9 +99,9 @@ def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool
     )
     if not (before := architecture_of(model)):
         raise UnpaddableError(f"no table says where {model.architecture} has its heads and MLPs")
-    sizes = Growth(before, options.parallel).sizes(engine, options.pad_vocab or 1)
+    sizes = PaddedSizes(before, options.parallel).sizes(release, options.pad_vocab or 1)
     rows = sizes.pop(VOCABULARY, None)
-    grown = widen(before, sizes) if sizes else []
+    grown = pad_heads_and_mlp(before, sizes) if sizes else []
     if rows:
         pad_vocabulary(model, rows, shapes_only)
     after = Architecture(before.family, model)
@@ -112,7 +115,7 @@ def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool
         cost = f"which adds {show_size(more)} ({more / nbytes:.1%})"
         model.note("padded", f"padded {', '.join(changes)} for TP {options.tp}, {cost}", grown)
     since = heads_free_since(after)
-    if HEADS in sizes and not engine.target.release and since != label(OLDEST):
+    if HEADS in sizes and not release.target.release and since != label(OLDEST_LAYOUT):
         message = f"vLLM before {since} would load the padded heads wrongly, and might not say so"
         model.warn("padding-engine-specific", message, ["head_dim"])
     return model

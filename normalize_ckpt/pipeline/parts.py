@@ -13,7 +13,7 @@ SMALL_MODEL, FEWEST_PARTS, SMALLEST_PART = 512 << 20, 16, 64 << 20
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-class Job(NamedTuple):
+class PartTask(NamedTuple):
     """One part across the ranks: the same tensor names in each of these files."""
 
     files: dict[str, Layout]
@@ -38,29 +38,31 @@ def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
     return [sorted(group, key=lambda name: -layout[name].dtype.size) for group in groups]
 
 
-def rank_jobs(
+def rank_tasks(
     layouts: Sequence[Layout], parallel: Parallel, server: Target, max_shard_size: int
-) -> list[Job]:
-    def job(gpus: Sequence[int], part: int, names: list[str]) -> Job:
+) -> list[PartTask]:
+    def task(gpus: Sequence[int], part: int, names: list[str]) -> PartTask:
         files = {server.rank_file(parallel, gpu, part): layouts[gpu] for gpu in gpus}
-        return Job({file: {name: own[name] for name in names} for file, own in files.items()})
+        return PartTask({file: {name: own[name] for name in names} for file, own in files.items()})
 
     return [
-        job(gpus, part, names)
+        task(gpus, part, names)
         for gpus in parallel.by_stage(range(parallel.size))
         for part, names in enumerate(_groups(layouts[gpus[0]], parallel.tp, max_shard_size))
     ]
 
 
-def hf_jobs(layout: Layout, max_shard_size: int) -> tuple[list[Job], dict[str, bytes]]:
-    """The jobs, and the index if there is more than one."""
+def hf_tasks(layout: Layout, max_shard_size: int) -> tuple[list[PartTask], dict[str, bytes]]:
+    """The tasks, and the index if there is more than one."""
     if len(groups := _groups(layout, 1, max_shard_size)) == 1:
-        return [Job({SINGLE: {name: layout[name] for name in groups[0]}})], {}
+        return [PartTask({SINGLE: {name: layout[name] for name in groups[0]}})], {}
     files = {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
-    jobs = [Job({file: {name: layout[name] for name in names}}) for file, names in files.items()]
+    tasks = [
+        PartTask({file: {name: layout[name] for name in names}}) for file, names in files.items()
+    ]
     places = sorted((name, file) for file, names in files.items() for name in names)
     index = {
-        "metadata": {"total_size": sum(job.nbytes for job in jobs)},
+        "metadata": {"total_size": sum(task.nbytes for task in tasks)},
         "weight_map": dict(places),
     }
-    return jobs, {INDEX: json_bytes(index)}
+    return tasks, {INDEX: json_bytes(index)}

@@ -12,24 +12,24 @@ from normalize_ckpt.converters.quantized.listing import list_modules
 from normalize_ckpt.converters.transforms.pad_vocab import pad_vocabulary
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.engines import serve, sglang, sharding
-from normalize_ckpt.engines.rank_layout import Arrangement
+from normalize_ckpt.engines.rank_layout import RankLayout
 from normalize_ckpt.engines.vllm import lora
-from normalize_ckpt.engines.vllm.from_tables import table_model
+from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
 from normalize_ckpt.findings import count
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout, Slot, whole
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32, natural
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
 from normalize_ckpt.mappings.targets import Flags
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
-from normalize_ckpt.mappings.vllm.remote import shelve_code
+from normalize_ckpt.mappings.vllm.remote import disable_remote_code
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
-from normalize_ckpt.pipeline.examine import engine_of, examine, python_with
-from normalize_ckpt.pipeline.parts import Job, hf_jobs, rank_jobs
+from normalize_ckpt.pipeline.examine import examine, python_with, release_of
+from normalize_ckpt.pipeline.parts import PartTask, hf_tasks, rank_tasks
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
 
@@ -42,22 +42,22 @@ class Plan:
     engine_version: str | None
     flags: Flags
     merge: Merge | None
-    jobs: list[Job]
+    tasks: list[PartTask]
     files: dict[str, Path | bytes]  # all but the weights, the manifest and the checksums
 
     @property
     def nbytes(self) -> int:
         """Of the weights."""
-        return sum(job.nbytes for job in self.jobs)
+        return sum(task.nbytes for task in self.tasks)
 
 
 def make_plan(source: str, options: Options) -> Plan:
-    engine = engine_of(options)
+    release = release_of(options)
     if options.no_merge:
-        return _plan_adapter(source, options, engine)
-    model = examine(source, options, engine).model
+        return _plan_adapter(source, options, release)
+    model = examine(source, options, release).model
     model.refusals.raise_any()
-    ranks = _arrange(model, options, engine)
+    ranks = _arrange(model, options, release)
     layout = "ranks" if ranks else "hf"
     if dtype := options.dtype or (ranks and _rank_dtype(model)):
         _cast_all(model, dtype, ranks.kept_as_stored(dtype) if ranks else None)
@@ -67,24 +67,24 @@ def make_plan(source: str, options: Options) -> Plan:
     files = dict(model.files)
     if ranks and model.packed:
         list_modules(model)
-    if ranks and ranks.borrowed:
-        shelve_code(model)
+    if ranks and ranks.transformers_backend:
+        disable_remote_code(model)
     if ranks:
-        layouts, more = ranks.adopt(model)
-        jobs = rank_jobs(layouts, options.parallel, options.server, options.max_shard_size)
+        layouts, more = ranks.apply(model)
+        tasks = rank_tasks(layouts, options.parallel, options.server, options.max_shard_size)
     else:
         names = sorted(model.distinct_weights, key=natural)
-        jobs, more = hf_jobs(_slots(model, names), options.max_shard_size)
+        tasks, more = hf_tasks(_slots(model, names), options.max_shard_size)
     files.update(more)
     files[CONFIG] = json_bytes(model.config)
     if options.target == "hf":
-        return Plan(model, options, layout, None, {}, merge, jobs, files)
+        return Plan(model, options, layout, None, {}, merge, tasks, files)
     flags = serve.serve_flags(model, layout, options)
     files[options.server.serve_file] = serve.serve_file(flags)
-    return Plan(model, options, layout, engine.label, flags, merge, jobs, files)
+    return Plan(model, options, layout, release.label, flags, merge, tasks, files)
 
 
-def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | None:
+def _arrange(model: Model, options: Options, release: Release) -> RankLayout | None:
     """None stands for the hf layout."""
     if not sharding.wants_ranks(options):
         return None
@@ -94,41 +94,43 @@ def _arrange(model: Model, options: Options, engine: Engine) -> Arrangement | No
     if options.pad_vocab:
         pad_vocabulary(trial, options.pad_vocab, shapes_only=True)
     try:
-        return ARRANGERS[engine.name](trial, options, engine)
+        return ARRANGERS[release.name](trial, options, release)
     except NoRanksError as error:
         sharding.fall_back(model, options, error)
         return None
 
 
-def _for_vllm(model: Model, options: Options, engine: Engine) -> Arrangement:
-    sharding.require_splittable(model, options.parallel, engine)
+def _for_vllm(model: Model, options: Options, release: Release) -> RankLayout:
+    sharding.require_splittable(model, options.parallel, release)
     if model.packed:
         list_modules(model)
         sharding.require_listed(model)
-    asks = options.engine_python or not sharding.has_table(model, engine)
-    python = asks and python_with(engine, options)
-    ranks = _trace(model, options, python) if python else table_model(model, options, engine)
-    if ranks.borrowed:
-        sharding.require_stock_classes(model, engine)
+    asks = options.engine_python or not sharding.has_table(model, release)
+    python = asks and python_with(release, options)
+    ranks = (
+        _trace(model, options, python) if python else layout_from_tables(model, options, release)
+    )
+    if ranks.transformers_backend:
+        sharding.require_stock_classes(model, release)
     return ranks
 
 
 ARRANGERS = {"vllm": _for_vllm, "sglang": sglang.arrange}
 
 
-def _trace(model: Model, options: Options, python: str) -> Arrangement:
-    from normalize_ckpt.engines.vllm.from_trace import trace_model
+def _trace(model: Model, options: Options, python: str) -> RankLayout:
+    from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
 
     try:
-        return trace_model(model, options, python)
+        return layout_from_trace(model, options, python)
     except (EnvironmentFailure, UsageError) as error:
         if options.engine_python:
             raise
         raise NoRanksError(error.message) from error  # nobody asked for this vLLM
 
 
-def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
-    (model, adapters), flags = lora.load_unmerged(source, options, engine)
+def _plan_adapter(source: str, options: Options, release: Release) -> Plan:
+    (model, adapters), flags = lora.load_unmerged(source, options, release)
     model.refusals.raise_any()
     if not adapters:
         raise UsageError("--no-merge needs an adapter", "give one as the source, or to --lora")
@@ -141,10 +143,10 @@ def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
     model.note("adapter-cleaned", message, model.unmerged)
     if options.dtype:
         _cast_all(model, options.dtype)
-    jobs = [Job({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
+    tasks = [PartTask({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
     files: dict[str, Path | bytes] = {ADAPTER_CONFIG: json_bytes(config)}
     files[options.server.serve_file] = serve.serve_file(flags)
-    return Plan(model, options, "adapter", engine.label, flags, None, jobs, files)
+    return Plan(model, options, "adapter", release.label, flags, None, tasks, files)
 
 
 def _slots(model: Model, names: Iterable[str]) -> Layout:

@@ -37,7 +37,7 @@ class Rank(NamedTuple):
     layout: Layout
     steps: dict[str, tuple[Step, ...]]
     defaults: list[str]  # parameters that keep, in part or whole, what the constructor gave them
-    borrowed: bool = False  # the model's class is transformers'
+    transformers_backend: bool = False  # the model's class is transformers'
 
 
 def preload() -> None:
@@ -94,8 +94,8 @@ def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str,
     if changed := sorted({name for name, _ in settings ^ _settings(model)}):
         raise UntraceableError(f"loading sets {some(changed)}, which rank files cannot do")
     _require_all_in(state, model, recorder.memory)
-    borrowed = any(kind.__module__.startswith(BACK_END) for kind in type(model).__mro__)
-    result = Rank({}, {}, [], borrowed)
+    transformers_backend = any(kind.__module__.startswith(BACK_END) for kind in type(model).__mro__)
+    result = Rank({}, {}, [], transformers_backend)
     for name, tensor in state.items():
         result.layout[name], steps, complete = slot_of(name, tensor, recorder.memory, weights)
         result.steps.update({name: steps} if steps else {})

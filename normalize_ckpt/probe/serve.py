@@ -3,7 +3,7 @@
 A question has the `folder` with the config and the weights' header, `dtype`, `parallel`
 and `gpus`.
 The answer is a `trace` for the first GPU family, with the others for which it `holds`, the
-parameters left at their `defaults`, and whether the class is `borrowed` from transformers. Or else
+parameters left at their `defaults`, and whether vLLM uses its `transformers_backend`. Or else
 the engine `rejects` the model, or it is `untraceable`.
 """
 
@@ -80,7 +80,7 @@ def _answer(folder: str, dtype: str, parallel: list[Any], gpus: list[str]) -> di
         "trace": encode(trace),
         "holds": holds,
         "defaults": defaults,
-        "borrowed": first.borrowed,
+        "transformers_backend": first.transformers_backend,
     }
 
 

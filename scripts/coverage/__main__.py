@@ -13,7 +13,7 @@ from pathlib import Path
 import transformers
 
 from normalize_ckpt.engines.vllm import probe_client
-from normalize_ckpt.mappings.release import Engine, parse_version
+from normalize_ckpt.mappings.release import Release, parse_version
 from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES
 from scripts.coverage import tiny
 from scripts.coverage.page import page
@@ -31,7 +31,7 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     python, versions = probe_client.find_install(given.engine_python)
-    engine, work = Engine(parse_version(versions["vllm"])), given.work / versions["vllm"]
+    engine, work = Release(parse_version(versions["vllm"])), given.work / versions["vllm"]
     shared = [name for name in tiny.architectures() if engine.has(ARCHITECTURES, name)]
     shared.sort(key=lambda name: ("ConditionalGeneration" in name, name))
     files = {name: work / f"{name}.json" for name in given.names or shared}

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normalize_ckpt import convert
-from normalize_ckpt.compute.bands import Evaluator
+from normalize_ckpt.compute.bands import BandReader
 from normalize_ckpt.compute.limits import cgroup_quotas
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.stored import Reader
@@ -42,7 +42,7 @@ def test_a_strided_copy_in_bands_of_any_size(data):
     tensor = Gathered(DType.I32, target.shape, (piece,))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Cpu, "band_bytes", 4 * data.draw(st.integers(1, 200)))
-        assert b"".join(map(bytes, Evaluator().stream(tensor))) == target.tobytes()
+        assert b"".join(map(bytes, BandReader().stream(tensor))) == target.tobytes()
 
 
 def test_a_tensor_may_be_cut_across_files(tmp_path):
@@ -51,7 +51,7 @@ def test_a_tensor_may_be_cut_across_files(tmp_path):
     for i, start in enumerate(range(0, 120, 15)):
         (tmp_path / str(i)).write_bytes(b"x" * i + data[start : start + 15])
         extents.append(Extent(tmp_path / str(i), i, 15))
-    out = Evaluator().fill(Stored(DType.I16, (60,), tuple(extents)), 9, np.empty(90, np.uint8))
+    out = BandReader().fill(Stored(DType.I16, (60,), tuple(extents)), 9, np.empty(90, np.uint8))
     assert out.tobytes() == data[18:108]
 
 

@@ -174,8 +174,10 @@ def test_sglang_leaves_a_tied_head_empty_where_it_is_written_out(sglang, tmp_pat
 def test_rank_files_would_leave_gemma_2_half_loaded(sglang, tmp_path, out, monkeypatch):
     source, name = families.save(tmp_path / "in", "gemma2"), "Gemma2ForCausalLM"
     edit_json(source / "config.json", **CLASSES[name].needs)
-    scheme = CLASSES[name].scheme._replace(scales="").renaming(("lm_head", "model.embed_tokens"))
-    monkeypatch.setitem(CLASSES, name, CLASSES[name]._replace(scheme=scheme, unproved=""))
+    model_class = (
+        CLASSES[name].model_class._replace(scales="").renaming(("lm_head", "model.embed_tokens"))
+    )
+    monkeypatch.setitem(CLASSES, name, CLASSES[name]._replace(model_class=model_class, unproved=""))
     report = convert(source, out, target="sglang", layout="ranks")
     constant = {"model.normalizer": torch.tensor(128**0.5, dtype=torch.bfloat16)}
     edit_tensors(out / "model-rank-0-part-0.safetensors", lambda t: t.update(constant))

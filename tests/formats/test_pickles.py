@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from normalize_ckpt import InputError
-from normalize_ckpt.compute.bands import Evaluator
+from normalize_ckpt.compute.bands import BandReader
 from normalize_ckpt.formats import pickles, zips
 from normalize_ckpt.formats.budget import Budget
 from normalize_ckpt.formats.torch_file import read_torch_file
@@ -32,9 +32,9 @@ FORMS = {
 def values_of(tensors):
     """Descriptions, streamed into torch tensors."""
     result = {}
-    with closing(Evaluator()) as evaluator:
+    with closing(BandReader()) as band_reader:
         for name, tensor in tensors.items():
-            data = b"".join(band.tobytes() for band in evaluator.stream(tensor))
+            data = b"".join(band.tobytes() for band in band_reader.stream(tensor))
             flat = torch.tensor(list(data), dtype=torch.uint8)
             result[name] = flat.view(getattr(torch, tensor.dtype.label)).reshape(tensor.shape)
     return result

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from normalize_ckpt import rank_record
-from normalize_ckpt.compute.bands import Evaluator
+from normalize_ckpt.compute.bands import BandReader
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.engines.rank_layout import bound
 from normalize_ckpt.layout import Piece, Slot, View, dense
@@ -96,7 +96,7 @@ def test_a_trace_gives_what_the_loader_does(name, make):
     model = Model(ROOT, {}, {weight: constant(*WEIGHTS[weight], data[weight]) for weight in data})
     dtype, shape, pieces, _ = bound(model, trace.ranks[0], trace)["p"]
     ours = Gathered(dtype, shape, tuple((model.weights[w], piece) for w, piece in pieces))
-    found = b"".join(band.tobytes() for band in Evaluator().stream(ours))
+    found = b"".join(band.tobytes() for band in BandReader().stream(ours))
     assert found == expected.numpy().tobytes()
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.names import essence
+from normalize_ckpt.mappings.names import canonical_name
 from normalize_ckpt.model import Model
 
 RIGHT_BASE = "check that the base is the model that this adapter was trained on"
@@ -17,14 +17,16 @@ class Targets:
     def __init__(self, model: Model, adapter: Adapter) -> None:
         self.model, self.adapter = model, adapter
         self._type = model.model_type
-        self._by_essence: defaultdict[str, list[str]] = defaultdict(list)
+        self._by_canonical_name: defaultdict[str, list[str]] = defaultdict(list)
         self._claims: dict[str, str] = {}
         for name in model.weights:
-            self._by_essence[essence(name, self._type)].append(name)
+            self._by_canonical_name[canonical_name(name, self._type)].append(name)
 
     def find(self, name: str) -> str | None:
         found = (
-            [name] if name in self.model.weights else self._by_essence[essence(name, self._type)]
+            [name]
+            if name in self.model.weights
+            else self._by_canonical_name[canonical_name(name, self._type)]
         )
         if len(found) > 1:
             raise self.refusal(f"{name} could mean any of {some(found)}")

@@ -19,7 +19,7 @@ from normalize_ckpt.converters.adapters.targets import Targets
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.names import essence
+from normalize_ckpt.mappings.names import canonical_name
 from normalize_ckpt.tensors import Supplied, Tensor, cast
 
 # torch uses all cores by itself, and warning filters belong to the whole process.
@@ -59,7 +59,11 @@ class PeftMerger:
     def merged_weights(self, module: str, factors: Factors) -> Iterator[tuple[str, Tensor]]:
         targets = self._targets
         model_type = targets.model.model_type
-        alike = (m for m in self._modules if essence(m, model_type) == essence(module, model_type))
+        alike = (
+            m
+            for m in self._modules
+            if canonical_name(m, model_type) == canonical_name(module, model_type)
+        )
         if (empty := self._modules.get(module, self._modules.get(next(alike, "?")))) is None:
             raise targets.refusal(f"transformers' model has no module {module}")
         names = {key: targets.require(f"{module}.{key}") for key, _ in empty.named_parameters()}

@@ -39,7 +39,7 @@ def describe(model: Model, home: Path, base: Path | None, fallback: Config | Non
         if not config.exists() and not config.is_symlink():
             config, source = base / CONFIG, spare
     with model.refusals.kept():
-        _take_own_files(model, own, borrowed_config=source is not model.sources[0])
+        _take_own_files(model, own, config_from_base=source is not model.sources[0])
     with model.refusals.kept():
         model.config = _read_config(model, config, source, fallback)
         return True
@@ -62,9 +62,9 @@ def _side_files(model: Model, folder: Path, source: Source) -> dict[str, Path]:
     return files
 
 
-def _take_own_files(model: Model, own: dict[str, Path], borrowed_config: bool) -> None:
+def _take_own_files(model: Model, own: dict[str, Path], config_from_base: bool) -> None:
     side_files.adopt_tokenizer(model, own)
-    if taken := sorted(model.files.keys() - own.keys()) + [CONFIG] * borrowed_config:
+    if taken := sorted(model.files.keys() - own.keys()) + [CONFIG] * config_from_base:
         needed = [name for name in taken if name in NEEDED or name.endswith(".py")]
         done = f"took {some(taken)} from the base"
         if needed:

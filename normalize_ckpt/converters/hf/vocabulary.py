@@ -3,7 +3,7 @@
 from typing import Any
 
 from normalize_ckpt.mappings.architectures import Settings
-from normalize_ckpt.mappings.families import ends_of, family_of
+from normalize_ckpt.mappings.families import embedding_and_head, family_of
 from normalize_ckpt.mappings.names import generates
 from normalize_ckpt.model import Model
 
@@ -26,7 +26,7 @@ def set_vocabulary(model: Model, rows: int) -> None:
 
 def repair_vocabulary(model: Model) -> None:
     """Some classes add rows of their own, and then the head has another number."""
-    embedding, head = (model.weights.get(name or "") for name in ends_of(model))
+    embedding, head = (model.weights.get(name or "") for name in embedding_and_head(model))
     declared = declared_vocabulary(model)
     if not embedding or len(embedding.shape) != 2 or (rows := embedding.shape[0]) == declared:
         return

@@ -13,7 +13,7 @@ CACHE_SCALE = re.compile(
 )
 
 
-def is_tabled(architecture: Architecture) -> bool:
+def has_table(architecture: Architecture) -> bool:
     """Quantized weights keep their tool's names and stacks, which need not be the table's."""
     model, rows = architecture.model, list(stored_rows(architecture))
     if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):

@@ -14,8 +14,8 @@ from normalize_ckpt.converters.repairs.weights import ABSENT
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import TABLES, method_of, settings_of
-from normalize_ckpt.mappings.vllm.remote import restore_code
-from normalize_ckpt.mappings.vllm.saved import Saver
+from normalize_ckpt.mappings.vllm.remote import restore_remote_code
+from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Model, Source
 from normalize_ckpt.tensors import Gathered, Tensor, constant
 from normalize_ckpt.trace import Header, Trace
@@ -31,12 +31,14 @@ def open_ranks(folder: Path, role: str, base: Path | None) -> tuple[Model, RankF
     return model, files
 
 
-def read_ranks(folder: Path, role: str, base: Path | None, saver: Saver | None) -> Model:
+def read_ranks(
+    folder: Path, role: str, base: Path | None, source_engine: SourceEngine | None
+) -> Model:
     model, files = open_ranks(folder, role, base)
     if not files or model.refusals:
         return model
     with model.refusals.kept():
-        origin = find_origin(model, files, saver)
+        origin = find_origin(model, files, source_engine)
         if origin.unsure:
             raise origin.unsure
         inverse = Inverse(files, origin)
@@ -44,7 +46,7 @@ def read_ranks(folder: Path, role: str, base: Path | None, saver: Saver | None) 
         known = _packed_shapes(model, origin.trace) | _groups_in_order(model, origin.trace)
         model.weights = inverse.weights(known)
         _tell(model, origin, inverse.rounded)
-    restore_code(model)
+    restore_remote_code(model)
     return model
 
 

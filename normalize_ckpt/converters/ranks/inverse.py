@@ -24,7 +24,7 @@ LARGEST_OVERLAPPED = 1 << 19  # values: they are counted one by one
 PRIME, POINT = (1 << 127) - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
-class Place(NamedTuple):
+class RankTensor(NamedTuple):
     """One rank's tensor. `tensor` is `stored`, in the order in which it was loaded."""
 
     gpu: int
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     tensor: Tensor
 
 
-class Cut(NamedTuple):
+class Join(NamedTuple):
     """How to join a weight. The numbers count its pieces; each of the `copies` repeats another."""
 
     whole: bool
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
     copies: list[tuple[int, int]]
 
 
-Found = list[tuple[Place, Piece]]
+Found = list[tuple[RankTensor, Piece]]
 
 
 class Inverse:
@@ -49,13 +49,13 @@ class Inverse:
         self._files, self._trace = files, origin.trace
         self._found: defaultdict[str, Found] = defaultdict(list)
         self.rounded: list[str] = []
-        self._cuts: dict[tuple[int, ...], Cut] = {}
+        self._cuts: dict[tuple[int, ...], Join] = {}
         for gpu, layout in enumerate(origin.trace.ranks):
             for name, slot in layout.items():
                 tensor: Tensor = (stored := files.ranks[gpu][name])
                 if order := origin.rearranged.get((name, slot.shape)):
                     tensor = Gathered(slot.dtype, slot.shape, tuple((stored, p) for p in order))
-                place = Place(gpu, name, stored, tensor)
+                place = RankTensor(gpu, name, stored, tensor)
                 for weight, piece in slot.pieces:
                     self._found[weight].append((place, piece))
 
@@ -90,8 +90,8 @@ class Inverse:
         narrower = (t for t in (*(step.dtype for step in steps), kept) if not holds(t, dtype))
         return next((f"{name} has it rounded to {t.label}" for t in narrower), "")
 
-    def _cut(self, shape: Shape, found: Found) -> Cut:
-        """Layers share their pieces, so a large mixture has few different cuts."""
+    def _cut(self, shape: Shape, found: Found) -> Join:
+        """Layers share their pieces, so a large MoE has few different joins."""
         key = (prod(shape), *[id(piece) for _, piece in found])
         if key not in self._cuts:
             self._cuts[key] = _cut(key[0], [piece for _, piece in found])
@@ -116,7 +116,7 @@ class Inverse:
                     why = f"{stored.path}: {name} has values where the config calls for padding"
                     raise _inconsistent(why, "use the config that they were saved with", name)
 
-    def _comparable(self, one: Place, other: Place) -> bool:
+    def _comparable(self, one: RankTensor, other: RankTensor) -> bool:
         steps = self._trace.steps
         alike = one.stored.dtype is other.stored.dtype and steps.get(one.name) == steps.get(
             other.name
@@ -128,7 +128,7 @@ def _inconsistent(why: str, fix: str, name: str) -> InputError:
     return InputError(why, f"{fix}, or {FROM_SOURCE}", "ranks-inconsistent", [name])
 
 
-def _cut(size: int, pieces: Sequence[Piece]) -> Cut:
+def _cut(size: int, pieces: Sequence[Piece]) -> Join:
     first: dict[int, int] = {}
     kept, copies = [], []
     for i, (shape, source, target) in enumerate(pieces):
@@ -139,7 +139,7 @@ def _cut(size: int, pieces: Sequence[Piece]) -> Cut:
     whole = sum(first) % PRIME == _signature((size,), View(0, (1,)))
     views = frozenset(pieces[i][:2] for i, _ in kept)
     whole = whole or (size <= LARGEST_OVERLAPPED and _count_elements(views) == size)
-    return Cut(whole, sorted(kept, key=lambda pair: pair[1].target.offset), copies)
+    return Join(whole, sorted(kept, key=lambda pair: pair[1].target.offset), copies)
 
 
 @lru_cache(maxsize=256)

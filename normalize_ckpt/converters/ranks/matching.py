@@ -14,12 +14,12 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.architectures import Row
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.classes import FLOAT32, GPUS, NEWEST_LAYOUT, Series, classes_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
-from normalize_ckpt.mappings.vllm.schemes import FLOAT32, GPUS, NEWEST, Series, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible
-from normalize_ckpt.mappings.vllm.tables import Case, NoRanksError, first_series, label
+from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header
@@ -50,7 +50,7 @@ class Matcher:
         # A table asks of the weights only whether there is a tower, and what it does not list.
         seen = replace(model, weights={n: t for own in files.ranks for n, t in own.items()})
         architecture, dtype = architecture_of(seen), seen.stored_dtype
-        if not architecture or not dtype or not schemes_of(architecture):
+        if not architecture or not dtype or not classes_of(architecture):
             raise unknown(files, f"no rank layout is known for {model.architecture}")
         self.architecture, self.dtype, self._files = architecture, dtype, files
         self.tied = bool(architecture.settings.get("tie_word_embeddings"))
@@ -67,15 +67,15 @@ class Matcher:
 
     def unknown_series(self) -> str:
         """The first since which vLLM has built the model with a class that has no table."""
-        first, scheme = max(schemes_of(self.architecture).items(), key=itemgetter(0))
-        return "" if scheme else label(first)
+        first, model_class = max(classes_of(self.architecture).items(), key=itemgetter(0))
+        return "" if model_class else label(first)
 
-    def matches(self, engine: Engine | None) -> list[Match]:
+    def matches(self, release: Release | None) -> list[Match]:
         """The newest first. A head that the files hold is read, even if the config ties it."""
         files, every = self._files, self._all_series()
-        if engine and engine.version[:2] < every[-1]:
-            raise unknown(files, f"what {engine} saves with {files.parallel} is not known")
-        series = [min(engine.version[:2], NEWEST)] if engine else every
+        if release and release.version[:2] < every[-1]:
+            raise unknown(files, f"what {release} saves with {files.parallel} is not known")
+        series = [min(release.version[:2], NEWEST_LAYOUT)] if release else every
         misfits: list[tuple[int, list[Layout]]] = []
         for tied in dict.fromkeys((False, self.tied)):
             found = []
@@ -88,15 +88,17 @@ class Matcher:
             if found:
                 return found
         for _, nearest in misfits:
-            files.require(nearest, f"the config, on {engine}," if engine else "the config")
+            files.require(nearest, f"the config, on {release}," if release else "the config")
         if all(indivisible(self.architecture.axes, parallel) for parallel in self._parallels()):
             message = f"{files.folder} has files for {files.parallel}, which the config rules out"
             raise InputError(message, f"copy the missing files, or {FROM_SOURCE}", "ranks-wrong")
-        raise unknown(files, f"no rank layout is known for this model on {engine or 'any release'}")
+        raise unknown(
+            files, f"no rank layout is known for this model on {release or 'any release'}"
+        )
 
     def _all_series(self) -> list[Series]:
         first = first_series(self._files.parallel)
-        return [(NEWEST[0], minor) for minor in range(NEWEST[1], first[1] - 1, -1)]
+        return [(NEWEST_LAYOUT[0], minor) for minor in range(NEWEST_LAYOUT[1], first[1] - 1, -1)]
 
     def _parallels(self) -> Iterator[Parallel]:
         yield (parallel := self._files.parallel)
@@ -108,6 +110,8 @@ class Matcher:
         usable = [p for p in self._parallels() if not indivisible(self.architecture.axes, p)]
         for each, parallel, gpu in product(series, usable, GPUS):
             with suppress(NoRanksError):
-                serving = Case(self.architecture, parallel, self.dtype, tied).serving(each, gpu)
+                serving = Deployment(self.architecture, parallel, self.dtype, tied).serving(
+                    each, gpu
+                )
                 found.setdefault(serving, each)
         return found

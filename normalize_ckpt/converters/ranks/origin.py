@@ -13,8 +13,8 @@ from normalize_ckpt.layout import Piece, Shape, differing
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.targets import SGLANG
 from normalize_ckpt.mappings.vllm import saved
+from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
-from normalize_ckpt.mappings.vllm.schemes import NEWEST
 from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
@@ -40,9 +40,9 @@ class Origin(NamedTuple):
     spare: tuple[str, ...] = ()
 
 
-def find_origin(model: Model, files: RankFiles, saver: saved.Saver | None) -> Origin:
+def find_origin(model: Model, files: RankFiles, source_engine: saved.SourceEngine | None) -> Origin:
     record = _own_record(model, files)
-    return _recorded(files, record) if record else _matched(model, files, saver)
+    return _recorded(files, record) if record else _matched(model, files, source_engine)
 
 
 def _own_record(model: Model, files: RankFiles) -> Record | None:
@@ -75,14 +75,15 @@ def _recorded(files: RankFiles, record: Record) -> Origin:
     return Origin(record.trace, f"as {RANK_RECORD} says", record)
 
 
-def _matched(model: Model, files: RankFiles, saver: saved.Saver | None) -> Origin:
+def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine | None) -> Origin:
     matcher = Matcher(model, files)
-    matches, architecture = matcher.matches(saver and saver.engine), matcher.architecture
-    if saver and saver.engine.version[:2] > NEWEST:
-        message = (
-            f"{saver.engine} is newer than any known; its files were read as {label(NEWEST)}'s"
-        )
-        model.warn("engine-newer", message)
+    matches, architecture = (
+        matcher.matches(source_engine and source_engine.release),
+        matcher.architecture,
+    )
+    if source_engine and source_engine.release.version[:2] > NEWEST_LAYOUT:
+        message = f"{source_engine.release} is newer than any known; its files were read as"
+        model.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
     if model.declared_dtype is not matcher.dtype:
         model.declare_dtype(matcher.dtype)
         model.note("dtype-declared", f"set the config's dtype to the files' {matcher.dtype.label}")
@@ -90,13 +91,13 @@ def _matched(model: Model, files: RankFiles, saver: saved.Saver | None) -> Origi
     drafts = architecture.settings.get("num_nextn_predict_layers")
     origin = Origin(
         trace,
-        f"as vLLM {saver} saves them" if saver else "as vLLM saves them",
+        f"as vLLM {source_engine} saves them" if source_engine else "as vLLM saves them",
         spare=(f"model.layers.{architecture.layers}.*",) * bool(drafts),
     )
     try:
-        if not saver:
+        if not source_engine:
             _require_one_meaning(files, matches, matcher.unknown_series())
-        rearranged = _experts_as_saved(files, architecture, trace, saver)
+        rearranged = _experts_as_saved(files, architecture, trace, source_engine)
     except InputError as error:
         return origin._replace(unsure=error)
     return origin._replace(rearranged=rearranged)
@@ -115,12 +116,15 @@ def _require_one_meaning(files: RankFiles, matches: list[Match], unknown_series:
 
 
 def _experts_as_saved(
-    files: RankFiles, architecture: Architecture, trace: Trace, saver: saved.Saver | None
+    files: RankFiles,
+    architecture: Architecture,
+    trace: Trace,
+    source_engine: saved.SourceEngine | None,
 ) -> Orders:
     stacks = {n: t for own in files.ranks for n, t in own.items() if n.endswith(saved.GATE_AND_UP)}
     if not stacks:
         return {}
-    name, backend = min(stacks), saver.backend if saver else ""
+    name, backend = min(stacks), source_engine.backend if source_engine else ""
     if trace.parallel.ep and architecture.settings.get("n_group") not in (None, 1):
         why = f"with EP, --expert-placement-strategy decides which experts {name} has on each rank"
         raise unknown(files, why)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD
-from normalize_ckpt.mappings.families import ends_of, family_of
+from normalize_ckpt.mappings.families import embedding_and_head, family_of
 from normalize_ckpt.mappings.names import (
     BESIDE_LM_HEAD,
     OTHER_HEADS,
@@ -34,7 +34,7 @@ def find_tie(model: Model) -> None:
     """Give both sides of a tied pair a weight, so that an adapter can change either."""
     if (declared := _declared(model)) is False or not generates(model):
         return
-    embedding, head = ends_of(model)
+    embedding, head = embedding_and_head(model)
     if not embedding and head == HEAD and "model.norm.weight" in model.weights:
         embedding = None if _tall(model) != [head] else EMBEDDING
     if not embedding or any("lm_head." in name for name in model.packed):

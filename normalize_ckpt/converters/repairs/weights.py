@@ -11,9 +11,9 @@ from itertools import accumulate
 from normalize_ckpt.converters.hf.vocabulary import repair_vocabulary
 from normalize_ckpt.converters.hf.weight_files import placeholders
 from normalize_ckpt.converters.quantized.components import (
+    has_table,
     hold_components,
     is_cache_scale,
-    is_tabled,
 )
 from normalize_ckpt.converters.repairs import ties
 from normalize_ckpt.converters.repairs.config_fields import require_sound_fields
@@ -31,9 +31,9 @@ from normalize_ckpt.mappings.architectures import (
 )
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.language_models import TOWER
-from normalize_ckpt.mappings.names import STALE_ROTARY, embedding_of, is_pooled
+from normalize_ckpt.mappings.names import ROPE_CACHE, embedding_of, is_pooled
 from normalize_ckpt.mappings.packings import packing_of, stored_rows
-from normalize_ckpt.mappings.vllm.schemes import schemes_of
+from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
@@ -56,7 +56,7 @@ def conform(model: Model, strict: bool) -> None:
     require_sound_fields(model)
     family = family_of(model)
     followed = strict or "auto_map" not in model.config
-    if family and followed and (not model.packed or is_tabled(Architecture(family, model))):
+    if family and followed and (not model.packed or has_table(Architecture(family, model))):
         _conform_to_table(model, family, strict)
         return _blame_the_loader(model)
     with model.refusals.kept():
@@ -70,7 +70,7 @@ def conform(model: Model, strict: bool) -> None:
         not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
     )
     alone = plain and (model.architecture or "").endswith("ForCausalLM")
-    rotary = list(filter(STALE_ROTARY.search, model.weights)) * ("auto_map" not in model.config)
+    rotary = list(filter(ROPE_CACHE.search, model.weights)) * ("auto_map" not in model.config)
     return _settle_extras(model, rotary + towers * alone, strict)
 
 
@@ -101,8 +101,8 @@ def _blame_the_loader(model: Model) -> None:
 
 def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]) -> list[str]:
     """What vLLM builds its model without is lost on the way through rank files."""
-    schemes = [scheme for scheme in schemes_of(architecture).values() if scheme]
-    if not schemes or not (unused := schemes[-1].unused):
+    classes = [model_class for model_class in classes_of(architecture).values() if model_class]
+    if not classes or not (unused := classes[-1].unused):
         return []
     names = [
         r.name for r in rows if r.name not in model.weights and unused(architecture.settings, r)
@@ -164,7 +164,7 @@ def _settle_extras(
     def is_idle(name: str) -> bool:
         weight = model.weights[name]
         zero_bias = name.endswith(".bias") and isinstance(weight, Stored) and is_zero(weight)
-        return (zero_bias and not vendors.TOWER.match(name)) or bool(STALE_ROTARY.search(name))
+        return (zero_bias and not vendors.TOWER.match(name)) or bool(ROPE_CACHE.search(name))
 
     if idle := list(filter(is_idle, extras)):
         for name in idle:

@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     shape: Shape
 
 
-class Place(NamedTuple):
+class ChunkExtent(NamedTuple):
     """Where the zip of one chunk lies in its file."""
 
     offset: int
@@ -95,7 +95,9 @@ def _is_pickle(path: Path) -> bool:
         return file.read(1) == b"\x80"
 
 
-def _read_index(index: Path, budget: Budget) -> tuple[dict[str, Entry], dict[str, list[Place]]]:
+def _read_index(
+    index: Path, budget: Budget
+) -> tuple[dict[str, Entry], dict[str, list[ChunkExtent]]]:
     """The model's tensors by name, and their chunks by file."""
     sniff(index)
     with open_binary(index) as file:
@@ -113,7 +115,7 @@ def _read_index(index: Path, budget: Budget) -> tuple[dict[str, Entry], dict[str
         sizes = ((sizes_of(c.state["offsets"]), sizes_of(c.state["sizes"])) for c in listed)
         boxes[entry.key] = entry, {start: box for start, box in sizes if 0 not in box}
         listed.clear()
-    places: dict[str, list[Place]] = defaultdict(list)
+    places: dict[str, list[ChunkExtent]] = defaultdict(list)
     for item, stored in metadata["storage_data"].items():
         key, where = item.state["fqn"], stored.state
         if type(key) is str and key in boxes:
@@ -122,7 +124,7 @@ def _read_index(index: Path, budget: Budget) -> tuple[dict[str, Entry], dict[str
             (entry, wanted), start = boxes[key], sizes_of(item.state["offset"])
             if start in wanted:
                 offset, length = sizes_of((where["offset"], where["length"]))
-                place = Place(offset, length, entry, start, wanted.pop(start))
+                place = ChunkExtent(offset, length, entry, start, wanted.pop(start))
                 places[name_of(where["relative_path"])].append(place)
     return entries, dict(sorted(places.items()))
 
@@ -153,7 +155,9 @@ def _is_weight(value: Any) -> bool:
 Preambles = dict[tuple[DType, Shape, int], bytes]
 
 
-def _chunks_in(path: Path, places: list[Place], known: Preambles) -> Iterator[tuple[str, Chunk]]:
+def _chunks_in(
+    path: Path, places: list[ChunkExtent], known: Preambles
+) -> Iterator[tuple[str, Chunk]]:
     sniff(path)
     if (end := max(place.offset + place.length for place in places)) > path.stat().st_size:
         raise cut_short(path, f"{METADATA} says that it reaches to {end:,}")
@@ -163,7 +167,7 @@ def _chunks_in(path: Path, places: list[Place], known: Preambles) -> Iterator[tu
             yield place.entry.key, _chunk_at(file, budget, place, known)
 
 
-def _chunk_at(file: BinaryIO, budget: Budget, place: Place, known: Preambles) -> Chunk:
+def _chunk_at(file: BinaryIO, budget: Budget, place: ChunkExtent, known: Preambles) -> Chunk:
     """Most zips begin exactly like one that was parsed before, which saves nearly all the time."""
     path, (offset, length, (key, dtype, _), start, shape) = budget.path, place
     preamble = known.get(kind := (dtype, shape, length))

@@ -11,7 +11,7 @@ class UnknownPlacementError(Exception):
     pass
 
 
-class Cut(NamedTuple):
+class MeshSplit(NamedTuple):
     """The tensor's `axis` is dealt out along `mesh_axis`. A strided cut is made after the cuts of
     the later mesh axes, which must have left `after` parts: so FSDP lies on tensor parallelism.
     """
@@ -35,7 +35,7 @@ def fields_of(record: Any) -> Any:
     return state[1] if type(state) is tuple else state
 
 
-def cuts_of(spec: Any) -> tuple[Cut, ...]:
+def cuts_of(spec: Any) -> tuple[MeshSplit, ...]:
     if len(placements := spec.state["placements"]) > MOST_AXES:
         raise ValueError
     cuts = []
@@ -46,7 +46,7 @@ def cuts_of(spec: Any) -> tuple[Cut, ...]:
             raise UnknownPlacementError(f"the placement {kind}")
         fields = placement.state
         axis, after = sizes_of((fields["dim"], fields.get("split_factor", 0)))
-        cuts.append(Cut(axis, mesh_axis, after if kind == "_StridedShard" else None))
+        cuts.append(MeshSplit(axis, mesh_axis, after if kind == "_StridedShard" else None))
     for entry in (spec.state.get("shard_order") or ())[:MOST_AXES]:
         order = sizes_of(entry.args[1])
         if order != tuple(sorted(order)) and all(cut.after is None for cut in cuts):
@@ -54,7 +54,7 @@ def cuts_of(spec: Any) -> tuple[Cut, ...]:
     return tuple(cuts)
 
 
-def box_of(shape: Shape, cuts: tuple[Cut, ...], place: Shape, mesh: Shape) -> Box:
+def box_of(shape: Shape, cuts: tuple[MeshSplit, ...], place: Shape, mesh: Shape) -> Box:
     """As torch.chunk cuts: all parts are of one size, but the last are short or empty."""
     strided = [cut for cut in reversed(cuts) if cut.after is not None]
     for cut in strided:

@@ -11,7 +11,7 @@ from normalize_ckpt.converters.trainers.checkpoint import Checkpoint, mostly_flo
 from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of, misfit
 from normalize_ckpt.converters.trainers.folders import matching, rank_files, several
 from normalize_ckpt.converters.trainers.placements import (
-    Cut,
+    MeshSplit,
     UnknownPlacementError,
     box_of,
     cuts_of,
@@ -67,7 +67,7 @@ def read_accelerate_ranks(folder: Path) -> Checkpoint | None:
 class Dealt(NamedTuple):
     """A DTensor's shard. Where it goes depends on the mesh, which all the ranks together show."""
 
-    cuts: tuple[Cut, ...]
+    cuts: tuple[MeshSplit, ...]
     place: Shape
     local: Chunk
 

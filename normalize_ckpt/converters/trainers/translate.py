@@ -8,7 +8,7 @@ from normalize_ckpt.converters.trainers.params import USE_HF
 from normalize_ckpt.converters.trainers.vendor_names import (
     EMBEDDING,
     KEYS,
-    ROTARY_CACHE,
+    ROPE_CACHE,
     Weight,
     weight_named,
 )
@@ -22,7 +22,7 @@ Part = dict[str, Tensor]
 
 def translated(folder: Path, parts: list[Part], sizes: Config) -> tuple[Part, list[Finding]]:
     """Each part has a slice of every weight. `sizes` has the width and the heads."""
-    stale = [name for name in parts[0] if ROTARY_CACHE.fullmatch(name)]
+    stale = [name for name in parts[0] if ROPE_CACHE.fullmatch(name)]
     tensors = dict(_renamed(folder, parts, sizes, stale))
     message = "gave the weights Hugging Face's names, and its order of the Q and K rows"
     findings = [Finding("vendor-names", message, tuple(tensors))]

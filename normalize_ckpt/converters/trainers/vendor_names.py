@@ -8,7 +8,7 @@ class Weight(NamedTuple):
     """`axis` is the one that Meta's model-parallel parts cut; with None, each part has it all.
 
     `heads` is the config key that counts its heads. `paired` rows are in the order that pairs
-    neighbours for the rotary embedding, where transformers pairs the two halves of a head.
+    neighbours for RoPE, where transformers pairs the two halves of a head.
     """
 
     name: str
@@ -38,7 +38,7 @@ LAYER = {
 }
 NAME = re.compile(r"(?:layers\.(\d+)\.)?(.+)\.weight")
 EXPERT = re.compile(r"feed_forward\.(experts\.\d+\.w[123])")
-ROTARY_CACHE = re.compile(r"(.+\.)?rope\.freqs|freqs_cis")
+ROPE_CACHE = re.compile(r"(.+\.)?rope\.freqs|freqs_cis")
 
 
 def weight_named(name: str) -> Weight | None:

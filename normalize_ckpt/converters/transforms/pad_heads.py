@@ -13,7 +13,7 @@ from normalize_ckpt.layout import Piece, Shape, View, corner, dense
 from normalize_ckpt.mappings import blanks
 from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.mappings.packings import WHOLE, packing_of, stored_rows
-from normalize_ckpt.mappings.vllm.growth import UnpaddableError
+from normalize_ckpt.mappings.vllm.padded_sizes import UnpaddableError
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Gathered, Supplied, Tensor, constant, joined
 
@@ -30,7 +30,7 @@ class Run(NamedTuple):
     size: int
 
 
-def widen(before: Architecture, sizes: Mapping[str, int]) -> list[str]:
+def pad_heads_and_mlp(before: Architecture, sizes: Mapping[str, int]) -> list[str]:
     """Sets these settings of its model. Returns the names of the tensors that grew."""
     model, rows = before.model, list(_rows(before))
     _require_described(model, dict(rows))
@@ -39,9 +39,9 @@ def widen(before: Architecture, sizes: Mapping[str, int]) -> list[str]:
         if config is model.text_config and name in model.config:  # some savers write both
             model.config[name] = value
         config[name] = value
-    widener, grown = _Widener(before, Architecture(before.family, model)), []
+    padder, grown = _Padder(before, Architecture(before.family, model)), []
     for name, row in rows:
-        if (weight := model.weights.get(name)) and (wider := widener.wider(name, row, weight)):
+        if (weight := model.weights.get(name)) and (wider := padder.wider(name, row, weight)):
             model.weights[name] = wider
             grown.append(name)
     return grown
@@ -68,7 +68,7 @@ def _rows(architecture: Architecture) -> Iterator[tuple[str, Row]]:
             yield name, row
 
 
-class _Widener:
+class _Padder:
     """The geometry is worked out once for all the layers and experts."""
 
     def __init__(self, before: Architecture, after: Architecture) -> None:

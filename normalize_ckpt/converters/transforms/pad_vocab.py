@@ -4,12 +4,12 @@ from contextlib import closing
 
 import numpy as np
 
-from normalize_ckpt.compute.bands import Evaluator, blaming
+from normalize_ckpt.compute.bands import BandReader, naming_tensor
 from normalize_ckpt.converters.hf.vocabulary import declared_vocabulary, set_vocabulary
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.families import architecture_of, ends_of, family_of
+from normalize_ckpt.mappings.families import architecture_of, embedding_and_head, family_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Gathered, Tensor, cast, constant, joined
 
@@ -17,7 +17,7 @@ BAND_VALUES = 1 << 19
 
 
 def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> None:
-    (embedding, head), rows = ends_of(model), declared_vocabulary(model)
+    (embedding, head), rows = embedding_and_head(model), declared_vocabulary(model)
     if not embedding or model.weights[embedding].shape[:1] != (rows,):
         raise _refusal(model, "its embedding cannot be told, or has not vocab_size rows")
     assert isinstance(rows, int)
@@ -32,7 +32,7 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
     made: dict[int, Tensor] = {}  # a tied pair stays one tensor
     for name in names:
         if id(weight := model.weights[name]) not in made:
-            with blaming(model, name):
+            with naming_tensor(model, name):
                 mean = _blank_row(weight) if shapes_only else _mean_row(weight)
             made[id(weight)] = joined([weight, *[mean] * extra], (rows + extra, *weight.shape[1:]))
     model.weights |= {name: made[id(model.weights[name])] for name in names}
@@ -63,10 +63,10 @@ def _mean_row(weight: Tensor) -> Tensor:
     """Summed in float64, in a fixed order."""
     exact, width = cast(weight, DType.F32), weight.size // weight.shape[0]
     total, step = np.zeros(width), max(1, BAND_VALUES // width) * width
-    with closing(Evaluator()) as evaluator, np.errstate(all="ignore"):
+    with closing(BandReader()) as band_reader, np.errstate(all="ignore"):
         for start in range(0, weight.size, step):
             band = np.empty(min(step, weight.size - start), np.float32)
-            evaluator.fill(exact, start, band.view(np.uint8))
+            band_reader.fill(exact, start, band.view(np.uint8))
             total += band.reshape(-1, width).sum(0, dtype=np.float64)
     mean = (total / weight.shape[0]).astype(np.float32)
     return cast(constant(DType.F32, (width,), mean.tobytes()), weight.dtype)

@@ -1,4 +1,4 @@
-"""Makes a model that sees or hears into its language model."""
+"""Takes the language model out of a vision-language or audio model."""
 
 from dataclasses import replace
 from typing import Any

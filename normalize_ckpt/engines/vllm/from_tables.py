@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator
 
-from normalize_ckpt.engines.rank_layout import Arrangement, headers_of
+from normalize_ckpt.engines.rank_layout import RankLayout, headers_of
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import method_of
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.classes import (
+    NEWEST_LAYOUT,
+    classes_of,
+    uses_transformers_backend,
+)
 from normalize_ckpt.mappings.vllm.limits import Quantized
-from normalize_ckpt.mappings.vllm.schemes import NEWEST, is_borrowed, schemes_of
 from normalize_ckpt.mappings.vllm.splits import padded
-from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Case, NoRanksError, label
+from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Deployment, NoRanksError, label
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Trace
 
 
-def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
+def layout_from_tables(model: Model, options: Options, release: Release) -> RankLayout:
     architecture, dtype = architecture_of(model), model.declared_dtype
-    if not architecture or not schemes_of(architecture):
+    if not architecture or not classes_of(architecture):
         what = model.architecture or "a config without architectures"
         raise NoRanksError(f"no rank layout is known for {what} without --engine-python", ASK)
     quantized = Quantized.of(architecture)
@@ -27,19 +31,21 @@ def table_model(model: Model, options: Options, engine: Engine) -> Arrangement:
         why = f"no rank layout is known for this form of {method_of(model)}"
         raise NoRanksError(why, DECODE_OR_ASK)
     assert dtype
-    case = Case(architecture, options.parallel, dtype, bool(model.tie), quantized)
-    layouts, gpus = case.layouts(engine, options.gpu_arch)
+    deployment = Deployment(architecture, options.parallel, dtype, bool(model.tie), quantized)
+    layouts, gpus = deployment.layouts(release, options.gpu_arch)
     trace = Trace(headers_of(model), options.parallel, layouts, {})
     if quantized and (lost := quantized.lost(trace.ignored())):
         raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)
-    findings = list(_findings(architecture, trace, engine))
-    borrowed = is_borrowed(architecture, engine.version[:2])
-    return Arrangement(trace, {"vllm": engine.label}, gpus, findings, borrowed)
+    findings = list(_findings(architecture, trace, release))
+    transformers_backend = uses_transformers_backend(architecture, release.version[:2])
+    return RankLayout(trace, {"vllm": release.label}, gpus, findings, transformers_backend)
 
 
-def _findings(architecture: Architecture, trace: Trace, engine: Engine) -> Iterator[Finding]:
-    if engine.version[:2] > NEWEST:
-        message = f"{engine} is newer than any known; the rank files are for {label(NEWEST)}"
+def _findings(architecture: Architecture, trace: Trace, release: Release) -> Iterator[Finding]:
+    if release.version[:2] > NEWEST_LAYOUT:
+        message = (
+            f"{release} is newer than any known; the rank files are for {label(NEWEST_LAYOUT)}"
+        )
         yield Finding("engine-newer", message, warning=True)
     yield Finding("split", f"fused the projections, and split the model for {trace.parallel}")
     vocabulary, tp = architecture.axes["vocab"], trace.parallel.tp

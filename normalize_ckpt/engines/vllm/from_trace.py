@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from normalize_ckpt.engines.rank_layout import Arrangement, headers_of
+from normalize_ckpt.engines.rank_layout import RankLayout, headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.findings import Finding, some
-from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, gpu_unstated
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
@@ -13,7 +13,7 @@ from normalize_ckpt.options import Options
 LARGEST_EXP = 1 << 22  # elements: it is computed whole
 
 
-def trace_model(model: Model, options: Options, python: str) -> Arrangement:
+def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout:
     install, dtype, parallel = (
         probe_client.find_install(python),
         model.declared_dtype,
@@ -36,7 +36,7 @@ def trace_model(model: Model, options: Options, python: str) -> Arrangement:
             raise NoRanksError(f"{name} is the exponential of a large tensor")
     done = Finding("traced", f"split the model for {parallel} as the installed {engine} does")
     findings = [done, *gaps(engine, trace.ignored(), answer.defaults)]
-    return Arrangement(trace, install.versions, answer.gpus, findings, answer.borrowed)
+    return RankLayout(trace, install.versions, answer.gpus, findings, answer.transformers_backend)
 
 
 def gaps(engine: str, ignored: list[str], defaults: tuple[str, ...]) -> Iterator[Finding]:

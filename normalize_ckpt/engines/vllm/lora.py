@@ -17,7 +17,7 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.formats.jsonfile import foreign_encoding, read_object
 from normalize_ckpt.mappings import vendors
 from normalize_ckpt.mappings.names import embedding_of, head_of
-from normalize_ckpt.mappings.release import Engine, releases_with
+from normalize_ckpt.mappings.release import Release, releases_with
 from normalize_ckpt.mappings.targets import VLLM, Flags
 from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES, WITH_LORA
 from normalize_ckpt.model import Model
@@ -36,7 +36,7 @@ PROJECTION = re.compile(
 REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
 
 
-def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded, Flags]:
+def load_unmerged(source: str, options: Options, release: Release) -> tuple[Loaded, Flags]:
     """The model's problems are those that no form of the adapter avoids. The base is not judged."""
     loaded = load_model(
         source, options.request._replace(dequantize=True, strict=False), same_values
@@ -48,15 +48,15 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     if model.refusals:
         return loaded, flags
     with model.refusals.kept():
-        sharding.require_divisible(model, options.parallel, engine)
-    if not engine.is_known:
-        model.doubt("engine-unjudged", f"{engine} is not among the releases known")
-    for wrong, subjects in _beyond_lora(loaded, engine):
+        sharding.require_divisible(model, options.parallel, release)
+    if not release.is_known:
+        model.doubt("engine-unjudged", f"{release} is not among the releases known")
+    for wrong, subjects in _beyond_lora(loaded, release):
         model.mend(NEEDS_MERGE, wrong, subjects)
     rank = rank_of(model)
     flags["max-lora-rank"] = next((allowed for allowed in RANKS if allowed >= rank), rank)
     ends = {embedding_of(model), head_of(model)}
-    if ends & model.unmerged.keys() and engine.does("LoRA embeddings by flag"):
+    if ends & model.unmerged.keys() and release.does("LoRA embeddings by flag"):
         flags["enable-lora-embedding-modules"] = True
     if odd := [
         name for name in model.unmerged if name not in ends and not PROJECTION.fullmatch(name)
@@ -65,15 +65,18 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     return loaded, flags
 
 
-def _beyond_lora(loaded: Loaded, engine: Engine) -> Iterator[tuple[str, list[str]]]:
+def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[str]]]:
     model, name = loaded.model, loaded.model.architecture or ""
-    if not engine.has(WITH_LORA, name):
+    if not release.has(WITH_LORA, name):
         others = releases_with(WITH_LORA, name)
-        if engine.has(ARCHITECTURES, name) or not engine.does("falls back to transformers"):
-            yield f"{engine} has no LoRA for {name}" + f" ({others} have it)" * bool(others), [name]
+        if release.has(ARCHITECTURES, name) or not release.does("falls back to transformers"):
+            yield (
+                f"{release} has no LoRA for {name}" + f" ({others} have it)" * bool(others),
+                [name],
+            )
         else:
             model.doubt(
-                "lora-unjudged", f"whether {engine} has LoRA for {name} is not known", [name]
+                "lora-unjudged", f"whether {release} has LoRA for {name} is not known", [name]
             )
     for adapter in loaded.adapters:
         if adapter.settings.kind != "LORA":
@@ -95,21 +98,21 @@ def _beyond_lora(loaded: Loaded, engine: Engine) -> Iterator[tuple[str, list[str
     yield from ((f"{why}: {some(names)}", names) for why, names in groups.items() if names)
 
 
-def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model, Flags]:
+def judge_adapter(source: str, options: Options, release: Release) -> tuple[Model, Flags]:
     """As the adapter lies in its folder."""
-    (model, adapters), flags = load_unmerged(source, options, engine)
+    (model, adapters), flags = load_unmerged(source, options, release)
     if not model.refusals and not model.problems:
         for wrong, subjects in _unreadable(adapters[0]):
             model.mend("lora-unreadable", wrong, subjects)
-        _judge_names(model, adapters[0], engine)
+        _judge_names(model, adapters[0], release)
         settings = adapters[0].settings
         needs = {
             "use_rslora": "rsLoRA",
             "rank_pattern": "LoRA patterns",
             "alpha_pattern": "LoRA patterns",
         }
-        if keys := [k for k, trait in needs.items() if settings.get(k) and not engine.does(trait)]:
-            model.mend("lora-misscaled", f"{engine} ignores or refuses {some(keys)}", keys)
+        if keys := [k for k, trait in needs.items() if settings.get(k) and not release.does(trait)]:
+            model.mend("lora-misscaled", f"{release} ignores or refuses {some(keys)}", keys)
     return model, flags
 
 
@@ -131,11 +134,11 @@ def _unreadable(adapter: Adapter) -> Iterator[tuple[str, list[str]]]:
         yield f"{NAME} is in {encoding}, which vLLM misreads", [NAME]
 
 
-def _judge_names(model: Model, adapter: Adapter, engine: Engine) -> None:
+def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
     """vLLM checks only the last word of a module's path, and skips a path that it cannot place."""
     prefixes = vendors.PREFIXES.get(model.model_type)
     spellings = {"reads nested VLM names": vendors.NESTED_TEXT, "LoRA of the text model": "model."}
-    understood = [start for trait, start in spellings.items() if prefixes and engine.does(trait)]
+    understood = [start for trait, start in spellings.items() if prefixes and release.does(trait)]
 
     def lands(key: str) -> bool:
         path = key.removeprefix(PREFIX).rpartition(".lora_")[0] + ".weight"

@@ -17,7 +17,7 @@ from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.mappings.files import CONFIG, PROCESSORS
-from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Trace
@@ -49,7 +49,7 @@ class Answer(NamedTuple):
     trace: Trace | None = None
     gpus: tuple[str, ...] = ()
     defaults: tuple[str, ...] = ()
-    borrowed: bool = False
+    transformers_backend: bool = False
     why: str = ""
     rejected: bool = False  # by the engine, rather than for a limit of the probe
 
@@ -143,7 +143,7 @@ def ask(install: Install, question: Question) -> Answer:
 def _traced(reply: dict[str, Any], gpu: str) -> Answer:
     gpus = sorted([gpu, *reply["holds"]], key=lambda name: int(name[2:]))
     trace = rank_record.decode(reply["trace"])
-    return Answer(trace, tuple(gpus), tuple(reply["defaults"]), reply["borrowed"])
+    return Answer(trace, tuple(gpus), tuple(reply["defaults"]), reply["transformers_backend"])
 
 
 def _cache_file(install: Install, options: object, files: Mapping[str, bytes]) -> Path:

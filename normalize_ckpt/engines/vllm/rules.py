@@ -9,14 +9,14 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import KNOWN, Engine, releases_with
+from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, releases_with
+from normalize_ckpt.mappings.vllm.classes import ModelClass, class_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.releases import (
     ARCHITECTURES,
     QUANTIZATIONS,
     TRAITS,
 )
-from normalize_ckpt.mappings.vllm.schemes import Scheme, scheme_of
 from normalize_ckpt.model import TIED, Config, Model
 from normalize_ckpt.options import Options
 
@@ -28,46 +28,48 @@ CHAMELEON = "ChameleonForConditionalGeneration"
 CHAMELEON_SPLITS_SINCE = (0, 6, 6)  # seen with both of its fixes; the wheels do not show the second
 
 
-def served_architecture(model: Model, engine: Engine) -> str | None:
+def served_architecture(model: Model, release: Release) -> str | None:
     """The name under which the engine has a class of its own for this model."""
     name = model.architecture or ""
-    generator = CLASSIFIER.sub("ForCausalLM", name) if engine.does("converts classifiers") else ""
-    return next((n for n in (name, generator) if engine.has(ARCHITECTURES, n)), None)
+    generator = CLASSIFIER.sub("ForCausalLM", name) if release.does("converts classifiers") else ""
+    return next((n for n in (name, generator) if release.has(ARCHITECTURES, n)), None)
 
 
-def _architecture(model: Model, options: Options, engine: Engine) -> None:
-    if not engine.is_known:
-        known = f"{Engine(KNOWN[0]).label} to {Engine().label}"
-        model.doubt("engine-unjudged", f"{engine} is not among the releases known, {known}")
-    if (name := model.architecture) and not served_architecture(model, engine):
+def _architecture(model: Model, options: Options, release: Release) -> None:
+    if not release.is_known:
+        known = f"{Release(KNOWN_RELEASES[0]).label} to {Release().label}"
+        model.doubt("engine-unjudged", f"{release} is not among the releases known, {known}")
+    if (name := model.architecture) and not served_architecture(model, release):
         others = releases_with(ARCHITECTURES, name)
         wrong, fix = (
-            f"{engine} has no {name}",
+            f"{release} has no {name}",
             f"use vLLM {others}" if others else "use transformers",
         )
-        if engine.does("falls back to transformers") and not (name == CHAMELEON and options.tp > 1):
+        if release.does("falls back to transformers") and not (
+            name == CHAMELEON and options.tp > 1
+        ):
             message = f"{wrong} of its own, and whether transformers' class would do is not known"
             model.doubt("architecture-unjudged", f"{message}; if not, {fix}", [name])
         else:
             model.flaw("architecture-unsupported", wrong, fix, [name])
 
 
-def _chameleon(model: Model, options: Options, engine: Engine) -> None:
+def _chameleon(model: Model, options: Options, release: Release) -> None:
     if (
         model.model_type == "chameleon"
         and options.tp > 1
-        and engine.version < CHAMELEON_SPLITS_SINCE
+        and release.version < CHAMELEON_SPLITS_SINCE
     ):
         last = releases_with(ARCHITECTURES, CHAMELEON).partition(" to ")[2]
         model.flaw(
             "engine-bug",
-            f"{engine} cannot split Chameleon's per-head q_norm and k_norm of any checkpoint",
-            f"use --tp 1, or vLLM {Engine(CHAMELEON_SPLITS_SINCE).label} to {last}",
+            f"{release} cannot split Chameleon's per-head q_norm and k_norm of any checkpoint",
+            f"use --tp 1, or vLLM {Release(CHAMELEON_SPLITS_SINCE).label} to {last}",
             [name for name in model.weights if "layers.0." in name and "_norm." in name],
         )
 
 
-def _glm_vision(model: Model, options: Options, engine: Engine) -> None:
+def _glm_vision(model: Model, options: Options, release: Release) -> None:
     """GLM-4V-9B was published under the text model's architecture."""
     if model.model_type != "chatglm" or "vision_config" not in model.config:
         return
@@ -77,108 +79,111 @@ def _glm_vision(model: Model, options: Options, engine: Engine) -> None:
         model.config["architectures"] = [GLM_TEXT]
         wrong = "the config describes a vision tower that the weights lack"
         model.repair("architecture-renamed", wrong, "made it a text model", ["vision_config"])
-    elif not engine.does("reads GLM-4V"):
+    elif not release.does("reads GLM-4V"):
         raise InputError(
-            f"{model.path}: {engine} takes it for a text model, with no place for its vision tower",
+            f"{model.path}: {release} takes it for a text model, "
+            "with no place for its vision tower",
             f"convert it for vLLM {releases_with(ARCHITECTURES, GLM_VISION)}; "
             "or, for text alone, pass --text-only",
             "vision-unsupported",
             tower,
             ["--text-only"],
         )
-    elif model.architecture != GLM_VISION and engine.has(ARCHITECTURES, GLM_VISION):
+    elif model.architecture != GLM_VISION and release.has(ARCHITECTURES, GLM_VISION):
         wrong = f"{model.architecture} has no place for the vision tower"
         model.config["architectures"] = [GLM_VISION]
         model.repair("architecture-renamed", wrong, f"made it a {GLM_VISION}", ["architectures"])
 
 
-def _quantization(model: Model, options: Options, engine: Engine) -> None:
-    if model.packed and (why := _unserved(model, read_settings(model), options.tp, engine)):
+def _quantization(model: Model, options: Options, release: Release) -> None:
+    if model.packed and (why := _unserved(model, read_settings(model), options.tp, release)):
         fix = "pass --dequantize, which gives plain 16-bit weights"
-        message, subjects = f"{model.path}: {engine} {why}", ["quantization_config"]
+        message, subjects = f"{model.path}: {release} {why}", ["quantization_config"]
         raise InputError(message, fix, "quantization-unsupported", subjects, ["--dequantize"])
 
 
-def _unserved(model: Model, settings: Config, tp: int, engine: Engine) -> str | None:
+def _unserved(model: Model, settings: Config, tp: int, release: Release) -> str | None:
     if not (method := str(settings.get("quant_method") or "").lower()):
         return None
     if not any(
-        engine.has(QUANTIZATIONS, name) for name in (method, METHOD_ALIASES.get(method, ""))
+        release.has(QUANTIZATIONS, name) for name in (method, METHOD_ALIASES.get(method, ""))
     ):
         others = releases_with(QUANTIZATIONS, method)
         return f"has no {method} quantization" + f" ({others} have it)" * bool(others)
-    if method == "bitsandbytes" and tp > 1 and engine.does("refuses split bitsandbytes"):
+    if method == "bitsandbytes" and tp > 1 and release.does("refuses split bitsandbytes"):
         return "cannot split weights that bitsandbytes has quantized"
     ordered = settings.get("desc_act") and settings.get("group_size") != -1
-    if ordered and engine.does("refuses activation order"):
+    if ordered and release.does("refuses activation order"):
         return "refuses GPTQ with activation order (desc_act)"
-    if any(name.endswith("weight_g_idx") for name in model.packed) and engine.does(
+    if any(name.endswith("weight_g_idx") for name in model.packed) and release.does(
         "refuses activation order"
     ):
         return "refuses groups in activation order (actorder)"
     usual = settings.get("bits") in (4, 8) and settings.get("sym") is not False
-    if method == "gptq" and not usual and not engine.does("GPTQ of any kind"):
+    if method == "gptq" and not usual and not release.does("GPTQ of any kind"):
         return "has GPTQ only with symmetric codes of 4 or 8 bits"
     sparsity = settings.get("sparsity_config")
-    if isinstance(sparsity, dict) and sparsity.get("targets") and engine.does("refuses sparsity"):
+    if isinstance(sparsity, dict) and sparsity.get("targets") and release.does("refuses sparsity"):
         return "refuses a sparsity_config"
     trait, own_class = f"{method} experts", model.model_type == "mixtral"
     experts = any(".experts." in name for name in model.packed)
-    if experts and not own_class and trait in TRAITS and not engine.does(trait):
+    if experts and not own_class and trait in TRAITS and not release.does(trait):
         return f"has no experts quantized with {method} ({releases_with(TRAITS, trait)} have them)"
     return None
 
 
-def _gguf(model: Model, options: Options, engine: Engine) -> None:
+def _gguf(model: Model, options: Options, release: Release) -> None:
     if model.format != "gguf":
         return
     rows = model.config.get("vocab_size", 0)
-    if not engine.has(QUANTIZATIONS, "gguf"):
-        model.mend("gguf-unsupported", f"{engine} does not read GGUF", [model.path.name])
-    elif options.tp > 1 and rows % 64 and not engine.does("pads GGUF"):
+    if not release.has(QUANTIZATIONS, "gguf"):
+        model.mend("gguf-unsupported", f"{release} does not read GGUF", [model.path.name])
+    elif options.tp > 1 and rows % 64 and not release.does("pads GGUF"):
         sizes = (
             f"{rows // options.tp} rows a rank, where it needs {(rows + -rows % 64) // options.tp}"
         )
-        wrong = f"{engine} does not pad a GGUF file's vocabulary: it would get {sizes}"
+        wrong = f"{release} does not pad a GGUF file's vocabulary: it would get {sizes}"
         model.mend("gguf-unpadded", wrong, ["token_embd.weight"])
     else:
-        model.doubt("gguf-unjudged", f"{engine} reads only some GGUF files, and which is not known")
+        model.doubt(
+            "gguf-unjudged", f"{release} reads only some GGUF files, and which is not known"
+        )
 
 
-def engine_class(model: Model, engine: Engine) -> tuple[Architecture, Scheme] | None:
+def engine_class(model: Model, release: Release) -> tuple[Architecture, ModelClass] | None:
     architecture = architecture_of(model) if model.weights and not model.refusals else None
-    scheme = architecture and scheme_of(architecture, engine.version[:2])
-    return (architecture, scheme) if architecture and scheme else None
+    model_class = architecture and class_of(architecture, release.version[:2])
+    return (architecture, model_class) if architecture and model_class else None
 
 
-def _tied_head(model: Model, options: Options, engine: Engine) -> None:
+def _tied_head(model: Model, options: Options, release: Release) -> None:
     if not (tie := model.tie):
         return
-    if (known := engine_class(model, engine)) and known[1].ties == "cannot":
+    if (known := engine_class(model, release)) and known[1].ties == "cannot":
         model.config[TIED] = False
-    elif model.model_type not in ("llama", "mistral") or engine.does("ties Llama's head"):
+    elif model.model_type not in ("llama", "mistral") or release.does("ties Llama's head"):
         return
     model.tie = None
     if model.weights[tie.head] is model.weights[tie.embedding]:  # it is stored only once
-        wrong = f"{engine} does not tie the head to the embedding"
+        wrong = f"{release} does not tie the head to the embedding"
         model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
 
 
-def _class_fits(model: Model, options: Options, engine: Engine) -> None:
-    if (known := engine_class(model, engine)) and (
+def _class_fits(model: Model, options: Options, release: Release) -> None:
+    if (known := engine_class(model, release)) and (
         why := known[1].misfit(known[0], bool(model.tie))
     ):
-        wrong = f"{model.architecture} of {engine} {why}"
+        wrong = f"{model.architecture} of {release} {why}"
         fix = "serve it with --model-impl transformers"
         model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
 
 
-def _partly_quantized(model: Model, options: Options, engine: Engine) -> None:
-    if not (known := engine_class(model, engine)) or not (quantized := Quantized.of(known[0])):
+def _partly_quantized(model: Model, options: Options, release: Release) -> None:
+    if not (known := engine_class(model, release)) or not (quantized := Quantized.of(known[0])):
         return
     if pair := quantized.mixed(known[1]):
         raise InputError(
-            f"{model.path}: {engine} fuses {pair[0]} with {pair[1]}, and only one is quantized",
+            f"{model.path}: {release} fuses {pair[0]} with {pair[1]}, and only one is quantized",
             "pass --dequantize, which gives plain 16-bit weights",
             "quantization-unsupported",
             pair,
@@ -188,15 +193,15 @@ def _partly_quantized(model: Model, options: Options, engine: Engine) -> None:
         wrong = f"quantization_config exempts {some(modules)}, whose weights are quantized"
         model.flaw("quantization-exempted", wrong, "correct it, or pass --dequantize", modules)
     elif modules := unexempted(model, quantized.expected()):
-        wrong = f"{engine} would take {some(modules)} for quantized, as the config does not say"
+        wrong = f"{release} would take {some(modules)} for quantized, as the config does not say"
         model.mend("modules-listed", f"{wrong} otherwise", modules)
         list_modules(model)
-    elif quantized.is_misguessed(engine.version[:2]):
-        wrong = f"{engine} would take its MLPs for plain, as the config does not say otherwise"
+    elif quantized.is_misguessed(release.version[:2]):
+        wrong = f"{release} would take its MLPs for plain, as the config does not say otherwise"
         model.mend("modules-listed", wrong, [IN_BLOCK])
         list_modules(model)
     elif modules := unexempted(model, quantized.towers()):
-        message = f"{engine} may take {some(modules)} for quantized, as the config does not say"
+        message = f"{release} may take {some(modules)} for quantized, as the config does not say"
         model.doubt("tensors-unjudged", f"{message} otherwise", modules)
 
 

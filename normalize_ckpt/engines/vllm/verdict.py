@@ -11,7 +11,7 @@ from normalize_ckpt.engines.rank_layout import headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.engines.vllm.from_trace import gaps
 from normalize_ckpt.findings import Problem, some
-from normalize_ckpt.mappings.vllm.schemes import GPUS
+from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Header

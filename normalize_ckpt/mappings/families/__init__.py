@@ -70,7 +70,7 @@ def architecture_of(model: Model) -> Architecture | None:
     return Architecture(family, model) if family else None
 
 
-def ends_of(model: Model) -> tuple[str | None, str | None]:
+def embedding_and_head(model: Model) -> tuple[str | None, str | None]:
     """The names of the embedding and the head, which a table knows even where they are absent."""
     family = family_of(model)
     return family.ends(model) if family else (embedding_of(model), head_of(model))

@@ -53,8 +53,8 @@ SIZES = {
 }
 KEYS = SIZES | {"attention.layer_norm_rms_epsilon": "rms_norm_eps"}
 SILU = {"hidden_act": "silu"}
-ROTARY = (settings.heads, rope.whole_head, rope.scaling)
-PARTLY_ROTARY = (settings.heads, rope.part_of_head, rope.scaling)
+ROPE = (settings.heads, rope.whole_head, rope.scaling)
+PARTIAL_ROPE = (settings.heads, rope.part_of_head, rope.scaling)
 LOCAL_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 PERMUTED = _stored("attn_q attn_k", Storage(storage.rotary))
 LOGARITHM = Elementwise("log of negative")
@@ -66,7 +66,7 @@ NORMS_PLUS_ONE = _stored(
 LLAMA = Dialect(
     "LlamaForCausalLM",
     KEYS,
-    ROTARY,
+    ROPE,
     SILU | {"sliding_window": None},
     PERMUTED,
     kin=("MistralForCausalLM",),
@@ -79,10 +79,10 @@ MULTIPLIERS = {
     "logit_scale": "logits_scaling",
 }
 GRANITE = Dialect(
-    "GraniteForCausalLM", KEYS | MULTIPLIERS, (*ROTARY, settings.require_rope), SILU, PERMUTED
+    "GraniteForCausalLM", KEYS | MULTIPLIERS, (*ROPE, settings.require_rope), SILU, PERMUTED
 )
 
-QWEN2 = Dialect("Qwen2ForCausalLM", KEYS, ROTARY, SILU | {"use_sliding_window": False})
+QWEN2 = Dialect("Qwen2ForCausalLM", KEYS, ROPE, SILU | {"use_sliding_window": False})
 QWEN2_MOE = QWEN2.but(
     "Qwen2MoeForCausalLM",
     keys=LOCAL_EXPERTS | {"expert_count": "num_experts"},
@@ -99,7 +99,7 @@ LINEAR_ATTENTION = {
 QWEN3_5 = Dialect(
     "Qwen3_5ForCausalLM",
     KEYS | LINEAR_ATTENTION,
-    (*PARTLY_ROTARY, settings.linear_attention),
+    (*PARTIAL_ROPE, settings.linear_attention),
     SILU,
     NORMS_PLUS_ONE
     | _stored(
@@ -114,17 +114,17 @@ PHI3 = Dialect(
     (settings.heads, rope.part_of_head, rope.longrope, settings.optional_window),
     SILU,
 )
-GLM4 = Dialect("Glm4ForCausalLM", KEYS, (*PARTLY_ROTARY, settings.refuse_vision_rope), SILU)
+GLM4 = Dialect("Glm4ForCausalLM", KEYS, (*PARTIAL_ROPE, settings.refuse_vision_rope), SILU)
 
 GEMMA2 = Dialect(
     "Gemma2ForCausalLM",
     KEYS,
-    (*ROTARY, settings.gemma2),
+    (*ROPE, settings.gemma2),
     {"hidden_activation": "gelu_pytorch_tanh", "hidden_act": "gelu_pytorch_tanh"},
     NORMS_PLUS_ONE,
     always_tied=True,
 )
-GEMMA3 = GEMMA2._replace(architecture="Gemma3ForCausalLM", steps=(*ROTARY, settings.gemma3))
+GEMMA3 = GEMMA2._replace(architecture="Gemma3ForCausalLM", steps=(*ROPE, settings.gemma3))
 
 LATENT_AND_EXPERTS = {
     "attention.kv_lora_rank": "kv_lora_rank",
@@ -146,7 +146,7 @@ DEEPSEEK_V3 = DEEPSEEK_V2.but("DeepseekV3ForCausalLM", marker="exp_probs_b")
 GPT_OSS = Dialect(
     "GptOssForCausalLM",
     KEYS | LOCAL_EXPERTS | {"attention.sliding_window": "sliding_window"},
-    (*ROTARY, settings.gpt_oss),
+    (*ROPE, settings.gpt_oss),
     SILU | {"swiglu_limit": 7.0},
     {"ffn_gate_exps": Storage(storage.gate_and_up), "ffn_down_exps": Storage(storage.inputs_first)},
     optional_biases=False,

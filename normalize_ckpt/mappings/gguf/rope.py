@@ -1,4 +1,4 @@
-"""The settings of the rotary embedding, from keys and from tensors that hold their results."""
+"""The settings of RoPE, from keys and from tensors that hold their results."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -17,7 +17,7 @@ class Part(NamedTuple):
     pieces: tuple[Piece, ...] = ()
 
 
-Arrangement = Callable[[Row, Architecture], list[Part]]
+RankLayout = Callable[[Row, Architecture], list[Part]]
 
 
 def as_it_is(row: Row, _: Architecture) -> list[Part]:
@@ -27,7 +27,7 @@ def as_it_is(row: Row, _: Architecture) -> list[Part]:
 class Storage(NamedTuple):
     """Where a weight's values lie, and the map that restores each of them."""
 
-    parts: Arrangement = as_it_is
+    parts: RankLayout = as_it_is
     undo: Elementwise | None = None
 
 
@@ -49,7 +49,7 @@ def _swapped(shape: Shape, axis: int, start: int, sizes: Shape) -> tuple[Piece, 
 
 
 def halves_apart(shape: Shape, heads: int) -> tuple[Piece, ...]:
-    """For its rotary embedding, llama.cpp interleaves the two halves of each head's rows."""
+    """For RoPE, llama.cpp interleaves the two halves of each head's rows."""
     return _swapped(shape, 0, 0, (heads, shape[0] // heads // 2, 2, 1))
 
 

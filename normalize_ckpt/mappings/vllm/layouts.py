@@ -14,8 +14,8 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
 from normalize_ckpt.mappings.packings import WHOLE, stored_rows
+from normalize_ckpt.mappings.vllm.classes import AT_THE_START, FIRST_RANK_ONLY, FLOAT32, ModelClass
 from normalize_ckpt.mappings.vllm.quantized import Held, Holding
-from normalize_ckpt.mappings.vllm.schemes import AT_THE_START, FIRST_RANK_ONLY, FLOAT32, Scheme
 from normalize_ckpt.mappings.vllm.splits import (
     EACH_EXPERT,
     WITHIN_EXPERT,
@@ -34,7 +34,7 @@ SCALES = ("_k_scale", "_v_scale", "_q_scale", "_prob_scale")
 class Serving(NamedTuple):
     """All that decides the layout, beside the architecture. `rounding` is that of the experts."""
 
-    scheme: Scheme
+    model_class: ModelClass
     parallel: Parallel
     dtype: DType
     tied: bool
@@ -59,17 +59,19 @@ def _stages(
     architecture: Architecture, serving: Serving
 ) -> Iterator[tuple[dict[str, list[Row]], Layout]]:
     """For each: the weights that go into each tensor, and the scales of its attention."""
-    scheme, family, settings = serving.scheme, architecture.family, architecture.settings
-    holding, renamed = serving.holding, cache(scheme.renamed)
+    model_class, family, settings = serving.model_class, architecture.family, architecture.settings
+    holding, renamed = serving.holding, cache(model_class.renamed)
     listed = holding.rows(stored_rows(architecture)) if holding else architecture.rows()
-    rows = [r for r in listed if not (scheme.unused and scheme.unused(settings, r))]
+    rows = [r for r in listed if not (model_class.unused and model_class.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
     stages = serving.divide(architecture.layers, serving.parallel.pp)
 
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
             return row.layer in stages[stage]
-        if (row.visual and scheme.tower_everywhere) or re.match(scheme.everywhere, row.stem):
+        if (row.visual and model_class.tower_everywhere) or re.match(
+            model_class.everywhere, row.stem
+        ):
             return True
         return stage == (0 if row.visual or re.search(AT_THE_START, row.stem) else last)
 
@@ -87,11 +89,11 @@ def _stages(
             for name in others:
                 del stacks[name]
         scales, prefix = Layout(), family.root + family.prefix
-        for i in layers if scheme.scales else ():
+        for i in layers if model_class.scales else ():
             slots = dict.fromkeys(SCALES, ONE)
             if holding:
                 slots |= holding.attention(architecture, prefix.format(layer=i), serving.dtype)
-            attention = renamed(prefix).format(layer=i) + scheme.scales
+            attention = renamed(prefix).format(layer=i) + model_class.scales
             scales |= {f"{attention}.{name}": slot for name, slot in slots.items()}
         yield stacks, scales
 
@@ -105,7 +107,7 @@ class Run(NamedTuple):
     step: int = 1
 
 
-class Cut(NamedTuple):
+class AxisShard(NamedTuple):
     runs: list[Run]
     room: int
 
@@ -145,7 +147,7 @@ class Rank:
     def maps(self, names: Iterable[str]) -> Layout:
         """Beside each stack among `names`: every expert's place on this rank, or -1."""
         parallel = self._serving.parallel
-        if not (self._serving.scheme.maps_experts and parallel.ep and parallel.tp > 1):
+        if not (self._serving.model_class.maps_experts and parallel.ep and parallel.tp > 1):
             return {}
         start, size, _ = self._shares[EACH_EXPERT]
         total = self._architecture.axes["experts"].units
@@ -179,12 +181,12 @@ class Rank:
             return shape, places
         return (len(experts), *(shape if shape != (1,) else ())), places
 
-    def _items(self, row: Row, axis: int) -> Cut:
+    def _items(self, row: Row, axis: int) -> AxisShard:
         """Where this rank's items along one axis of a weight or a component go."""
         shares, holding = self._cut(row, row.axes[axis]), self._serving.holding
         divisor = row.divisors[axis] if row.divisors else 1
         if divisor == WHOLE:  # fused outputs get one each, even if the checkpoint has one for all
-            return Cut([Run(0, 1, i) for i in range(len(shares))], len(shares))
+            return AxisShard([Run(0, 1, i) for i in range(len(shares))], len(shares))
         refined = holding.refined if holding and divisor > 1 and row.expert is not None else 0
         unit, runs, room = refined or divisor, list[Run](), 0
         repeats = divisor // unit
@@ -195,14 +197,14 @@ class Rank:
                 for i in range(repeats)
             )
             room += -(-share.room // unit)
-        return Cut(runs, room)
+        return AxisShard(runs, room)
 
     def _cut(self, row: Row, spelled: str) -> list[Share]:
         """This rank's shares of an axis that may be several, one after the other."""
         size, names = self._architecture.size, outputs_of(spelled)
-        if re.search(self._serving.scheme.unsplit, row.stem):
+        if re.search(self._serving.model_class.unsplit, row.stem):
             return [Share(0, size(spelled), size(spelled))]
-        if len(names) > 1 and re.match(self._serving.scheme.chunked, row.stem):
+        if len(names) > 1 and re.match(self._serving.model_class.chunked, row.stem):
             chunk = even(Axis(size(spelled), 1, ""), self._rank, self._serving.parallel.tp)
             assert chunk
             return [chunk]
@@ -211,7 +213,9 @@ class Rank:
         return [s._replace(start=s.start + at) for s, at in zip(shares, starts, strict=False)]
 
 
-def _pieces(weight: Shape, cuts: list[Cut], order: list[int], tensor: Shape) -> Iterator[Piece]:
+def _pieces(
+    weight: Shape, cuts: list[AxisShard], order: list[int], tensor: Shape
+) -> Iterator[Piece]:
     """`order` has the weight's axis for each of the tensor's."""
     for box in product(*(cut.runs for cut in cuts)):
         runs = [box[axis] for axis in order]

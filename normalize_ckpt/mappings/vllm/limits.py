@@ -18,8 +18,8 @@ from normalize_ckpt.mappings.packings import (
     settings_of,
     stored_rows,
 )
+from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, ModelClass, Series, latest
 from normalize_ckpt.mappings.vllm.quantized import METHODS, Holding, refinement
-from normalize_ckpt.mappings.vllm.schemes import NEWEST, Scheme, Series, latest
 from normalize_ckpt.mappings.vllm.splits import outputs_of, shares_of
 from normalize_ckpt.model import Config
 from normalize_ckpt.parallel import Parallel
@@ -30,7 +30,7 @@ MISGUESSES = ("glm4", "qwen3_moe")
 QUANTIZES_ROUTERS = ("qwen3_moe",)
 
 
-class Cut(NamedTuple):
+class SplitGroup(NamedTuple):
     """A rank's `share` of an axis is no whole number of what quantization keeps `together`."""
 
     axis: Axis
@@ -57,18 +57,18 @@ class Quantized:
         packing = architecture and packing_of(architecture.model)
         return Quantized(architecture, packing) if architecture and packing else None
 
-    def cuts(self, parallel: Parallel, series: Series) -> Iterator[Cut]:
+    def cuts(self, parallel: Parallel, series: Series) -> Iterator[SplitGroup]:
         """Those that vLLM refuses."""
         axes = self.architecture.axes
         for name, share in shares_of(axes, parallel, 0).items():
             together = self._multiples.get(name, 1)
             cut = share and share.room % together and share.room < axes[name].size
             if share and cut and not (name == "expert" and self._refined(parallel, series)):
-                yield Cut(axes[name], share.room, together)
+                yield SplitGroup(axes[name], share.room, together)
 
-    def mixed(self, scheme: Scheme) -> tuple[str, str] | None:
+    def mixed(self, model_class: ModelClass) -> tuple[str, str] | None:
         """A quantized module and a plain one that vLLM would fuse."""
-        renamed = cache(scheme.renamed)
+        renamed = cache(model_class.renamed)
         fused: defaultdict[object, dict[bool, str]] = defaultdict(dict)
         for row in self._rows:
             if row.part or is_matrix(row):
@@ -88,7 +88,7 @@ class Quantized:
         """Whether vLLM, given no list of modules, takes the quantized MLPs for plain ones."""
         architecture = self.architecture
         listed = settings_of(architecture.model).get("modules_in_block_to_quantize")
-        known = architecture.family.model_type in MISGUESSES and series >= NEWEST
+        known = architecture.family.model_type in MISGUESSES and series >= NEWEST_LAYOUT
         return known and self.packing.method == "gptq" and "ffn" in architecture.axes and not listed
 
     def towers(self) -> Iterator[str]:
@@ -116,7 +116,7 @@ class Quantized:
         if "expert" in self.architecture.axes:
             yield from self._unknown_experts(holding, parallel)
         weights = model.weights
-        alike = {  # a large mixture has few kinds of rows
+        alike = {  # a large MoE has few kinds of rows
             (row.stem, weights[row.name].dtype): row for row in self._rows if row.name in weights
         }
         for row in alike.values():

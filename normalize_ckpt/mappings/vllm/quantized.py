@@ -9,10 +9,10 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Shape, Slot, whole
 from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.mappings.packings import Packing
-from normalize_ckpt.mappings.vllm.schemes import OLDEST, Series, latest
+from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series, latest
 
 FINEST = 32  # vLLM splits an expert's groups or blocks no further
-REFINES_SINCE = {"gptq": OLDEST, "awq": OLDEST, "fp8": (0, 29)}
+REFINES_SINCE = {"gptq": OLDEST_LAYOUT, "awq": OLDEST_LAYOUT, "fp8": (0, 29)}
 
 
 class Held(NamedTuple):
@@ -77,7 +77,7 @@ class Method(NamedTuple):
 
 
 def _compressed(methods: Mapping[Series, Method]) -> dict[Series, Method]:
-    caches = {OLDEST: ONES, (0, 35): ONES_BUT_Q}
+    caches = {OLDEST_LAYOUT: ONES, (0, 35): ONES_BUT_Q}
     return {
         series: latest(methods, series)._replace(cache=latest(caches, series))
         for series in methods.keys() | caches.keys()
@@ -85,18 +85,18 @@ def _compressed(methods: Mapping[Series, Method]) -> dict[Series, Method]:
 
 
 GPTQ = {
-    OLDEST: Method(GROUPED | {"g_idx": Held(DType.I32, single=True, even_idle=True)}),
+    OLDEST_LAYOUT: Method(GROUPED | {"g_idx": Held(DType.I32, single=True, even_idle=True)}),
     (0, 30): Method(GROUPED, GROUPED, biased=True),
 }
-WNA16 = _compressed({OLDEST: Method(PACKED), (0, 31): Method(PACKED, PACKED_EXPERTS)})
+WNA16 = _compressed({OLDEST_LAYOUT: Method(PACKED), (0, 31): Method(PACKED, PACKED_EXPERTS)})
 # By method and codes: the series in which each way came.
 METHODS: Mapping[tuple[str, str], Mapping[Series, Method]] = {
     ("gptq", "int4"): GPTQ,
     ("gptq", "int8"): GPTQ,
-    ("awq", "int4"): {OLDEST: Method(GROUPED, GROUPED)},
-    ("fp8", "float8"): {OLDEST: Method(FP8, FP8_EXPERTS, UNSET)},
-    ("compressed-tensors", "float8"): _compressed({OLDEST: Method(FP8, FP8_EXPERTS)}),
-    ("compressed-tensors", "int8"): _compressed({OLDEST: Method(INT8, INT8)}),
+    ("awq", "int4"): {OLDEST_LAYOUT: Method(GROUPED, GROUPED)},
+    ("fp8", "float8"): {OLDEST_LAYOUT: Method(FP8, FP8_EXPERTS, UNSET)},
+    ("compressed-tensors", "float8"): _compressed({OLDEST_LAYOUT: Method(FP8, FP8_EXPERTS)}),
+    ("compressed-tensors", "int8"): _compressed({OLDEST_LAYOUT: Method(INT8, INT8)}),
     ("compressed-tensors", "packed int4"): WNA16,
     ("compressed-tensors", "packed int8"): WNA16,
 }

@@ -7,7 +7,7 @@ would decide how the weights are split. vLLM's own classes take neither.
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.model import Model
 
-CODE, SHELVED_CODE = "auto_map", "original_auto_map"  # no loader looks at the second
+CODE, DISABLED_CODE = "auto_map", "original_auto_map"  # no loader looks at the second
 
 
 def _names(model: Model, kind: str) -> bool:
@@ -24,13 +24,13 @@ def has_own_type(model: Model) -> bool:
     return bool(family and family.model_type != model.model_type and _names(model, "AutoConfig"))
 
 
-def shelve_code(model: Model) -> None:
+def disable_remote_code(model: Model) -> None:
     if CODE in model.config:
-        model.config[SHELVED_CODE] = model.config.pop(CODE)
-        message = f"renamed {CODE} to {SHELVED_CODE}: the rank files fit only the stock classes"
+        model.config[DISABLED_CODE] = model.config.pop(CODE)
+        message = f"renamed {CODE} to {DISABLED_CODE}: the rank files fit only the stock classes"
         model.note("remote-code-shelved", message, [CODE])
 
 
-def restore_code(model: Model) -> None:
-    if SHELVED_CODE in model.config:
-        model.config[CODE] = model.config.pop(SHELVED_CODE)
+def restore_remote_code(model: Model) -> None:
+    if DISABLED_CODE in model.config:
+        model.config[CODE] = model.config.pop(DISABLED_CODE)

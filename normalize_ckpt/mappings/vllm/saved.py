@@ -1,14 +1,14 @@
 """What sets the files that vLLM saves apart from those that it loads.
 
-It saves its state after `process_weights_after_loading`. That leaves plain linear layers and latent
-attention as they are, and rearranges experts for their kernel under the same names and shapes.
+It saves its state after `process_weights_after_loading`. That leaves plain linear layers and MLA
+as they are, and rearranges experts for their kernel under the same names and shapes.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from normalize_ckpt.layout import Piece, Shape, View
-from normalize_ckpt.mappings.release import Engine, parse_version
+from normalize_ckpt.mappings.release import Release, parse_version
 
 GATE_AND_UP = "w13_weight"
 AS_LOADED = "triton"
@@ -17,20 +17,20 @@ RUNS: Mapping[str, int] = {"flashinfer_cutlass": 0, "flashinfer_cutedsl": 32}
 BACKENDS = (AS_LOADED, *RUNS)
 
 
-class Saver(NamedTuple):
+class SourceEngine(NamedTuple):
     """The vLLM that saved rank files, and the backend that ran its experts, if that was said."""
 
-    engine: Engine
+    release: Release
     backend: str = ""
 
     def __str__(self) -> str:
-        return self.engine.label + f":{self.backend}" * bool(self.backend)
+        return self.release.label + f":{self.backend}" * bool(self.backend)
 
 
-def parse_saver(text: str) -> Saver | None:
-    release, _, backend = text.partition(":")
-    version = parse_version(release)
-    return Saver(Engine(version), backend.lower()) if version else None
+def parse_source_engine(text: str) -> SourceEngine | None:
+    label, _, backend = text.partition(":")
+    version = parse_version(label)
+    return SourceEngine(Release(version), backend.lower()) if version else None
 
 
 def gate_then_up(shape: Shape, backend: str) -> tuple[Piece, Piece] | None:

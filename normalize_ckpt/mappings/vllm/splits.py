@@ -28,7 +28,7 @@ def even(axis: Axis, rank: int, tp: int) -> Share | None:
     return None if axis.units % tp else Share(size * rank, size, size)
 
 
-def even_or_repeated(axis: Axis, rank: int, tp: int) -> Share | None:
+def split_or_replicate(axis: Axis, rank: int, tp: int) -> Share | None:
     if tp <= axis.units:
         return even(axis, rank, tp)
     return None if tp % axis.units else even(axis, rank // (tp // axis.units), axis.units)
@@ -51,7 +51,7 @@ WITHIN_EXPERT = ("expert", "pairs")
 EVEN = "q heads kv_unrepeated keys_values v ffn shared seen_q seen_ffn projected merging"
 SPLITS: dict[str, Split] = {
     **dict.fromkeys(EVEN.split(), even),
-    **dict.fromkeys(("kv", "kv_heads"), even_or_repeated),
+    **dict.fromkeys(("kv", "kv_heads"), split_or_replicate),
     "vocab": padded,
 }
 

@@ -6,20 +6,20 @@ from typing import NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, same_layouts
 from normalize_ckpt.mappings.architectures import Architecture
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.classes import (
+    GPUS,
+    NEWEST_LAYOUT,
+    OLDEST_LAYOUT,
+    STAGE_FILES_SINCE,
+    Series,
+    class_of,
+    classes_of,
+    turning_points,
+)
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.quantized import CHANGES
-from normalize_ckpt.mappings.vllm.schemes import (
-    GPUS,
-    NEWEST,
-    OLDEST,
-    STAGE_FILES_SINCE,
-    Series,
-    scheme_of,
-    schemes_of,
-    turning_points,
-)
 from normalize_ckpt.mappings.vllm.splits import shares_of
 from normalize_ckpt.parallel import Parallel
 
@@ -34,8 +34,8 @@ class NoRanksError(Exception):
         self.why, self.fix = why, fix
 
 
-def gpu_unstated(engine: object) -> NoRanksError:
-    why = f"{engine} shapes its tensors to suit the GPU, and --gpu-arch was not given"
+def gpu_unstated(release: object) -> NoRanksError:
+    why = f"{release} shapes its tensors to suit the GPU, and --gpu-arch was not given"
     return NoRanksError(why, "pass --gpu-arch sm80, sm90 or sm100, or use --layout hf")
 
 
@@ -45,10 +45,10 @@ def label(series: Series) -> str:
 
 def first_series(parallel: Parallel) -> Series:
     """The first that takes rank files for these sizes."""
-    return STAGE_FILES_SINCE if parallel.pp > 1 else OLDEST
+    return STAGE_FILES_SINCE if parallel.pp > 1 else OLDEST_LAYOUT
 
 
-class Case(NamedTuple):
+class Deployment(NamedTuple):
     """A model as it is to be served, on whichever release and GPU."""
 
     architecture: Architecture
@@ -62,36 +62,36 @@ class Case(NamedTuple):
         architecture, settings = self.architecture, self.architecture.settings
         model = architecture.model
         whose = f"{model.architecture} of vLLM {label(series)}"
-        if not (scheme := scheme_of(architecture, series)):
+        if not (model_class := class_of(architecture, series)):
             known = " or ".join(self._spans()) or "none"
             raise NoRanksError(f"no rank layout is known for {whose}, only for {known}", ASK)
-        if why := scheme.misfit(architecture, self.tied):
+        if why := model_class.misfit(architecture, self.tied):
             raise NoRanksError(f"{whose} {why}")
         if quantized := self.quantized:  # their kernels pad after loading, whatever the GPU
             if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
                 why = f"no rank layout of vLLM {label(series)} is known for {what}"
                 raise NoRanksError(why, DECODE_OR_ASK)
             holding = quantized.holding(self.parallel, series)
-            return Serving(scheme, self.parallel, self.dtype, self.tied, holding=holding)
-        rounding = scheme.rounding(settings, gpu, self.dtype)
+            return Serving(model_class, self.parallel, self.dtype, self.tied, holding=holding)
+        rounding = model_class.rounding(settings, gpu, self.dtype)
         share = shares_of(architecture.axes, self.parallel, 0).get("expert")
         rounding = rounding if share and share.room % rounding else 1
-        return Serving(scheme, self.parallel, self.dtype, self.tied, rounding)
+        return Serving(model_class, self.parallel, self.dtype, self.tied, rounding)
 
     def _spans(self) -> Iterator[str]:
-        schemes = schemes_of(self.architecture)
-        firsts = [*schemes, (NEWEST[0], NEWEST[1] + 1)]
-        for first, (major, after) in zip(schemes, firsts[1:], strict=True):
-            if schemes[first]:
+        classes = classes_of(self.architecture)
+        firsts = [*classes, (NEWEST_LAYOUT[0], NEWEST_LAYOUT[1] + 1)]
+        for first, (major, after) in zip(classes, firsts[1:], strict=True):
+            if classes[first]:
                 yield f"{label(first)} to {label((major, after - 1))}"
 
-    def layouts(self, engine: Engine, gpu: str | None) -> tuple[list[Layout], tuple[str, ...]]:
+    def layouts(self, release: Release, gpu: str | None) -> tuple[list[Layout], tuple[str, ...]]:
         """Also the GPU families that they fit. Neither release nor GPU is guessed if it matters."""
-        series = engine.version[:2]
+        series = release.version[:2]
         servings = {each: self.serving(series, each) for each in GPUS}
         serving = servings[gpu or GPUS[0]]
         layouts = rank_layouts(self.architecture, serving)
-        if engine.guessed and (other := self._series_that_differs(serving, layouts, gpu)):
+        if release.guessed and (other := self._series_that_differs(serving, layouts, gpu)):
             raise NoRanksError(
                 f"its rank files for vLLM {label(other)} differ from those for {label(series)}, "
                 "and --engine-version was not given",
@@ -103,7 +103,7 @@ class Case(NamedTuple):
             (g for g in GPUS if rooms[g] == self._room(serving)), key=lambda g: int(g[2:])
         )
         if not gpu and len(gpus) < len(GPUS):
-            raise gpu_unstated(engine)
+            raise gpu_unstated(release)
         return layouts, tuple(gpus)
 
     def _room(self, serving: Serving) -> int:

@@ -1,4 +1,4 @@
-"""Part jobs as Ray tasks, on nodes that share our file system. Ray schedules and retries them."""
+"""Part files as Ray tasks, on nodes that share our file system. Ray schedules and retries them."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ from normalize_ckpt.errors import EnvironmentFailure, NormalizeError
 from normalize_ckpt.findings import some
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.model import Model, Source
-from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.write.execute import Writer, write_parts
 from normalize_ckpt.pipeline.write.ray_session import session
 from normalize_ckpt.pipeline.write.resources import Resources
@@ -109,7 +109,7 @@ def _require_loopback() -> None:
 
 def _write_on_cluster(
     model: Model,
-    jobs: Sequence[Job],
+    tasks: Sequence[PartTask],
     store: PartStore,
     resources: Resources,
     progress: Progress | None,
@@ -118,11 +118,11 @@ def _write_on_cluster(
 
     sizes: dict[Any, int] = {}
     try:
-        _survey(model.sources, store, progress, sum(job.nbytes for job in jobs))
-        task = ray.remote(num_cpus=1, max_retries=RETRIES)(_write_part)
-        for job in jobs:
-            reference = task.remote(Path.cwd(), _needed_by(job, model), job, store, __version__)
-            sizes[reference] = job.nbytes
+        _survey(model.sources, store, progress, sum(task.nbytes for task in tasks))
+        write = ray.remote(num_cpus=1, max_retries=RETRIES)(_write_part)
+        for task in tasks:
+            reference = write.remote(Path.cwd(), _needed_by(task, model), task, store, __version__)
+            sizes[reference] = task.nbytes
         for _, error in _results(sizes, progress, sum(sizes.values())):
             if error:
                 raise error
@@ -166,8 +166,8 @@ def _results(
             progress(done, total)
 
 
-def _needed_by(job: Job, model: Model) -> Model:
-    slots = (slot for layout in job.files.values() for slot in layout.values())
+def _needed_by(task: PartTask, model: Model) -> Model:
+    slots = (slot for layout in task.files.values() for slot in layout.values())
     weights = {name: model.weights[name] for slot in slots for name, _ in slot.pieces}
     return Model(model.path, {}, weights, sources=model.sources)
 
@@ -188,13 +188,13 @@ def _obstacle(folder: Path, sources: list[Source], store: PartStore, version: st
 
 
 def _write_part(
-    folder: Path, model: Model, job: Job, store: PartStore, version: str
+    folder: Path, model: Model, task: PartTask, store: PartStore, version: str
 ) -> NormalizeError | None:
     """On a node, which may have joined since the survey. Ray would wrap an error that is raised."""
     if obstacle := _obstacle(folder, model.sources, store, version):
         return EnvironmentFailure(f"Ray node {socket.gethostname()} {obstacle}", SHARE)
     try:
-        write_parts(model, [job], store, Resources("cpu", Cpu, 1), None)
+        write_parts(model, [task], store, Resources("cpu", Cpu, 1), None)
     except NormalizeError as error:
         return error
     return None

@@ -4,67 +4,67 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from normalize_ckpt.compute.bands import Evaluator, blaming
-from normalize_ckpt.compute.workers import Crew
+from normalize_ckpt.compute.bands import BandReader, naming_tensor
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import EnvironmentFailure, os_failures
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.model import Model
-from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.write.output import Output
 from normalize_ckpt.pipeline.write.resources import Resources
 from normalize_ckpt.pipeline.write.store import PartStore
 from normalize_ckpt.report import Progress
 from normalize_ckpt.tensors import Gathered, Tensor, constant
 
-# Whoever does the work: it leaves each of the jobs finished in the store.
-Writer = Callable[[Model, Sequence[Job], PartStore, Resources, Progress | None], None]
+# Whoever does the work: it leaves each of the tasks finished in the store.
+Writer = Callable[[Model, Sequence[PartTask], PartStore, Resources, Progress | None], None]
 
 
 def write_parts(
     model: Model,
-    jobs: Sequence[Job],
+    tasks: Sequence[PartTask],
     store: PartStore,
     resources: Resources,
     progress: Progress | None,
 ) -> None:
     """On this machine's threads."""
-    crew = Crew(sum(job.nbytes for job in jobs), progress)
+    pool = WorkerPool(sum(task.nbytes for task in tasks), progress)
 
-    def work(mine: Iterator[Job]) -> dict[str, None]:
-        with os_failures(store.folder), closing(Evaluator(resources.make_device)) as evaluator:
-            for job in mine:
-                with store.attempt(job) as (folder, digests):
-                    digests |= _write_job(model, job, folder, evaluator, crew)
+    def work(mine: Iterator[PartTask]) -> dict[str, None]:
+        with os_failures(store.folder), closing(BandReader(resources.make_device)) as band_reader:
+            for task in mine:
+                with store.attempt(task) as (folder, digests):
+                    digests |= _write_task(model, task, folder, band_reader, pool)
         return {}
 
-    crew.run(resources.threads, jobs, work)
+    pool.run(resources.threads, tasks, work)
 
 
-def _write_job(
-    model: Model, job: Job, folder: Path, evaluator: Evaluator, crew: Crew
+def _write_task(
+    model: Model, task: PartTask, folder: Path, band_reader: BandReader, pool: WorkerPool
 ) -> dict[str, str]:
-    layouts = list(job.files.values())
+    layouts = list(task.files.values())
     with ExitStack() as stack:
-        outputs = [stack.enter_context(closing(Output(folder / name))) for name in job.files]
+        outputs = [stack.enter_context(closing(Output(folder / name))) for name in task.files]
         for output, layout in zip(outputs, layouts, strict=True):
             output.write(header_bytes(layout))
         for name, first in layouts[0].items():
             slots = [layout[name] for layout in layouts]
             tensors = (_bound(slot, model.weights) for slot in slots)
-            streams = dict(zip(outputs, map(evaluator.stream, tensors), strict=True))
+            streams = dict(zip(outputs, map(band_reader.stream, tensors), strict=True))
             # In turns, so that ranks that share a band find it still there.
             abreast = len(slots) if _overlap(first, slots[1 % len(slots)]) else 1
-            with blaming(model, some(dict.fromkeys(weight for weight, _ in first.pieces))):
+            with naming_tensor(model, some(dict.fromkeys(weight for weight, _ in first.pieces))):
                 while streams:
                     for output, stream in list(streams.items())[:abreast]:
                         if (band := next(stream, None)) is None:
                             del streams[output]
                         else:
                             output.write(band.data)
-                            crew.advance(len(band))
-        return {name: output.finish() for name, output in zip(job.files, outputs, strict=True)}
+                            pool.advance(len(band))
+        return {name: output.finish() for name, output in zip(task.files, outputs, strict=True)}
 
 
 def _overlap(ours: Slot, theirs: Slot) -> bool:
@@ -80,11 +80,11 @@ def _bound(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
     return Gathered(slot.dtype, slot.shape, tuple((weights[n], piece) for n, piece in slot.pieces))
 
 
-def reopen(folder: Path, job: Job) -> None:
+def reopen(folder: Path, task: PartTask) -> None:
     """With the library that engines use, which proves each header against its file's size."""
     from safetensors import SafetensorError, safe_open
 
-    for name in job.files:
+    for name in task.files:
         try:
             with safe_open(folder / name, "numpy"):
                 pass

@@ -16,7 +16,7 @@ from normalize_ckpt.kernels.device import Device
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
-from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.sizes import show_size
 from normalize_ckpt.tensors import Computed, Packed, recipes
 
@@ -40,11 +40,11 @@ def cpu_seconds(recipe: Computed) -> float:
     return recipe.size * (cost + RANK_COST * sum(delta.down.shape[0] for delta in recipe.deltas))
 
 
-def choose_resources(model: Model, options: Options, jobs: Sequence[Job]) -> Resources:
+def choose_resources(model: Model, options: Options, tasks: Sequence[PartTask]) -> Resources:
     work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
     cores = usable_cores()
     threads = min(
-        len(jobs), options.threads or 2 * cores
+        len(tasks), options.threads or 2 * cores
     )  # while some wait for the disk, others hash
     threads = max(1, min(threads, usable_descriptors() // (options.tp + MOST_OPEN)))
     repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
@@ -56,7 +56,7 @@ def choose_resources(model: Model, options: Options, jobs: Sequence[Job]) -> Res
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
     if options.max_memory:
-        each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, jobs)
+        each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, tasks)
         threads = min(threads, _affordable(each, options.max_memory))
     return Resources(device, make_device, threads)
 
@@ -71,8 +71,8 @@ def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
     return max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
 
 
-def _matrix_bytes(model: Model, jobs: Sequence[Job]) -> int:
-    slots = (slot for job in jobs for layout in job.files.values() for slot in layout.values())
+def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:
+    slots = (slot for task in tasks for layout in task.files.values() for slot in layout.values())
     turned = (name for slot in slots for name, piece in slot.pieces[:1] if piece.transposes())
     return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in turned), default=0))
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.parts import PartTask
 
 RECEIPT = "receipt.json"
 
@@ -29,49 +29,49 @@ class PartStore(NamedTuple):
 
     folder: Path
 
-    def reopen(self, jobs: Sequence[Job]) -> list[Job]:
-        """Clears away whatever is unfinished or was touched since. Returns the jobs left to do."""
+    def reopen(self, tasks: Sequence[PartTask]) -> list[PartTask]:
+        """Clears away whatever is unfinished or was touched since. Returns the tasks left to do."""
         self.folder.mkdir(exist_ok=True)
-        kept = {self._place(job) for job in jobs if self._is_untouched(job)}
+        kept = {self._place(task) for task in tasks if self._is_untouched(task)}
         for entry in set(self.folder.iterdir()) - kept:
             shutil.rmtree(entry, ignore_errors=True)
-        return [job for job in jobs if self._place(job) not in kept]
+        return [task for task in tasks if self._place(task) not in kept]
 
     def has_parts(self) -> bool:
         return any(self.folder.glob(f"part-*/{RECEIPT}"))
 
     @contextmanager
-    def attempt(self, job: Job) -> Iterator[Attempt]:
+    def attempt(self, task: PartTask) -> Iterator[Attempt]:
         folder = self.folder / f"attempt-{os.urandom(8).hex()}"
         folder.mkdir()  # without parents: where they are gone, the job is over
         try:
             yield (attempt := Attempt(folder, {}))
-            receipt = {"digests": attempt.digests, "files": file_stamps(folder, job.files)}
+            receipt = {"digests": attempt.digests, "files": file_stamps(folder, task.files)}
             (folder / RECEIPT).write_text(json.dumps(receipt))
             try:
-                folder.rename(self._place(job))
+                folder.rename(self._place(task))
             except OSError:
-                if not (self._place(job) / RECEIPT).exists():
+                if not (self._place(task) / RECEIPT).exists():
                     raise
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def collect(self, job: Job, into: Path) -> dict[str, str]:
+    def collect(self, task: PartTask, into: Path) -> dict[str, str]:
         """Moves a finished part's files, and returns their SHA-256."""
-        digests: dict[str, str] = self._receipt(job)["digests"]
-        for name in job.files:
-            (self._place(job) / name).rename(into / name)
+        digests: dict[str, str] = self._receipt(task)["digests"]
+        for name in task.files:
+            (self._place(task) / name).rename(into / name)
         return digests
 
-    def _place(self, job: Job) -> Path:
-        return self.folder / f"part-{Path(min(job.files)).stem}"
+    def _place(self, task: PartTask) -> Path:
+        return self.folder / f"part-{Path(min(task.files)).stem}"
 
-    def _receipt(self, job: Job) -> Any:
-        return json.loads((self._place(job) / RECEIPT).read_bytes())
+    def _receipt(self, task: PartTask) -> Any:
+        return json.loads((self._place(task) / RECEIPT).read_bytes())
 
-    def _is_untouched(self, job: Job) -> bool:
+    def _is_untouched(self, task: PartTask) -> bool:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            return bool(self._receipt(job)["files"] == file_stamps(self._place(job), job.files))
+            return bool(self._receipt(task)["files"] == file_stamps(self._place(task), task.files))
         return False
 
 

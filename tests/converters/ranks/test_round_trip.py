@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 from normalize_ckpt import InputError, convert
 from normalize_ckpt.mappings.families import CHOSEN, FAMILIES, architecture_of
-from normalize_ckpt.mappings.vllm.schemes import GPUS, SCHEMES, schemes_of
+from normalize_ckpt.mappings.vllm.classes import CLASSES, GPUS, classes_of
 from normalize_ckpt.model import Model
 from tests.support.models import assert_same_tensors, codes, tensors_in
 
-NAMES = [name for name, family in FAMILIES.items() if family.model_type in SCHEMES] + [*CHOSEN]
+NAMES = [name for name, family in FAMILIES.items() if family.model_type in CLASSES] + [*CHOSEN]
 RELEASES = ("0.20.0", "0.22.1", "0.24.0", "0.28.0", "0.31.0", "0.32.0", "0.34.0", "0.35.0")
 ROUNDS = 4
 
@@ -68,7 +68,7 @@ def save_random(folder, name, dice):
     tied = config["tie_word_embeddings"]
     architecture = architecture_of(Model(Path(), config, {}))
     config["model_type"] = architecture.family.model_type
-    for scheme in filter(None, schemes_of(architecture).values()):
+    for scheme in filter(None, classes_of(architecture).values()):
         architecture.model.text_config.update(scheme.assumes)
         config["tie_word_embeddings"] = {"must": True, "cannot": False}.get(scheme.ties, tied)
     architecture = architecture_of(architecture.model)

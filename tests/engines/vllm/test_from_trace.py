@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from normalize_ckpt import EnvironmentFailure, UsageError, check, convert, diff
 from normalize_ckpt.engines.vllm import probe_client
-from normalize_ckpt.mappings.vllm.schemes import SCHEMES
+from normalize_ckpt.mappings.vllm.classes import CLASSES
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline import examine
@@ -111,7 +111,7 @@ def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
 
 
 def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, monkeypatch):
-    monkeypatch.delitem(SCHEMES, "qwen3_moe")
+    monkeypatch.delitem(CLASSES, "qwen3_moe")
     convert(experts, out, **SM90)
     monkeypatch.setattr(examine, "_version_beside", lambda _: (0, 35, 0))
     monkeypatch.setattr(sys, "executable", PYTHON)
@@ -119,7 +119,7 @@ def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, m
     assert "traced" in codes(convert(experts, tmp_path / "again", tp=2, gpu_arch="sm90"))
     assert contents(tmp_path / "again") == contents(out)
     plan = make_plan(str(experts), Options(parallel=Parallel(2), gpu_arch="sm90"))
-    assert pickle.loads(pickle.dumps(plan)).jobs == plan.jobs
+    assert pickle.loads(pickle.dumps(plan)).tasks == plan.tasks
     older = convert(experts, tmp_path / "older", tp=2, gpu_arch="sm90", engine_version="0.34")
     assert older.layout == "hf"
     monkeypatch.setattr(sys, "executable", shutil.which("true"))

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from normalize_ckpt import check, convert
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.converters.quantized.listing import list_modules
-from normalize_ckpt.engines.vllm.from_tables import table_model
-from normalize_ckpt.engines.vllm.from_trace import trace_model
-from normalize_ckpt.mappings.release import Engine, parse_version
+from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
+from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
+from normalize_ckpt.mappings.release import Release, parse_version
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
@@ -77,17 +77,17 @@ def problems(source, **options):
 def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  # noqa: F811
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")
-    engine = Engine(parse_version(release))
+    engine = Release(parse_version(release))
     options = Options(Request(strict=True), parallel=Parallel(2, ep=ep), gpu_arch="sm100")
     model = examine(str(quantized(kind, form)), options, engine).model
     model.refusals.raise_any()
     list_modules(model)
     try:
-        table = table_model(model, options, engine).trace
+        table = layout_from_tables(model, options, engine).trace
     except NoRanksError as error:
         assert release != NEWEST, error.why
         pytest.skip(error.why)
-    assert table.differences(trace_model(model, options, python_of(release)).trace) == []
+    assert table.differences(layout_from_trace(model, options, python_of(release)).trace) == []
 
 
 @pytest.mark.parametrize("form", packed.FORMS)

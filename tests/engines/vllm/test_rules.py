@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from normalize_ckpt import check, convert, inspect
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
 from normalize_ckpt.mappings.vllm import releases
 from tests.support import FIXTURES, ROOT, quantized
 from tests.support.adapters import adapted
@@ -193,7 +193,7 @@ print(*ModelRegistry.get_supported_archs(), "|", *QUANTIZATION_METHODS)"""
     printed = subprocess.check_output([PYTHON, "-c", listing], cwd=ROOT, text=True).splitlines()[-1]
     tables = releases.ARCHITECTURES, releases.QUANTIZATIONS
     for table, names in zip(tables, printed.split("|"), strict=True):
-        assert {name for name in table if Engine().has(table, name)} == set(names.split())
+        assert {name for name in table if Release().has(table, name)} == set(names.split())
 
 
 def test_inspect(base, adapter, tmp_path, out):

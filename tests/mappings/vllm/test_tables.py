@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 from normalize_ckpt import InputError, check, convert
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.engines.vllm import probe_client
-from normalize_ckpt.engines.vllm.from_tables import table_model
-from normalize_ckpt.engines.vllm.from_trace import trace_model
+from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
+from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import Engine, parse_version
-from normalize_ckpt.mappings.vllm import schemes
+from normalize_ckpt.mappings.release import Release, parse_version
+from normalize_ckpt.mappings.vllm import classes
 from normalize_ckpt.mappings.vllm.splits import stage_layers
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
@@ -43,21 +43,21 @@ def release(request, vllm, tmp_path_factory):
 
 def moved(source, release, parallel, gpu):
     """The tensors in which table and trace differ."""
-    engine = Engine(parse_version(release))
+    engine = Release(parse_version(release))
     options = Options(Request(strict=True), parallel=parallel, gpu_arch=gpu)
     model = examine(str(source), options, engine).model
     model.refusals.raise_any()
-    if not schemes.scheme_of(architecture_of(model), engine.version[:2]):
+    if not classes.class_of(architecture_of(model), engine.version[:2]):
         pytest.skip("no table claims to describe this class")
-    traced = trace_model(model, options, python_of(release))
-    tabled = table_model(model, options, engine)
-    assert tabled.borrowed == traced.borrowed
+    traced = layout_from_trace(model, options, python_of(release))
+    tabled = layout_from_tables(model, options, engine)
+    assert tabled.transformers_backend == traced.transformers_backend
     return tabled.trace.differences(traced.trace)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_table_is_what_the_engine_does(release, family, kind):
-    staged = parse_version(release) >= schemes.STAGE_FILES_SINCE
+    staged = parse_version(release) >= classes.STAGE_FILES_SINCE
     source = family(kind, **families.deeper(kind))
     assert moved(source, release, Parallel(2, 1 + staged), "sm100") == []
 
@@ -87,14 +87,14 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_and_its_rarer_forms(release, family, form):
     kind, changes, parallel = FORMS[form]
-    if parallel.pp > 1 and parse_version(release) < schemes.STAGE_FILES_SINCE:
+    if parallel.pp > 1 and parse_version(release) < classes.STAGE_FILES_SINCE:
         pytest.skip("it has no files for stages")
     assert moved(family(kind, **changes), release, parallel, "sm90") == []
 
 
 def test_a_wrong_table_would_show(release, family, monkeypatch):
-    wrong = schemes.PLAIN if release == NEWEST else schemes.CHUNKED
-    monkeypatch.setitem(schemes.SCHEMES, "phi3", {schemes.OLDEST: wrong})
+    wrong = classes.PLAIN if release == NEWEST else classes.CHUNKED
+    monkeypatch.setitem(classes.CLASSES, "phi3", {classes.OLDEST_LAYOUT: wrong})
     expected = [f"model.layers.{i}.mlp.gate_up_proj.weight" for i in range(2)]
     assert moved(family("phi3"), release, Parallel(2), "sm90") == expected
 

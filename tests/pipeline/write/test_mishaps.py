@@ -17,7 +17,7 @@ from normalize_ckpt import EnvironmentFailure, InputError, convert, verify
 from normalize_ckpt.commands import convert as command
 from normalize_ckpt.compute import workers
 from normalize_ckpt.pipeline import manifest
-from normalize_ckpt.pipeline.parts import Job
+from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.write import output, resources, store
 from tests.support.mishaps import apart, killed_after, killed_at, limited, unprivileged
 from tests.support.samples import (
@@ -111,7 +111,7 @@ def test_any_change_starts_afresh(monkeypatch, source, out, change):
 
 
 def test_ctrl_c_stops_at_the_next_band_and_keeps_what_is_finished(monkeypatch, source, out):
-    halfway, bands, advance = threading.Event(), [], workers.Crew.advance
+    halfway, bands, advance = threading.Event(), [], workers.WorkerPool.advance
 
     def pause(self, nbytes):
         if len(list(out.parent.glob(".*/*/part-*"))) == 2:
@@ -125,14 +125,14 @@ def test_ctrl_c_stops_at_the_next_band_and_keeps_what_is_finished(monkeypatch, s
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(workers.Crew, "advance", pause)
+        patch.setattr(workers.WorkerPool, "advance", pause)
         convert(source, out, progress=interrupt, **JOB)
     assert (len(bands), out.exists(), list(out.parent.glob(".*/*/attempt-*"))) == (1, False, [])
     assert "kept 2 of" in findings(convert(source, out, **JOB))["resumed"].message
 
 
 def test_a_duplicated_or_belated_attempt_does_no_harm(tmp_path):
-    parts, job = store.PartStore(tmp_path / "parts"), Job({"a": {}})
+    parts, job = store.PartStore(tmp_path / "parts"), PartTask({"a": {}})
     assert parts.reopen([job]) == [job]
     with parts.attempt(job) as slow, parts.attempt(job) as quick:
         for (folder, digests), text in ((slow, "slow"), (quick, "quick")):

@@ -8,9 +8,14 @@ from typing import Any
 from normalize_ckpt.mappings import packings
 from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
 from normalize_ckpt.mappings.blanks import blank_inputs
-from normalize_ckpt.mappings.release import Engine
+from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.classes import (
+    OLDEST_LAYOUT,
+    class_of,
+    classes_of,
+    uses_transformers_backend,
+)
 from normalize_ckpt.mappings.vllm.remote import has_own_model
-from normalize_ckpt.mappings.vllm.schemes import OLDEST, is_borrowed, scheme_of, schemes_of
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
 from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.parallel import Parallel
@@ -45,7 +50,7 @@ class _Resized(Settings):
         return self._sizes.get(key) or super().get(key)
 
 
-class Growth:
+class PaddedSizes:
     """No rank may get a part of a head, nor of a quantization group or block."""
 
     def __init__(self, architecture: Architecture, parallel: Parallel) -> None:
@@ -54,11 +59,11 @@ class Growth:
         spellings = {**COMMON_AXES, **architecture.family.axes}
         self._spellings = {name: spellings[name] for name in architecture.axes}
 
-    def sizes(self, engine: Engine, vocabulary_step: int = 1) -> Sizes:
+    def sizes(self, release: Release, vocabulary_step: int = 1) -> Sizes:
         """The settings that have to change."""
         sizes: Sizes = {}
         if self._cuts({}, HEADS, GROUPS):
-            self._require_free_heads(engine)
+            self._require_free_heads(release)
             sizes |= self._heads()
         for key in (key for key in WIDTHS if self._cuts({}, key)):
             sizes[key] = self._width(key, ALIGNMENT * self._parallel.tp)
@@ -130,7 +135,7 @@ class Growth:
             larger = range(each + 1, 2 * each + self._parallel.tp + 1)
             yield from (n for n in larger if not n * axes["q"].width % multiple)
 
-    def _require_free_heads(self, engine: Engine) -> None:
+    def _require_free_heads(self, release: Release) -> None:
         architecture, name = self._architecture, self._architecture.model.architecture
         spanning = {(axis,) for axis in self._following(HEADS, GROUPS)}
         for row in architecture.rows():
@@ -138,23 +143,25 @@ class Growth:
                 raise UnpaddableError(f"{row.name} is a norm across all heads")
         if _has_rope_factors(architecture.settings):
             raise UnpaddableError("its config class derives the rotary size from the heads' number")
-        if engine.target.release:
-            if (name or "") not in engine.target.free_heads:
-                raise UnpaddableError(f"{name} of {engine} is not known to obey {HEAD_SIZE}")
+        if release.target.release:
+            if (name or "") not in release.target.free_heads:
+                raise UnpaddableError(f"{name} of {release} is not known to obey {HEAD_SIZE}")
             return
-        scheme = scheme_of(architecture, engine.version[:2])
-        if not scheme:
-            raise UnpaddableError(f"whether {name} of {engine} obeys {HEAD_SIZE} is not known")
-        if is_borrowed(architecture, engine.version[:2]) and has_own_model(architecture.model):
+        model_class = class_of(architecture, release.version[:2])
+        if not model_class:
+            raise UnpaddableError(f"whether {name} of {release} obeys {HEAD_SIZE} is not known")
+        if uses_transformers_backend(architecture, release.version[:2]) and has_own_model(
+            architecture.model
+        ):
             raise UnpaddableError(
-                f"{engine} would run the code in its auto_map, which may ignore {HEAD_SIZE}",
+                f"{release} would run the code in its auto_map, which may ignore {HEAD_SIZE}",
                 "if that code is the same as transformers', remove auto_map and pass --pad-for-tp",
             )
         since = heads_free_since(architecture)
-        if not scheme.reads_head_size:
+        if not model_class.reads_head_size:
             fix = f"convert it for vLLM {since} or later, with --pad-for-tp" if since else ""
-            raise UnpaddableError(f"{name} of {engine} ignores {HEAD_SIZE}", fix)
-        if engine.guessed and since != label(OLDEST):
+            raise UnpaddableError(f"{name} of {release} ignores {HEAD_SIZE}", fix)
+        if release.guessed and since != label(OLDEST_LAYOUT):
             raise UnpaddableError(
                 f"{name} of vLLM before {since} ignores {HEAD_SIZE}, "
                 "and --engine-version was not given",
@@ -165,10 +172,10 @@ class Growth:
 def heads_free_since(architecture: Architecture) -> str | None:
     """The series from which on vLLM's class takes the size of a head from the config."""
     since = None
-    for series, scheme in sorted(schemes_of(architecture).items(), reverse=True):
-        if scheme and not scheme.reads_head_size:
+    for series, model_class in sorted(classes_of(architecture).items(), reverse=True):
+        if model_class and not model_class.reads_head_size:
             break
-        since = label(series) if scheme else since
+        since = label(series) if model_class else since
     return since
 
 

@@ -10,7 +10,7 @@ from normalize_ckpt.mappings.families.vision import ENCODER, feature_layers
 
 T = TypeVar("T")
 Series = tuple[int, int]
-OLDEST, NEWEST = (0, 20), (0, 35)
+OLDEST_LAYOUT, NEWEST_LAYOUT = (0, 20), (0, 35)
 GPUS = ("sm90", "sm80", "sm100")  # the probe starts as the first
 STAGE_FILES_SINCE = (0, 32)
 # The series in which every class changed.
@@ -33,7 +33,7 @@ def unrounded(settings: Settings, gpu: str, dtype: DType) -> int:
     return 1
 
 
-class Scheme(NamedTuple):
+class ModelClass(NamedTuple):
     """One of vLLM's classes. The patterns match the stems of the checkpoint's names.
 
     `scales` is the attention module of a layer, if it has four constants. Fused weights that are
@@ -61,7 +61,7 @@ class Scheme(NamedTuple):
     maps_experts: bool = False
     tower_everywhere: bool = False
 
-    def renaming(self, *pairs: tuple[str, str]) -> "Scheme":
+    def renaming(self, *pairs: tuple[str, str]) -> "ModelClass":
         return self._replace(renames=(*self.renames, *pairs))
 
     def renamed(self, stem: str) -> str:
@@ -87,14 +87,16 @@ AT_THE_START = r"embed_tokens|word_embeddings|\.w[tp]e\."  # of a pipeline; the 
 ENDS = r"(?!.*\{layer\})"
 NO_BIAS = (("attention_bias", False),)
 
-PLAIN = Scheme()
-SPREAD = Scheme(everywhere=ENDS)
-QWEN2 = Scheme(reads_head_size=False)
-PHI3 = Scheme(assumes=(*NO_BIAS, ("mlp_bias", False)))
-CHUNKED = Scheme(chunked=r".*gate_up_proj")  # by transformers' plan, which vLLM's back end follows
+PLAIN = ModelClass()
+SPREAD = ModelClass(everywhere=ENDS)
+QWEN2 = ModelClass(reads_head_size=False)
+PHI3 = ModelClass(assumes=(*NO_BIAS, ("mlp_bias", False)))
+CHUNKED = ModelClass(
+    chunked=r".*gate_up_proj"
+)  # by transformers' plan, which vLLM's back end follows
 GEMMA2 = SPREAD._replace(ties="must").renaming(("lm_head", "model.embed_tokens"))
-GPT2 = Scheme((), "attn.attn", everywhere=ENDS, reads_head_size=False)
-CHATGLM = Scheme(
+GPT2 = ModelClass((), "attn.attn", everywhere=ENDS, reads_head_size=False)
+CHATGLM = ModelClass(
     (
         (r"embedding\.word_embeddings", "embedding"),
         (r"transformer\.output_layer", "lm_head"),
@@ -119,8 +121,8 @@ def _several_features(settings: Settings) -> str | None:
     return "has a projector for only one vision_feature_layer" if several else None
 
 
-LLAVA = Scheme(unused=_beyond_features, objection=_several_features)
-SPREAD_TEXT = Scheme(everywhere=rf"language_model\.{ENDS}")
+LLAVA = ModelClass(unused=_beyond_features, objection=_several_features)
+SPREAD_TEXT = ModelClass(everywhere=rf"language_model\.{ENDS}")
 QWEN2_VL = QWEN2.renaming((r"^(model|lm_head)\.", r"language_model.\1."))
 
 
@@ -136,18 +138,22 @@ def _for_sm90_too(settings: Settings, gpu: str, dtype: DType) -> int:
     return 32 if gpu == "sm90" and dtype is not DType.F32 else _for_sm100(settings, gpu, dtype)
 
 
-ROUNDINGS = {OLDEST: unrounded, (0, 31): _for_sm100, (0, 35): _for_sm90_too}
+ROUNDINGS = {OLDEST_LAYOUT: unrounded, (0, 31): _for_sm100, (0, 35): _for_sm90_too}
 ROUTED = (r"\.experts\.(w13|w2)_", r".experts.routed_experts.\1_")
 ROUTER = (r"mlp\.gate\.", "mlp.experts.gate.")
 RUNNERS_ROUTER = (r"mlp\.gate\.weight", "mlp.experts.runner.gate.weight")
 SHARED = "mlp.experts._shared_experts._layer."
 
 
-def _mixture(scheme: Scheme, names: Mapping[Series, Renames]) -> dict[Series, Scheme | None]:
+def _moe(
+    model_class: ModelClass, names: Mapping[Series, Renames]
+) -> dict[Series, ModelClass | None]:
     """With each series' rounding, and the `names` that it adds."""
-    names = {OLDEST: (), **names}
+    names = {OLDEST_LAYOUT: (), **names}
     return {
-        series: scheme.renaming(*latest(names, series))._replace(rounding=latest(ROUNDINGS, series))
+        series: model_class.renaming(*latest(names, series))._replace(
+            rounding=latest(ROUNDINGS, series)
+        )
         for series in sorted(names.keys() | ROUNDINGS.keys())
     }
 
@@ -156,35 +162,37 @@ def latest(changes: Mapping[Series, T], series: Series) -> T:
     return changes[max(first for first in changes if first <= series)]
 
 
-QWEN2_MOE = _mixture(
+QWEN2_MOE = _moe(
     QWEN2._replace(everywhere=ENDS, assumes=(("qkv_bias", True),)).renaming(
         (r"shared_expert_gate", "shared_expert.expert_gate")
     ),
     {(0, 24): (ROUTED, (r"mlp\.shared_expert\.", SHARED))},
 ) | {
-    (0, 35): Scheme(rounding=_for_sm90_too).renaming(
+    (0, 35): ModelClass(rounding=_for_sm90_too).renaming(
         ROUTED,
         ROUTER,
         (r"mlp\.shared_expert_gate\.", f"{SHARED}gate."),
         (r"mlp\.shared_expert\.", f"{SHARED}shared_experts."),
     )
 }
-QWEN3_MOE = _mixture(
+QWEN3_MOE = _moe(
     SPREAD._replace(assumes=NO_BIAS), {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER)}
-) | {(0, 35): Scheme(assumes=NO_BIAS, rounding=_for_sm90_too).renaming(ROUTED, ROUTER)}
+) | {(0, 35): ModelClass(assumes=NO_BIAS, rounding=_for_sm90_too).renaming(ROUTED, ROUTER)}
 ROUTERS_BIAS = (r"gate\.e_score", "experts.e_score")
-DEEPSEEK = _mixture(
-    Scheme(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
+DEEPSEEK = _moe(
+    ModelClass(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
         (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1.")
     ),
     {
-        OLDEST: (ROUTERS_BIAS,),
+        OLDEST_LAYOUT: (ROUTERS_BIAS,),
         (0, 21): (ROUTERS_BIAS, RUNNERS_ROUTER),
         (0, 24): (ROUTED, ROUTER, (r"mlp\.shared_experts\.", SHARED)),
     },
 )
 LATENT_QUERIES = (r"\.(q_a_proj|kv_a_proj_with_mqa)\.", ".fused_qkv_a_proj.")
-GPT_OSS = Scheme(scales="attn.attn", assumes=(("attention_bias", True),), ties="cannot").renaming(
+GPT_OSS = ModelClass(
+    scales="attn.attn", assumes=(("attention_bias", True),), ties="cannot"
+).renaming(
     (r"embed_tokens", "embedding"),
     (r"self_attn", "attn"),
     (r"experts\.gate_up_proj", "experts.w13"),
@@ -194,32 +202,32 @@ GPT_OSS = Scheme(scales="attn.attn", assumes=(("attention_bias", True),), ties="
 
 # By model type, and that of the language model if it matters: the series in which each scheme
 # came. None stands for a class whose files no table describes.
-SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
-    "llama": {OLDEST: PLAIN},
-    "mistral": {OLDEST: PLAIN},
-    "granite": {OLDEST: PLAIN},
-    "qwen2": {OLDEST: QWEN2, (0, 35): PLAIN},
-    "qwen3": {OLDEST: Scheme(assumes=NO_BIAS)},
-    "phi3": {OLDEST: PHI3, (0, 35): CHUNKED},
-    "glm": {OLDEST: PLAIN, (0, 32): CHUNKED},
-    "glm4": {OLDEST: PLAIN},
-    "gemma2": {OLDEST: GEMMA2},
-    "gemma3_text": {OLDEST: SPREAD, (0, 35): PLAIN},
-    "gpt2": {OLDEST: GPT2},
-    "chatglm": {OLDEST: CHATGLM},
-    "chameleon": {OLDEST: SPREAD._replace(reads_head_size=False), (0, 29): None},
-    "llava": {OLDEST: LLAVA},
-    "llava qwen2": {OLDEST: LLAVA._replace(reads_head_size=False)},
-    "gemma3": {OLDEST: SPREAD_TEXT, (0, 35): PLAIN},
+CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
+    "llama": {OLDEST_LAYOUT: PLAIN},
+    "mistral": {OLDEST_LAYOUT: PLAIN},
+    "granite": {OLDEST_LAYOUT: PLAIN},
+    "qwen2": {OLDEST_LAYOUT: QWEN2, (0, 35): PLAIN},
+    "qwen3": {OLDEST_LAYOUT: ModelClass(assumes=NO_BIAS)},
+    "phi3": {OLDEST_LAYOUT: PHI3, (0, 35): CHUNKED},
+    "glm": {OLDEST_LAYOUT: PLAIN, (0, 32): CHUNKED},
+    "glm4": {OLDEST_LAYOUT: PLAIN},
+    "gemma2": {OLDEST_LAYOUT: GEMMA2},
+    "gemma3_text": {OLDEST_LAYOUT: SPREAD, (0, 35): PLAIN},
+    "gpt2": {OLDEST_LAYOUT: GPT2},
+    "chatglm": {OLDEST_LAYOUT: CHATGLM},
+    "chameleon": {OLDEST_LAYOUT: SPREAD._replace(reads_head_size=False), (0, 29): None},
+    "llava": {OLDEST_LAYOUT: LLAVA},
+    "llava qwen2": {OLDEST_LAYOUT: LLAVA._replace(reads_head_size=False)},
+    "gemma3": {OLDEST_LAYOUT: SPREAD_TEXT, (0, 35): PLAIN},
     # In between, its state has constants that come from the image processor's settings.
-    "qwen2_5_vl": {OLDEST: QWEN2_VL, (0, 28): None, (0, 33): QWEN2_VL},
-    "mixtral": _mixture(SPREAD, {(0, 24): (ROUTED,)}),
+    "qwen2_5_vl": {OLDEST_LAYOUT: QWEN2_VL, (0, 28): None, (0, 33): QWEN2_VL},
+    "mixtral": _moe(SPREAD, {(0, 24): (ROUTED,)}),
     "qwen2_moe": QWEN2_MOE,
     "qwen3_moe": QWEN3_MOE,
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
     "gpt_oss": {
-        OLDEST: GPT_OSS,
+        OLDEST_LAYOUT: GPT_OSS,
         (0, 24): None,  # which cannot load it unquantized, so there is nothing to compare with
         (0, 25): GPT_OSS._replace(everywhere=ENDS).renaming(ROUTED),
         (0, 35): GPT_OSS.renaming(ROUTED),
@@ -231,30 +239,30 @@ SCHEMES: Mapping[str, Mapping[Series, Scheme | None]] = {
 BORROWED_SINCE = {"glm": (0, 32), **dict.fromkeys(("llama", "phi3", "qwen2", "qwen2_moe"), (0, 35))}
 
 
-def is_borrowed(architecture: Architecture, series: Series) -> bool:
+def uses_transformers_backend(architecture: Architecture, series: Series) -> bool:
     since = BORROWED_SINCE.get(architecture.family.model_type)
     return bool(since and series >= since)
 
 
-def schemes_of(architecture: Architecture) -> Mapping[Series, Scheme | None]:
+def classes_of(architecture: Architecture) -> Mapping[Series, ModelClass | None]:
     family = architecture.family
-    return SCHEMES.get(f"{family.model_type} {family.language}", SCHEMES.get(family.model_type, {}))
+    return CLASSES.get(f"{family.model_type} {family.language}", CLASSES.get(family.model_type, {}))
 
 
-def scheme_of(architecture: Architecture, series: Series) -> Scheme | None:
+def class_of(architecture: Architecture, series: Series) -> ModelClass | None:
     """A series after the newest known is taken for that."""
-    schemes = schemes_of(architecture)
-    if not schemes or series < OLDEST or not (scheme := latest(schemes, series)):
+    classes = classes_of(architecture)
+    if not classes or series < OLDEST_LAYOUT or not (model_class := latest(classes, series)):
         return None
     family = architecture.family
-    scheme = scheme._replace(
+    model_class = model_class._replace(
         maps_experts="experts" in architecture.axes and series < NO_EXPERT_MAP_SINCE,
         tower_everywhere=bool(family.tower or family.unlisted)
         and series < TOWER_AT_THE_START_SINCE,
     )
-    return scheme.renaming(LATENT_QUERIES) if "q_rank" in architecture.axes else scheme
+    return model_class.renaming(LATENT_QUERIES) if "q_rank" in architecture.axes else model_class
 
 
 def turning_points(architecture: Architecture) -> set[Series]:
     """The series in which its scheme may differ from the one before."""
-    return {*schemes_of(architecture), NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE}
+    return {*classes_of(architecture), NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE}
