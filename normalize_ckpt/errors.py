@@ -72,13 +72,13 @@ class Refusals(list[InputError]):
                     self.append(cause)
 
     def raise_any(self) -> None:
-        if len(self) == 1:
-            raise self[0]
+        """As a plain `InputError`, since callers see the name of the class."""
         if self:
-            more = f"{self[0].fix}; `normalize-ckpt check` lists {len(self) - 1} more"
-            error = InputError(self[0].message, more)
+            first, *rest = self
+            fix = first.fix + f"; `normalize-ckpt check` lists {len(rest)} more" * bool(rest)
+            error = InputError(first.message, fix, first.code, first.subjects, first.flags)
             error.causes = list(self)
-            raise error
+            raise error from first.__cause__
 
 
 class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a builtin)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normalize_ckpt.diagnostics import Diagnostics
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
-from normalize_ckpt.errors import Refusals, require_present
-from normalize_ckpt.findings import Finding, Problem
+from normalize_ckpt.errors import require_present
 from normalize_ckpt.tensors import Tensor
 
 Config = dict[str, Any]
@@ -58,10 +59,8 @@ class Model:
 
     `packed` weights are the parts of quantized layers, which stay as they are. `unmerged` has
     each weight that an adapter adds to, as it was before; `replaced` are those that one gave anew.
-    `unpadded` has the merged weights as they were before --pad-for-tp.
-
-    `findings` are what `convert` reports. `problems`, `refusals` and `doubts` are what `check`
-    does: what is wrong with the source, what stops a conversion, and what could not be judged.
+    `unpadded` has the merged weights as they were before --pad-for-tp. The `absent` weights are
+    known to be missing, and vLLM serves without them.
     """
 
     path: Path
@@ -69,16 +68,19 @@ class Model:
     weights: dict[str, Tensor]
     files: dict[str, Path | bytes] = field(default_factory=dict)
     sources: list[Source] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-    refusals: Refusals = field(default_factory=Refusals)
-    doubts: list[Finding] = field(default_factory=list)
+    log: Diagnostics = field(default_factory=Diagnostics)
     tie: Tie | None = None
     format: str = "safetensors"
     replaced: set[str] = field(default_factory=set)
     packed: set[str] = field(default_factory=set)
     unmerged: dict[str, Tensor] = field(default_factory=dict)
     unpadded: dict[str, Tensor] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+
+    def draft(self) -> "Model":
+        """A copy whose config and weights can be changed on trial, with an empty log."""
+        config, weights = deepcopy(self.config), dict(self.weights)
+        return replace(self, config=config, weights=weights, log=Diagnostics())
 
     @property
     def architecture(self) -> str | None:
@@ -121,28 +123,3 @@ class Model:
             if isinstance(nested, dict) and "model_type" in nested:
                 nested.update({key: dtype.label for key in DTYPE_KEYS if key in nested})
         self.config.update(dict.fromkeys(DTYPE_KEYS, dtype.label))
-
-    def note(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
-        self.findings.append(Finding(code, message, tuple(subjects)))
-
-    def warn(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
-        self.findings.append(Finding(code, message, tuple(subjects), warning=True))
-
-    def repair(self, code: str, wrong: str, done: str, subjects: Iterable[str] = ()) -> None:
-        """Something that was `wrong` with the source, and what was `done` about it."""
-        names = tuple(subjects)
-        self.note(code, done, names)
-        self.mend(code, wrong, names)
-
-    def mend(self, code: str, wrong: str, subjects: Iterable[str] = ()) -> None:
-        """Something wrong with the source that any conversion puts right, with nothing to tell."""
-        self.problems.append(Problem(code, wrong, tuple(subjects), "convert it", repairable=True))
-
-    def flaw(self, code: str, wrong: str, fix: str, subjects: Iterable[str] = ()) -> None:
-        """Something that stays wrong in the output, and yet is no reason to withhold that."""
-        names = tuple(subjects)
-        self.warn(code, f"{wrong}; {fix}", names)
-        self.problems.append(Problem(code, wrong, names, fix))
-
-    def doubt(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
-        self.doubts.append(Finding(code, message, tuple(subjects), warning=True))

@@ -37,7 +37,7 @@ def check_source(
     fit = None
     if has_ranks(path):
         model, options, fit = _check_ranks(source, path, options, sizes, release)
-        remote = not model.refusals and needs_remote_code(model)
+        remote = not model.log.refusals and needs_remote_code(model)
         command = _command(model, path, "ranks", options, remote)
     elif (
         served
@@ -50,7 +50,7 @@ def check_source(
         command = lora.serve_command(model, path, flags)
     else:
         model = examine(source, options, release).model
-        remote = not model.refusals and needs_remote_code(model)
+        remote = not model.log.refusals and needs_remote_code(model)
         command = _command(model, path, "hf", options, remote)
     if options.engine_python and model.weights and not fit:
         from normalize_ckpt.engines.vllm.verdict import ask_engine
@@ -60,12 +60,14 @@ def check_source(
         from normalize_ckpt.compute.scan import scan_values
 
         scan_values(model, progress)
-    if model.refusals and not model.weights:
-        model.doubt("tensors-unjudged", "the tensors can be judged once the files can be read")
+    if model.log.refusals and not model.weights:
+        model.log.skipped(
+            "tensors-unjudged", "the tensors can be judged once the files can be read"
+        )
     overlooks = release.overlooks if served else OVERLOOKED_BY_TRANSFORMERS.__contains__
-    problems = [_as_problem(error, path) for error in model.refusals]
-    problems += [problem for problem in model.problems if not overlooks(problem.code)]
-    flags_for_all = dict.fromkeys(error.flags for error in model.refusals)
+    problems = [_as_problem(error, path) for error in model.log.refusals]
+    problems += [problem for problem in model.log.problems if not overlooks(problem.code)]
+    flags_for_all = dict.fromkeys(error.flags for error in model.log.refusals)
     valid, nbytes = (fit or _fit(model, options.parallel, release)) if served else ((), None)
     tp = options.tp if fit or not valid or options.tp in valid or (PAD,) in flags_for_all else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
@@ -84,8 +86,8 @@ def check_source(
         pp=options.parallel.pp,
         ep=options.parallel.ep,
         findings=findings,
-        notes=tuple(f for f in model.findings if f.warning and f.code not in told),
-        skipped=tuple(model.doubts),
+        notes=tuple(f for f in model.log.findings if f.warning and f.code not in told),
+        skipped=tuple(model.log.skips),
         tp_sizes=valid,
         bytes_per_gpu=nbytes,
         command=command if served and not findings else None,
@@ -108,7 +110,7 @@ def _check_ranks(
     model, own = judged.model, judged.parallel
     if options.target != "hf":
         options = replace(options, parallel=own._replace(**sizes))
-    if options.engine_python and options.parallel == own and not model.refusals:
+    if options.engine_python and options.parallel == own and not model.log.refusals:
         verdict.ask_about_ranks(judged, options)
     rank_check.settle_repairs(model, source, options, release)
     return model, options, ((own.tp,), judged.files.most_bytes() if judged.files else None)

@@ -63,7 +63,7 @@ class Conversion:
         self.destination.require_apart_from(self._model.sources)
         described = json_bytes(manifest.manifest_of(self.plan))
         self._files = self.plan.files | {manifest.NAME: described}
-        self._findings = list(self._model.findings)  # what follows is no part of the manifest
+        self._findings = list(self._model.log.findings)  # what follows is no part of the manifest
         self._findings += origins(source.path for source in self._model.sources)
         self._restamp_downloads()
         self._needed = not self.destination.holds(self._fingerprint())

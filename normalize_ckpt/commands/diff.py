@@ -24,11 +24,9 @@ from normalize_ckpt.report import Comparison, Difference, Progress
 def load_side(source: str, base: str | None, source_engine: SourceEngine | None) -> Model:
     """As `convert` would write it. A quantization that cannot be decoded is compared as stored."""
     base = base if base and is_adapter(locate(source), prefer=True) else None
-    request = Request(base=base, source_engine=source_engine)
-    model = load_model(source, request._replace(dequantize=True), same_values).model
-    if any("--dequantize" in error.fix for error in model.refusals):
-        model = load_model(source, request, same_values).model
-    model.refusals.raise_any()
+    request = Request(base, dequantize=True, keep_undecodable=True, source_engine=source_engine)
+    model = load_model(source, request, same_values).model
+    model.log.refusals.raise_any()
     return model
 
 

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +57,8 @@ def _describe_ranks(path: Path) -> Description:
         return _describe_model(model, {})
     model.weights = files.tensors()
     facts: dict[str, Any] = {"tp": files.parallel.tp, "pp": files.parallel.pp}
-    config = deepcopy(model.config)
     with suppress(InputError):  # `check` tells what is wrong
-        origin = find_origin(replace(model, config=config), files, None)
+        origin = find_origin(model.draft(), files, None)
         facts |= origin.trace.parallel._asdict()
         if record := origin.record:
             facts |= {**record.versions, "gpu_archs": " ".join(record.gpus)}
@@ -70,7 +67,7 @@ def _describe_ranks(path: Path) -> Description:
 
 def _describe_model(model: Model, facts: dict[str, Any]) -> Description:
     if not model.weights:
-        model.refusals.raise_any()
+        model.log.refusals.raise_any()
     fields = model.config | model.text_config | {"quantization": _method(model)} | facts
     tensors = _stored(model.weights.values())
     keys = (*facts, *SIZES, "quantization")

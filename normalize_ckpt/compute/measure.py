@@ -30,7 +30,7 @@ def measure_merge(model: Model) -> Merge | None:
         both = both.compress(np.isfinite(both).all(0), axis=1)
         change = both[1] - both[0]
         if not change.any():
-            model.warn("merge-idle", "the adapter changes none of the values that were sampled")
+            model.log.warn("merge-idle", "the adapter changes none of the values that were sampled")
             return Merge(len(names), 0.0, 1.0)
 
         def survived(dtype: DType) -> float:
@@ -40,7 +40,7 @@ def measure_merge(model: Model) -> Merge | None:
         dtype = model.weights[names[0]].dtype
         if (kept := survived(dtype)) < ENOUGH:
             better = DType.F16 if survived(DType.F16) >= ENOUGH else DType.F32
-            model.warn(
+            model.log.warn(
                 "delta-rounded-away",
                 f"only {kept:.0%} of the adapter's change survives rounding to {dtype.label}; "
                 f"--dtype {better.label} would keep {survived(better):.0%}",

@@ -50,11 +50,11 @@ def scan_values(model: Model, progress: Progress | None) -> None:
     peaks = pool.run(usable_cores(), sorted(weights, key=lambda n: -weights[n].nbytes), work)
     if bad := [name for name, w in weights.items() if peaks[name] >= NOT_FINITE[w.dtype]]:
         fix = "copy the file again, or use a checkpoint from before the training diverged"
-        model.flaw("not-finite", f"NaN or infinity in {some(bad)}", fix, bad)
+        model.log.unrepairable("not-finite", f"NaN or infinity in {some(bad)}", fix, bad)
     large = [n for n, w in weights.items() if w.dtype in BEYOND_FLOAT16 and n not in bad]
     large = [name for name in large if peaks[name] >= BEYOND_FLOAT16[weights[name].dtype]]
     if large and model.declared_dtype is DType.F16:
         message = f"{model.path}: the config says float16, which cannot hold {some(large)}"
         flags = ["--dtype", "bfloat16"]
         error = InputError(message, "use --dtype bfloat16", "float16-overflow", large, flags)
-        model.refusals.append(error)
+        model.log.refusals.append(error)

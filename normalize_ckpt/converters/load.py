@@ -30,11 +30,15 @@ PUBLISHED_WITH_LORA = ("phi4mm",)  # its classes choose among adapters by the ki
 
 
 class Request(NamedTuple):
-    """The options that bear on reading. With `strict`, unmapped tensors are refused."""
+    """The options that bear on reading. With `strict`, unmapped tensors are refused.
+
+    With `keep_undecodable`, a quantization that cannot be decoded stays as it is stored.
+    """
 
     base: str | None = None
     lora: Sequence[tuple[str, float]] = ()
     dequantize: bool = False
+    keep_undecodable: bool = False
     text_only: bool = False
     drop: Sequence[str] = ()
     rename: Sequence[tuple[str, str]] = ()
@@ -60,23 +64,23 @@ def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
     path, base = whole(locate(source)), locate(request.base) if request.base else None
     merges = [(locate(name), weight) for name, weight in request.lora]
     model, merged = Model(path, {}, {}), list[adapters.Adapter]()
-    problems = model.problems
-    with model.refusals.kept():
+    log = model.log
+    with model.log.refusals.kept():
         role = "source"
         if adapters.is_adapter(path, prefer=base is not None and not request.already_merged):
             wrong = f"{path} is an adapter, and an engine needs a whole model"
-            model.mend("adapter-as-model", wrong, [path.name])
+            model.log.repairable("adapter-as-model", wrong, [path.name])
             merges.insert(0, (path, 1.0))
             path, base, role = base or adapters.declared_base(path), None, "base"
         model = read_source(path, role, base, request.source_engine)
-        model.problems[:0] = problems
-    with model.refusals.kept():
+        model.log = log.extend(model.log)
+    with model.log.refusals.kept():
         if model.weights:
             merged = _settle_weights(model, request, merges, same)
     if model.config:
-        with model.refusals.kept():
+        with model.log.refusals.kept():
             conform_config(model)
-        with model.refusals.kept():
+        with model.log.refusals.kept():
             reencode_side_files(model)
             conform_side_files(model)
     return Loaded(model, merged)
@@ -98,7 +102,7 @@ def _settle_weights(
             if model.model_type in PUBLISHED_WITH_LORA
             else adapters.find_within(model, named, merged)
         )
-    settle_quantization(model, request.dequantize)
+    settle_quantization(model, request.dequantize, request.keep_undecodable)
     vendor.restore_vendor_form(model)
     ties.find_tie(model)
     with coded("adapter-unusable"):
@@ -107,7 +111,7 @@ def _settle_weights(
     if request.text_only:
         keep_language_model(model)
     conform(model, request.strict)
-    if not model.refusals:
+    if not model.log.refusals:
         ties.settle_tie(model, same)
     return found
 

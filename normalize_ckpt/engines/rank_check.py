@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.converters import ranks
 from normalize_ckpt.converters.hf.metadata import reencode_side_files
 from normalize_ckpt.converters.quantized import settle_quantization
-from normalize_ckpt.converters.ranks.files import RankFiles
+from normalize_ckpt.converters.ranks.files import MisfitError, RankFiles
 from normalize_ckpt.converters.ranks.inverse import Inverse
-from normalize_ckpt.converters.ranks.matching import UNKNOWN, Matcher
+from normalize_ckpt.converters.ranks.matching import Matcher, UnknownLayoutError
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
 from normalize_ckpt.converters.repairs.tokenizer import conform_side_files
 from normalize_ckpt.engines.vllm.rules import engine_class
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.findings import Problem, some
+from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.release import Release, parse_version
 from normalize_ckpt.mappings.targets import VLLM
@@ -52,19 +51,19 @@ class Judged(NamedTuple):
 def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], release: Release) -> Judged:
     model, files = ranks.open_ranks(path, "source", None)
     origin = None
-    if files and not model.refusals:
+    if files and not model.log.refusals:
         model.weights = files.tensors()
-        with model.refusals.kept():
+        with model.log.refusals.kept():
             origin = _sound_origin(model, files, options, release)
     judged = Judged(model, files, origin)
     if options.target == "hf":
-        model.mend("format-unsupported", "transformers does not load rank files")
+        model.log.repairable("format-unsupported", "transformers does not load rank files")
     elif files:
         _compare_sizes(judged, sizes)
     if files and origin and options.target != "hf":
         _compare_with_engine(model, files, origin, release, options)
     if model.config:
-        with model.refusals.kept():
+        with model.log.refusals.kept():
             reencode_side_files(model)
             conform_side_files(model)
     return judged
@@ -75,16 +74,15 @@ def _sound_origin(
 ) -> Origin | None:
     if release.target.release and not (files.folder / RANK_RECORD).exists():
         message = f"without {RANK_RECORD}, whether rank files fit {release} is not known"
-        model.doubt(UNJUDGED, message)
+        model.log.skipped(UNJUDGED, message)
         return None
+    # Files that no table matches may yet be right for a release beyond the tables.
+    beyond = not release.is_known and not (files.folder / RANK_RECORD).exists()
+    unjudged = (UnknownLayoutError, MisfitError) if beyond else (UnknownLayoutError,)
     try:
         origin = find_origin(model, files, options.request.source_engine)
-    except InputError as error:
-        # Files that no table matches may yet be right for a release beyond the tables.
-        beyond = not release.is_known and not (files.folder / RANK_RECORD).exists()
-        if error.code != UNKNOWN and not (beyond and error.code == "ranks-wrong"):
-            raise
-        model.doubt(UNJUDGED, error.message)
+    except unjudged as error:
+        model.log.skipped(UNJUDGED, error.message)
         return None
     Inverse(files, origin).require_consistent()
     return origin
@@ -100,7 +98,7 @@ def _compare_sizes(judged: Judged, sizes: Mapping[str, Any]) -> None:
 
 
 def _mismatch(model: Model, code: str, wrong: str, subjects: list[str] | None = None) -> None:
-    model.mend(code, wrong, subjects or [model.path.name])
+    model.log.repairable(code, wrong, subjects or [model.path.name])
 
 
 def _compare_with_engine(
@@ -121,7 +119,7 @@ def _compare_with_engine(
         wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
         return _mismatch(model, "ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
-        model.doubt(UNJUDGED, f"the config has changed since the files were made; {ASK}")
+        model.log.skipped(UNJUDGED, f"the config has changed since the files were made; {ASK}")
     proved = release.is_known or (record and "torch" in record.versions)  # which a trace names
     if record and proved and parse_version(made_for or "") == release.version:
         return _compare_gpus(model, record.gpus, gpu)
@@ -130,13 +128,15 @@ def _compare_with_engine(
         return _mismatch(model, "ranks-wrong", wrong)
     if why := _misfit(model, trace, release):
         wrong, name = f"{model.architecture} of {release} {why}", str(model.architecture)
-        return model.flaw("engine-differs", wrong, "serve them with their own release", [name])
+        return model.log.unrepairable(
+            "engine-differs", wrong, "serve them with their own release", [name]
+        )
     wanted = _from_tables(model, trace, release)
     if not wanted or (record and not _agrees_with_tables(model, record)):
         made = f"the files are for release {made_for}, and " if record else ""
-        return model.doubt(UNJUDGED, f"{made}their layout on {release} is not known; {ASK}")
+        return model.log.skipped(UNJUDGED, f"{made}their layout on {release} is not known; {ASK}")
     if origin.unsure:
-        model.doubt(UNJUDGED, f"{origin.unsure.message}; {origin.unsure.fix}")
+        model.log.skipped(UNJUDGED, f"{origin.unsure.message}; {origin.unsure.fix}")
     wrong_on = {
         each: files.misfits(own.ranks) or ([] if origin.unsure else trace.differences(own))
         for each, own in wanted.items()
@@ -151,9 +151,9 @@ def _compare_with_engine(
 def _compare_release(model: Model, record: Record, release: Release) -> None:
     """For an engine without tables by release."""
     if not release.is_known:
-        model.doubt(UNJUDGED, f"their layout on {release} is not known")
+        model.log.skipped(UNJUDGED, f"their layout on {release} is not known")
     if not record.is_for(model.config):
-        model.doubt(UNJUDGED, "the config has changed since the files were made")
+        model.log.skipped(UNJUDGED, "the config has changed since the files were made")
 
 
 def _surplus_head(model: Model, files: RankFiles, trace: Trace, release: Release) -> list[str]:
@@ -213,7 +213,7 @@ def _compare_gpus(model: Model, fitting: tuple[str, ...], gpu: str | None) -> No
         wrong = f"the rank files are for {fits}, not {gpu}; vLLM may only warn of that"
         _mismatch(model, "gpu-mismatch", wrong)
     elif not gpu and len(fitting) < len(GPUS):
-        model.warn("gpu-specific", f"the rank files are for GPUs of the family {fits} only")
+        model.log.warn("gpu-specific", f"the rank files are for GPUs of the family {fits} only")
 
 
 def source_weights(judged: Judged) -> Mapping[str, Header]:
@@ -229,11 +229,6 @@ def source_weights(judged: Judged) -> Mapping[str, Header]:
 
 def settle_repairs(model: Model, source: str, options: Options, release: Release) -> None:
     """Converting repairs nothing unless the weights can be had back."""
-    repairable = any(problem.repairable for problem in model.problems)
-    if repairable and (refusals := examine(source, options, release).model.refusals):
-        model.problems = [_beyond_repair(problem, refusals[0]) for problem in model.problems]
-
-
-def _beyond_repair(problem: Problem, refusal: InputError) -> Problem:
-    fix = f"converting is refused: {refusal.message}; {refusal.fix}"
-    return replace(problem, fix=fix, repairable=False) if problem.repairable else problem
+    repairable = any(problem.repairable for problem in model.log.problems)
+    if repairable and (refusals := examine(source, options, release).model.log.refusals):
+        model.log.withdraw_repairs(refusals[0])

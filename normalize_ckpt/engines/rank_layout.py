@@ -41,11 +41,13 @@ class RankLayout(NamedTuple):
     def apply(self, model: Model) -> tuple[list[Layout], dict[str, bytes]]:
         """The layouts and the record. What the loader computes is added to the model's weights."""
         trace = self.trace._replace(weights=headers_of(model))
-        model.findings += self.findings
+        model.log.findings += self.findings
         if len(self.gpus) < len(GPUS):
-            model.note("gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only")
+            model.log.note(
+                "gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only"
+            )
         if rounded := _rounded_scales(model, trace):
-            model.note("cast", f"rounded {some(rounded)} as the engine's loader would", rounded)
+            model.log.note("cast", f"rounded {some(rounded)} as the engine's loader would", rounded)
         digest = rank_record.config_digest(model.config)
         record = rank_record.Record(trace, self.versions, self.gpus, digest)
         layouts = [bound(model, layout, trace) for layout in trace.ranks]

@@ -11,7 +11,7 @@ from normalize_ckpt.options import Options
 def _named(model: Model, options: Options, release: Release) -> None:
     if not model.architecture:
         fix = "add the name of the model's class in transformers"
-        model.flaw(
+        model.log.unrepairable(
             "architecture-missing", "the config has no architectures", fix, ["architectures"]
         )
 
@@ -26,9 +26,9 @@ def _float16(model: Model, options: Options, release: Release) -> None:
     if (options.dtype or model.declared_dtype) is DType.F16:
         fix = "serve or convert it with --dtype bfloat16"
         if release.has(WITHOUT_FLOAT16, model.model_type):  # it chooses another dtype by itself
-            model.warn("float16-unstable", f"{message}; {fix}", ["dtype"])
+            model.log.warn("float16-unstable", f"{message}; {fix}", ["dtype"])
         else:
-            model.flaw("float16-unstable", message, fix, ["dtype"])
+            model.log.unrepairable("float16-unstable", message, fix, ["dtype"])
 
 
 FOR_ANY_ENGINE = (_named, _float16)

@@ -25,13 +25,17 @@ def _class_of(model: Model) -> SglangClass | None:
 
 def _unjudged(model: Model, options: Options, release: Release) -> None:
     if not release.is_known:
-        model.doubt("engine-unjudged", f"{release} is not known, so it is taken for {KNOWN}")
+        model.log.skipped("engine-unjudged", f"{release} is not known, so it is taken for {KNOWN}")
     if (name := model.architecture) and not _class_of(model):
-        model.doubt("architecture-unjudged", f"whether {release} loads {name} is not known", [name])
+        model.log.skipped(
+            "architecture-unjudged", f"whether {release} loads {name} is not known", [name]
+        )
     if model.packed:
-        model.doubt("quantization-unjudged", f"which quantizations {release} loads is not known")
+        model.log.skipped(
+            "quantization-unjudged", f"which quantizations {release} loads is not known"
+        )
     if model.format == "gguf":
-        model.doubt(
+        model.log.skipped(
             "gguf-unjudged", f"{release} reads only some GGUF files, and which is not known"
         )
 
@@ -41,7 +45,7 @@ def _config(model: Model, options: Options, release: Release) -> None:
     if keys := [key for key in needs if key not in model.config]:
         model.config |= {key: needs[key] for key in keys}
         wrong = f"the config lacks {some(keys)}, which transformers assumes and {KNOWN} does not"
-        model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
+        model.log.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
 
 
 def _misfit(model: Model) -> str | None:
@@ -53,7 +57,7 @@ def _misfit(model: Model) -> str | None:
 def _class_fits(model: Model, options: Options, release: Release) -> None:
     if wrong := _misfit(model):
         fix = "serve it with another engine"
-        model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
+        model.log.unrepairable("engine-differs", wrong, fix, [str(model.architecture)])
 
 
 def _tied_head(model: Model, options: Options, release: Release) -> None:
@@ -64,7 +68,7 @@ def _tied_head(model: Model, options: Options, release: Release) -> None:
     ):
         model.tie, model.config[TIED] = None, False
         wrong = f"{KNOWN} would not take the head from the embedding at {options.parallel}"
-        model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
+        model.log.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
 
 
 def _parallel(model: Model, options: Options, release: Release) -> None:

@@ -32,7 +32,7 @@ def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
     if options.layout:
         raise InputError(f"{model.path} cannot become rank files: {error.why}", error.fix) from None
     done = f"chose the hf layout, which {options.server.title} splits itself"
-    model.warn("layout-fallback", f"{done}: {error.why}")
+    model.log.warn("layout-fallback", f"{done}: {error.why}")
 
 
 def require_splittable(model: Model, parallel: Parallel, release: Release) -> None:
@@ -68,14 +68,27 @@ def has_table(model: Model, release: Release) -> bool:
 
 
 def require_divisible(model: Model, parallel: Parallel, release: Release) -> None:
+    if error := tp_refusal(model, parallel, release):
+        raise error
+    require_pp_and_ep(model, parallel)
+
+
+def tp_refusal(model: Model, parallel: Parallel, release: Release) -> InputError | None:
     if parallel == Parallel():
-        return
+        return None
     architecture = architecture_of(model)
     for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, release):
         sizes = list(map(str, valid_sizes(model, parallel, release)))
         fix = f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}"
         message = f"{model.path}: TP {parallel.tp} {wrong}"
-        raise InputError(message, fix, "tp-indivisible", [axis.noun])
+        return InputError(message, fix, "tp-indivisible", [axis.noun])
+    return None
+
+
+def require_pp_and_ep(model: Model, parallel: Parallel) -> None:
+    if parallel == Parallel():
+        return
+    architecture = architecture_of(model)
     layers = architecture.layers if architecture else model.text_config.get("num_hidden_layers")
     if isinstance(layers, int) and 0 < layers < parallel.pp:
         message = f"{model.path} has {count(layers, 'layer')}, too few for PP {parallel.pp}"

@@ -55,8 +55,8 @@ def examine(source: str, options: Options, release: Release) -> Loaded:
     model = loaded.model
     if options.target in RULES and (model.config or model.weights):
         for rule in RULES[options.target]:
-            with model.refusals.kept():
+            with model.log.refusals.kept():
                 rule(model, options, release)
-        with model.refusals.kept():
+        with model.log.refusals.kept():
             loaded = loaded._replace(model=fit_to_parallel(model, options, release))
     return loaded

@@ -1,7 +1,6 @@
 """Holds a model against its TP size, and with --pad-for-tp grows it until that divides."""
 
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 
 from normalize_ckpt.converters.transforms.pad_heads import pad_heads_and_mlp
@@ -30,7 +29,7 @@ USUAL_SIZES = {2, 3, 4, 6, 8, 16}
 
 def fit_to_parallel(model: Model, options: Options, release: Release) -> Model:
     """The model itself, or a padded copy."""
-    if options.pad_for_tp and model.refusals:
+    if options.pad_for_tp and model.log.refusals:
         return model  # what has to be padded is not known yet
     obstacle = None
     if options.pad_for_tp and (
@@ -39,17 +38,14 @@ def fit_to_parallel(model: Model, options: Options, release: Release) -> Model:
     ):
         try:
             model = _padded(model, options, release)
-        except UnpaddableError as error:
-            obstacle = error
-    try:
-        sharding.require_divisible(model, options.parallel, release)
-    except InputError as error:
-        if error.code != "tp-indivisible":
-            raise
+        except UnpaddableError as caught:
+            obstacle = caught
+    if error := sharding.tp_refusal(model, options.parallel, release):
         if obstacle:
-            raise _unpaddable(model, options, release, error, obstacle) from None
-        sound = model.weights and all(refusal.flags for refusal in model.refusals)
-        raise (_offering(model, options, release, error) if sound else error) from None
+            raise _unpaddable(model, options, release, error, obstacle)
+        sound = model.weights and all(refusal.flags for refusal in model.log.refusals)
+        raise _offering(model, options, release, error) if sound else error
+    sharding.require_pp_and_ep(model, options.parallel)
     return model
 
 
@@ -90,13 +86,9 @@ def _either(*fixes: str) -> str:
 def _padded(
     original: Model, options: Options, release: Release, shapes_only: bool = False
 ) -> Model:
-    model = replace(
-        original,
-        config=deepcopy(original.config),
-        weights=dict(original.weights),
-        findings=list(original.findings),
-        unpadded={name: original.weights[name] for name in original.unmerged},
-    )
+    model = original.draft()
+    model.log.extend(original.log)
+    model.unpadded = {name: original.weights[name] for name in original.unmerged}
     if not (before := architecture_of(model)):
         raise UnpaddableError(f"no table says where {model.architecture} has its heads and MLPs")
     sizes = PaddedSizes(before, options.parallel).sizes(release, options.pad_vocab or 1)
@@ -113,11 +105,11 @@ def _padded(
     if changes:
         more = _nbytes(model) - (nbytes := _nbytes(original))
         cost = f"which adds {show_size(more)} ({more / nbytes:.1%})"
-        model.note("padded", f"padded {', '.join(changes)} for TP {options.tp}, {cost}", grown)
+        model.log.note("padded", f"padded {', '.join(changes)} for TP {options.tp}, {cost}", grown)
     since = heads_free_since(after)
     if HEADS in sizes and not release.target.release and since != label(OLDEST_LAYOUT):
         message = f"vLLM before {since} would load the padded heads wrongly, and might not say so"
-        model.warn("padding-engine-specific", message, ["head_dim"])
+        model.log.warn("padding-engine-specific", message, ["head_dim"])
     return model
 
 

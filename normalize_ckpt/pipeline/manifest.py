@@ -42,7 +42,7 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
         },
         "sources": [_identity(source) for source in model.sources],
         "merge": plan.merge and asdict(plan.merge),
-        "findings": [asdict(finding) for finding in model.findings],
+        "findings": [asdict(finding) for finding in model.log.findings],
     }
 
 

@@ -1,8 +1,7 @@
 """Everything that a job will write, decided before it writes anything."""
 
 from collections.abc import Iterable
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from normalize_ckpt.compute.measure import measure_merge
@@ -56,7 +55,7 @@ def make_plan(source: str, options: Options) -> Plan:
     if options.no_merge:
         return _plan_adapter(source, options, release)
     model = examine(source, options, release).model
-    model.refusals.raise_any()
+    model.log.refusals.raise_any()
     ranks = _arrange(model, options, release)
     layout = "ranks" if ranks else "hf"
     if dtype := options.dtype or (ranks and _rank_dtype(model)):
@@ -88,8 +87,7 @@ def _arrange(model: Model, options: Options, release: Release) -> RankLayout | N
     """None stands for the hf layout."""
     if not sharding.wants_ranks(options):
         return None
-    # On a copy, since the model must stay as it is if the hf layout is chosen after all.
-    trial = replace(model, config=deepcopy(model.config), weights=dict(model.weights), findings=[])
+    trial = model.draft()  # the model must stay as it is if the hf layout is chosen after all
     trial.declare_dtype(options.dtype or _rank_dtype(model))
     if options.pad_vocab:
         pad_vocabulary(trial, options.pad_vocab, shapes_only=True)
@@ -131,16 +129,16 @@ def _trace(model: Model, options: Options, python: str) -> RankLayout:
 
 def _plan_adapter(source: str, options: Options, release: Release) -> Plan:
     (model, adapters), flags = lora.load_unmerged(source, options, release)
-    model.refusals.raise_any()
+    model.log.refusals.raise_any()
     if not adapters:
         raise UsageError("--no-merge needs an adapter", "give one as the source, or to --lora")
-    if model.problems:
-        message = f"{adapters[0].path} cannot be served unmerged: {model.problems[0].message}"
+    if model.log.problems:
+        message = f"{adapters[0].path} cannot be served unmerged: {model.log.problems[0].message}"
         raise InputError(message, "leave out --no-merge", lora.NEEDS_MERGE)
     config, model.weights = plain_lora(model)
-    model.findings = [f for f in model.findings if f.warning] + model.doubts
+    model.log.findings += model.log.skips
     message = f"wrote {count(len(model.unmerged), 'module')} as a plain LoRA of rank {config['r']}"
-    model.note("adapter-cleaned", message, model.unmerged)
+    model.log.note("adapter-cleaned", message, model.unmerged)
     if options.dtype:
         _cast_all(model, options.dtype)
     tasks = [PartTask({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
@@ -178,6 +176,6 @@ def _cast_all(model: Model, dtype: DType, kept: set[str] | None = None) -> None:
     model.weights |= {name: cast(model.weights[name], dtype) for name in changed}
     model.declare_dtype(dtype)
     if dtype is not DType.F16:
-        model.findings = [found for found in model.findings if found.code != "float16-unstable"]
+        model.log.withdraw("float16-unstable")
     if changed:
-        model.note("cast", f"cast {count(len(changed), 'tensor')} to {dtype.label}", changed)
+        model.log.note("cast", f"cast {count(len(changed), 'tensor')} to {dtype.label}", changed)

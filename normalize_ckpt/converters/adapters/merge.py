@@ -83,13 +83,15 @@ def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor], same: Same
         if rows := factors.get("tokens"):
             names += structure.replace_tokens(targets, module, rows)
     if names := list(dict.fromkeys(names)):
-        model.note("replaced", f"took {some(names)} from {name}", names)
+        model.log.note("replaced", f"took {some(names)} from {name}", names)
         if adapter.weight != 1:
             message = f"the weight {adapter.weight:g} does not apply to what {name} replaces"
-            model.warn("replacement-unweighted", message, names)
+            model.log.warn("replacement-unweighted", message, names)
     if adapter.files:
         adopt_tokenizer(model, adapter.files)
-        model.note("tokenizer-adopted", f"took {some(adapter.files)} from {name}", adapter.files)
+        model.log.note(
+            "tokenizer-adopted", f"took {some(adapter.files)} from {name}", adapter.files
+        )
     if embedding and model.weights[embedding].shape[:1] != before:
         _follow_vocabulary(targets, embedding, before[0])
     return added + names
@@ -108,10 +110,10 @@ def _follow_vocabulary(targets: Targets, embedding: str, before: int) -> None:
         why = f"it resizes {embedding}, but not {some(left)}"
         raise targets.refusal(why, "resize the base with transformers, and give that as --base")
     set_vocabulary(model, rows)
-    model.note("vocab-size-set", f"set vocab_size to the adapter's {rows} rows", ["vocab_size"])
+    model.log.note("vocab-size-set", f"set vocab_size to the adapter's {rows} rows", ["vocab_size"])
     if not VOCABULARIES & targets.adapter.files.keys():
         message = "the adapter resizes the vocabulary but has no tokenizer; the base's was kept"
-        model.warn(
+        model.log.warn(
             "tokenizer-not-grown", f"{message}. Save the trained one in the adapter's folder"
         )
 
@@ -133,7 +135,7 @@ def _add_deltas(model: Model, adapter: Adapter) -> None:
     _require_every_layer(targets, names)
     weighted = f" at weight {adapter.weight:g}" * (adapter.weight != 1)
     message = f"merged {count(len(modules), 'module')} of {display_name(adapter.path)}{weighted}"
-    model.note("merged", message, names)
+    model.log.note("merged", message, names)
 
 
 def _require_every_layer(targets: Targets, names: list[str]) -> None:

@@ -117,7 +117,7 @@ def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
     )
     if others := [name for name in beside if name not in WEIGHT_NAMES]:
         message = f"left out {some(others)}, beside the adapter; it may hold trained weights"
-        model.warn("files-left-out", message, others)
+        model.log.warn("files-left-out", message, others)
     return adapter
 
 
@@ -154,7 +154,9 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
     folder = model.path if model.path.is_dir() else model.path.parent
     if any(map(role_of, model.weights)):
-        model.mend("adapter-unmerged", "the weights are PEFT's, with the adapter not yet merged")
+        model.log.repairable(
+            "adapter-unmerged", "the weights are PEFT's, with the adapter not yet merged"
+        )
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
     taken = {(path if path.is_dir() else path.parent).resolve() for path in named}
@@ -162,7 +164,7 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     if not (places := [place for place in places if place.resolve() not in taken]):
         return []
     if already_merged:
-        model.note(
+        model.log.note(
             "adapter-left-out", "left out the adapter in the folder, as it is merged already"
         )
         return []
@@ -174,7 +176,7 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
             "adapter-beside-model",
         )
     wrong = f"an engine would serve the base model, and ignore {VERL_FOLDER}"
-    model.mend("adapter-unmerged", wrong, [VERL_FOLDER])
+    model.log.repairable("adapter-unmerged", wrong, [VERL_FOLDER])
     return [read_adapter(places[0], 1.0, model)]  # verl exports the untouched base beside it
 
 
@@ -213,4 +215,4 @@ def _strip_peft_names(model: Model) -> None:
     model.weights = {names[old]: weight for old, weight in model.weights.items()}
     wrong = f"PEFT's segments are left in {len(renamed)} names, such as {renamed[0]}"
     done = f"stripped PEFT's segments from {len(renamed)} names"
-    model.repair("peft-names-stripped", wrong, done, renamed)
+    model.log.repair("peft-names-stripped", wrong, done, renamed)

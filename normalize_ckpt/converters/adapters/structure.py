@@ -53,7 +53,7 @@ def replicate_layers(model: Model, adapter: Adapter) -> None:
     config.update({key: len(order) for key in LAYER_COUNTS if key in config})
     if isinstance(kinds := config.get("layer_types"), list) and len(kinds) == depth:
         config["layer_types"] = [kinds[layer] for layer in order]
-    model.note("layers-replicated", f"replicated {depth} layers into {len(order)}")
+    model.log.note("layers-replicated", f"replicated {depth} layers into {len(order)}")
 
 
 def add_task_head(model: Model, adapter: Adapter) -> list[str]:
@@ -79,7 +79,7 @@ def add_task_head(model: Model, adapter: Adapter) -> list[str]:
         model.config["label2id"] = {f"LABEL_{i}": i for i in range(labels)}
     model.config.pop("num_labels", None)
     message = f"made it a {architecture} with {labels} outputs, without the language head"
-    model.note("task-head-added", message, new)
+    model.log.note("task-head-added", message, new)
     return new
 
 

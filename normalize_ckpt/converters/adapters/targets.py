@@ -6,6 +6,7 @@ from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.names import canonical_name
+from normalize_ckpt.mappings.vllm.files import RANK_FORMAT
 from normalize_ckpt.model import Model
 
 RIGHT_BASE = "check that the base is the model that this adapter was trained on"
@@ -40,7 +41,7 @@ class Targets:
 
     def require(self, name: str) -> str:
         if not (found := self.find(name)):
-            joined = any(finding.code == "ranks-joined" for finding in self.model.findings)
+            joined = self.model.format == RANK_FORMAT
             fix = f"{RIGHT_BASE}. Rank files lack what vLLM does not use: give their source"
             raise self.refusal(f"the base has no {name}", fix if joined else RIGHT_BASE)
         return found

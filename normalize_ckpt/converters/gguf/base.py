@@ -24,7 +24,7 @@ def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
         message = f"took the text model of {base.architecture}, since the file holds no more"
         shared = {key: base.config[key] for key in SHARED_KEYS if base.config.get(key) is not None}
         base.config = text | shared | {"architectures": [name]}
-        base.note("text-config-taken", message, ["text_config"])
+        base.log.note("text-config-taken", message, ["text_config"])
     if base.architecture not in names:
         found = f"{folder / 'config.json'} describes {base.architecture or 'no architecture'}"
         raise InputError(
@@ -48,7 +48,7 @@ def hold_against(base: Model, draft: Draft) -> Model:
     if missing := omissions(draft):
         base.config |= missing
         message = f"took {some(missing)} from the GGUF file, since the base's config is silent"
-        base.note("config-completed", message, missing)
+        base.log.note("config-completed", message, missing)
     return base
 
 

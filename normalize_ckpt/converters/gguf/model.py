@@ -47,9 +47,11 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     Weights(model, tensors, dialect, table).add(dtype, extra_layers)
     if (rows := table.size("vocab")) != model.config.get("vocab_size"):  # only a base can differ
         set_vocabulary(model, rows)
-        model.note("vocab-size-set", f"set vocab_size to the file's {rows} rows", ["vocab_size"])
+        model.log.note(
+            "vocab-size-set", f"set vocab_size to the file's {rows} rows", ["vocab_size"]
+        )
     found = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
-    model.note("gguf-decoded", f"decoded the GGUF file's matrices: {found}")
+    model.log.note("gguf-decoded", f"decoded the GGUF file's matrices: {found}")
     return model
 
 
@@ -67,13 +69,13 @@ def _described(draft: Draft, dialect: Dialect, table: Architecture) -> Model:
     model = Model(
         draft.path, names | draft.config() | ids | {"vocab_size": table.size("vocab")}, {}
     )
-    model.note("config-rebuilt", "rebuilt the config from the GGUF metadata", ["config.json"])
+    model.log.note("config-rebuilt", "rebuilt the config from the GGUF metadata", ["config.json"])
     values = ", ".join(f"{name} = {_shown(value)}" for name, value in draft.assumed.items())
     message = f"GGUF does not record these, so assumed {values}; --base would supply them"
-    model.note("config-assumed", message, draft.assumed)
+    model.log.note("config-assumed", message, draft.assumed)
     if unread := config.unread_keys(draft):
         message = f"the config leaves out {some(unread)}; if that matters, {USE_BASE}"
-        model.warn("gguf-keys-unread", message, unread)
+        model.log.warn("gguf-keys-unread", message, unread)
     return model
 
 

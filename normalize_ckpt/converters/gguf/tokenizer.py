@@ -54,10 +54,10 @@ def _rebuild(model: Model, gguf: Gguf) -> None:
         files[file] = template.encode()
     model.files = {**files, **model.files}
     message = f"rebuilt the tokenizer ({count(size, 'token')})"
-    model.note("tokenizer-rebuilt", message, sorted(files))
+    model.log.note("tokenizer-rebuilt", message, sorted(files))
     if assumed := vocabulary.assumed:
         message = f"GGUF does not record it, so assumed that {'; that '.join(assumed.values())}"
-        model.note("tokenizer-assumed", message, assumed)
+        model.log.note("tokenizer-assumed", message, assumed)
 
 
 def _compare(model: Model, gguf: Gguf, file: Path) -> None:
@@ -73,4 +73,4 @@ def _compare(model: Model, gguf: Gguf, file: Path) -> None:
         message = (
             f"the base's tokenizer lacks the file's {some(added)}; if they matter, {RIGHT_BASE}"
         )
-        model.warn("tokenizer-differs", message, added)
+        model.log.warn("tokenizer-differs", message, added)

@@ -44,15 +44,15 @@ class Weights:
             elif not (absent and row.gguf == HEAD):
                 model.weights[row.name] = self._weight(row, dtype)
         if zeros:
-            model.note("biases-added", f"added zeros for {some(zeros)}", zeros)
+            model.log.note("biases-added", f"added zeros for {some(zeros)}", zeros)
         extra = tuple(f"blk.{self._table.layers + i}." for i in range(extra_layers))
         if names := self._take_out([name for name in self._left if name.startswith(extra)]):
             layers = count(extra_layers, "layer")
-            model.note("mtp-dropped", f"dropped {layers} for speculative decoding", names)
+            model.log.note("mtp-dropped", f"dropped {layers} for speculative decoding", names)
         if names := self._take_out([name for name in self._left if name.endswith(".input_scale")]):
-            model.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
+            model.log.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
         if names := self._take_out([name for name in self._left if name.startswith(("v.", "mm."))]):
-            model.warn(
+            model.log.warn(
                 "vision-dropped", "dropped the vision tower: the result reads text only", names
             )
         if self._left:

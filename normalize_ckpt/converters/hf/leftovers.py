@@ -45,12 +45,12 @@ def judge_folder(model: Model, files: WeightFiles, nested: bool) -> None:
     folder = model.path
     if not folder.is_dir():
         wrong = f"an engine takes a folder, and {folder.name} is a file"
-        model.mend("not-a-folder", wrong, [folder.name])
+        model.log.repairable("not-a-folder", wrong, [folder.name])
         return
     if files.stale:
         wrong = f"{files.stale.name} lists shards that are not there"
         done = f"ignored {files.stale.name}, which is left from another save"
-        model.repair("index-stale", wrong, done, [files.stale.name])
+        model.log.repair("index-stale", wrong, done, [files.stale.name])
     if any(folder.glob("consolidated*.safetensors")):
         _compare_consolidated(model)
     elif not files.stale:
@@ -59,13 +59,13 @@ def judge_folder(model: Model, files: WeightFiles, nested: bool) -> None:
     if others := [
         name for name in others if not name.startswith(("adapter_model", "lora_adapter"))
     ]:
-        model.warn("files-left-out", f"left out {some(others)}: not part of this model", others)
+        model.log.warn("files-left-out", f"left out {some(others)}: not part of this model", others)
     heavy = (e for e in sorted(folder.iterdir()) if e.is_dir() or WEIGHTS.fullmatch(e.name))
     if names := [entry.name for entry in heavy if TRAINING.fullmatch(entry.name)]:
-        model.note("training-state-left-out", f"left out the trainer's {some(names)}", names)
+        model.log.note("training-state-left-out", f"left out the trainer's {some(names)}", names)
     if names := _unfinished(folder):
         message = f"{some(names)} may be a file that is still being written"
-        model.warn("still-being-written", message, names)
+        model.log.warn("still-being-written", message, names)
 
 
 def _judge_choice(model: Model, files: WeightFiles, nested: bool) -> None:
@@ -76,10 +76,10 @@ def _judge_choice(model: Model, files: WeightFiles, nested: bool) -> None:
     taken = {file for file in next(filter(None, kinds), []) if not file.name.endswith(PASSED_OVER)}
     if strays := sorted(file.name for file in taken - set(files.shards)):
         wrong = f"an engine would also load {some(strays)}, since no index rules it out"
-        model.mend("stray-weights", wrong, strays)
+        model.log.repairable("stray-weights", wrong, strays)
     elif not taken or nested:
         wrong = f"no engine finds the weights in {files.shards[0].name}"
-        model.mend("format-converted", wrong, [files.shards[0].name])
+        model.log.repairable("format-converted", wrong, [files.shards[0].name])
 
 
 def _compare_consolidated(model: Model) -> None:
@@ -88,14 +88,14 @@ def _compare_consolidated(model: Model) -> None:
         other = trainers.read_checkpoint(model.path, None)
     except InputError as error:
         message = f"an engine may prefer the consolidated weights, and {error.message}"
-        model.doubt("format-unjudged", message)
+        model.log.skipped("format-unjudged", message)
         return
     for name, theirs in other.tensors.items() if other else ():
         ours = model.weights.get(name)
         if isinstance(ours, Stored) and isinstance(theirs, Stored) and _differ(ours, theirs):
             wrong = f"vLLM would prefer the consolidated weights, which have another {name}"
             done = "left out the consolidated weights, which are not the same"
-            model.repair("consolidated-differs", wrong, done, [theirs.path.name])
+            model.log.repair("consolidated-differs", wrong, done, [theirs.path.name])
             return
 
 

@@ -23,7 +23,7 @@ def read_description(folder: Path, role: str) -> Model:
     """The config and side files, with no weights."""
     model = Model(folder, {}, {}, sources=[Source(role, folder, {})])
     describe(model, folder, None)
-    model.refusals.raise_any()
+    model.log.refusals.raise_any()
     return model
 
 
@@ -38,9 +38,9 @@ def describe(model: Model, home: Path, base: Path | None, fallback: Config | Non
         model.files = dict(_side_files(model, base, spare))
         if not config.exists() and not config.is_symlink():
             config, source = base / CONFIG, spare
-    with model.refusals.kept():
+    with model.log.refusals.kept():
         _take_own_files(model, own, config_from_base=source is not model.sources[0])
-    with model.refusals.kept():
+    with model.log.refusals.kept():
         model.config = _read_config(model, config, source, fallback)
         return True
     return False
@@ -49,10 +49,10 @@ def describe(model: Model, home: Path, base: Path | None, fallback: Config | Non
 def _side_files(model: Model, folder: Path, source: Source) -> dict[str, Path]:
     """Those that are sound."""
     files: dict[str, Path] = {}
-    with model.refusals.kept():
+    with model.log.refusals.kept():
         files = side_files.side_files(folder) if folder.is_dir() else {}
     for name, file in list(files.items()):
-        with model.refusals.kept():
+        with model.log.refusals.kept():
             del files[name]
             side_files.require_arrived({name: file})
             if name in LOADED_JSON - {"tokenizer.json"}:  # which is read in part, later
@@ -68,11 +68,11 @@ def _take_own_files(model: Model, own: dict[str, Path], config_from_base: bool) 
         needed = [name for name in taken if name in NEEDED or name.endswith(".py")]
         done = f"took {some(taken)} from the base"
         if needed:
-            model.repair(
+            model.log.repair(
                 "files-from-base", f"it lacks {some(needed)}, which the base has", done, taken
             )
         else:
-            model.note("files-from-base", done, taken)
+            model.log.note("files-from-base", done, taken)
 
 
 def _read_config(model: Model, path: Path, source: Source, fallback: Config | None) -> Config:
@@ -99,4 +99,4 @@ def reencode_side_files(model: Model) -> None:
 
 def _note_encoding(model: Model, name: str, encoding: str) -> None:
     wrong = f"{name} is in {encoding}, which loaders misread"
-    model.repair("reencoded", wrong, f"wrote {name} as plain UTF-8", [name])
+    model.log.repair("reencoded", wrong, f"wrote {name} as plain UTF-8", [name])

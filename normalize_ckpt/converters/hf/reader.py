@@ -32,7 +32,7 @@ def read_hf(path: Path, role: str, base: Path | None, bare: bool = False) -> Mod
     """
     model = Model(path, {}, {}, sources=[Source(role, path, {})])
     home, own_config, master_copy = path if path.is_dir() else path.parent, None, False
-    with model.refusals.kept("weights-missing"):
+    with model.log.refusals.kept("weights-missing"):
         if checkpoint := _read_weights(model, base):
             home, own_config, master_copy = (
                 checkpoint.home,
@@ -87,15 +87,15 @@ def _note_files(model: Model, files: WeightFiles, nested: set[Path]) -> None:
 
 def _adopt(model: Model, checkpoint: trainers.Checkpoint) -> trainers.Checkpoint:
     model.weights, model.format = checkpoint.tensors, checkpoint.what
-    model.findings += checkpoint.findings
+    model.log.findings += checkpoint.findings
     names, done = [path.name for path in checkpoint.paths], f"read {checkpoint.what}"
     if (model.path / "params.json").exists() and any(n.endswith(".safetensors") for n in names):
-        model.note("format-converted", done, names)
-        model.doubt(
+        model.log.note("format-converted", done, names)
+        model.log.skipped(
             "format-unjudged", "engines read Mistral's own format by rules not checked here"
         )
     else:
-        model.repair("format-converted", f"no engine loads {checkpoint.what}", done, names)
+        model.log.repair("format-converted", f"no engine loads {checkpoint.what}", done, names)
     return checkpoint
 
 
@@ -104,4 +104,4 @@ def _cast_master_copy(model: Model) -> None:
         wide = (name for name, weight in model.weights.items() if weight.dtype is DType.F32)
         names = [name for name in wide if not KEEP_FLOAT32.search(name)]
         model.weights |= {name: cast(model.weights[name], dtype) for name in names}
-        model.note("cast", f"cast the float32 master copy to the config's {dtype.label}", names)
+        model.log.note("cast", f"cast the float32 master copy to the config's {dtype.label}", names)

@@ -36,4 +36,4 @@ def repair_vocabulary(model: Model) -> None:
         set_vocabulary(model, rows)
         wrong = f"{KEY} is {declared}, but the embedding has {rows} rows"
         done = f"set {KEY} to the embedding's {rows} rows; it was {declared}"
-        model.repair("vocab-size-set", wrong, done, [KEY])
+        model.log.repair("vocab-size-set", wrong, done, [KEY])

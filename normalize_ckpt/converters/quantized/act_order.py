@@ -26,7 +26,7 @@ def settle_act_order(model: Model, layers: dict[str, Names], settings: Config) -
         for record in in_config(model):
             record[FLAG] = True
         wrong = f"{FLAG} is not set, so loaders would ignore that g_idx reorders the inputs"
-        model.repair("desc-act-set", wrong, f"set {FLAG} to true, as g_idx shows", [FLAG])
+        model.log.repair("desc-act-set", wrong, f"set {FLAG} to true, as g_idx shows", [FLAG])
 
 
 def _clear_everywhere(model: Model) -> None:
@@ -36,7 +36,9 @@ def _clear_everywhere(model: Model) -> None:
         if isinstance(file := model.files.get(name), Path) and _clear(record := read_object(file)):
             model.files[name] = json_bytes(record)
     wrong = f"{FLAG} is set, though no layer is reordered"
-    model.repair("desc-act-cleared", wrong, f"set {FLAG} to false: every g_idx is in order", [FLAG])
+    model.log.repair(
+        "desc-act-cleared", wrong, f"set {FLAG} to false: every g_idx is in order", [FLAG]
+    )
 
 
 def _flagged(settings: Config) -> list[Config]:

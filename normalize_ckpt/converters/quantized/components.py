@@ -7,6 +7,7 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.mappings.packings import KEY, Packing, packing_of, stored_rows
+from normalize_ckpt.model import Model
 
 CACHE_SCALE = re.compile(
     r".*\.self_attn\.(([qkv]_proj\.)?(q|k|v|kv|prob|output|prob_output)_(scale|zero_point))"
@@ -29,12 +30,18 @@ def is_cache_scale(name: str) -> bool:
     return bool(CACHE_SCALE.fullmatch(name))
 
 
+def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> None:
+    if model.absent.issuperset(names):  # no shard is missing: the rank files never had them
+        fix = "vLLM does not keep them: convert the source of these rank files"
+    message = f"{model.path} lacks {some(names)}, which {who_needs}"
+    model.log.refusals.append(InputError(message, fix, "tensor-missing", names))
+
+
 def hold_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
     model = architecture.model
     if missing := [row.name for row in rows if row.name not in model.weights]:
-        message = f"{model.path} lacks {some(missing)}, which its {KEY} calls for"
         fix = f"check that all the shards are there, and that {KEY} is this checkpoint's"
-        model.refusals.append(InputError(message, fix, "tensor-missing", missing))
+        refuse_missing(model, missing, f"its {KEY} calls for", fix)
     wrong = [
         row
         for row in rows
@@ -52,7 +59,9 @@ def hold_components(architecture: Architecture, packing: Packing, rows: list[Row
             f"but the config calls for {wanted.label}{list(first.shape)}"
         )
         fix = f"use the sizes and the {KEY} that these weights were quantized with"
-        model.refusals.append(InputError(message, fix, "shape-wrong", [row.name for row in wrong]))
+        model.log.refusals.append(
+            InputError(message, fix, "shape-wrong", [row.name for row in wrong])
+        )
 
 
 def _sides(shape: Shape) -> list[int]:

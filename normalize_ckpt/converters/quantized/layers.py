@@ -30,14 +30,17 @@ MODULE_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)")
 FUSED_PART = re.compile(r"(.*\.\w+?_proj)(_\w+)?")  # fused experts are parameters, not modules
 MARKER = re.compile(r"qweight|SCB|weight_(packed|blocks|scale.*)|weight\.quant_state\..*")
 PLAIN = (*FLOATS, DType.I64, DType.BOOL)
-# Other refusals send users to the flag, so this must not send them back. `diff` takes the flag's
-# name here as leave to compare the stored tensors.
+# Other refusals send users to the flag, so this must not send them back.
 UNDECODABLE = (
     "--dequantize cannot read this: convert the unquantized original, "
     "or decode it with the tool that made it"
 )
 
 Names = dict[str, str]  # a layer's parts, and the full name of each one's tensor
+
+
+class UndecodableError(InputError):
+    """No decoder follows this quantization. Its tensors can still be used as they are stored."""
 
 
 class UnsupportedError(Exception):
@@ -128,7 +131,7 @@ class Layer:
 
     def refusal(self, why: str) -> InputError:
         message = f"{self.path}: {self.name} cannot be decoded: {why}"
-        return InputError(message, UNDECODABLE, "undecodable", [self.name])
+        return UndecodableError(message, UNDECODABLE, "undecodable", [self.name])
 
 
 Reader = Callable[[Layer], Tensor]

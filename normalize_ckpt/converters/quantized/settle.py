@@ -1,6 +1,7 @@
 """Decides what becomes of a model's quantization: decoded, kept, or found to be gone."""
 
 import re
+from contextlib import suppress
 
 from normalize_ckpt.converters.quantized.act_order import settle_act_order
 from normalize_ckpt.converters.quantized.gptq import has_disputed_zeros
@@ -9,6 +10,7 @@ from normalize_ckpt.converters.quantized.layers import (
     Layer,
     Names,
     Reader,
+    UndecodableError,
     UnsupportedError,
     find_layers,
 )
@@ -33,7 +35,7 @@ ACTIVATION_SCALES = re.compile(
 RESTORE = "restore the original config.json"
 
 
-def settle_quantization(model: Model, dequantize: bool) -> None:
+def settle_quantization(model: Model, dequantize: bool, keep_undecodable: bool = False) -> None:
     settings = read_settings(model)
     layers = find_layers(model, bool(settings))
     if layers and not settings:
@@ -42,9 +44,12 @@ def settle_quantization(model: Model, dequantize: bool) -> None:
         return
     if not layers and _is_stale(model, settings):
         _remove_settings(model)
-    elif dequantize:
-        _dequantize(model, layers, settings)
-    elif layers:
+        return
+    if dequantize:
+        with suppress(*[UndecodableError] * keep_undecodable):
+            _dequantize(model, layers, settings)
+            return
+    if layers:
         model.packed = {name for names in layers.values() for name in names.values()}
         model.packed.update(_activation_scales(model, settings))
         if settings["quant_method"] in ("gptq", "awq") and not any(in_config(model)):
@@ -52,7 +57,7 @@ def settle_quantization(model: Model, dequantize: bool) -> None:
             wrong = (
                 f"the config has no {KEY}, and no engine looks in the file that has the settings"
             )
-            model.repair("config-completed", wrong, f"copied {KEY} into the config", [KEY])
+            model.log.repair("config-completed", wrong, f"copied {KEY} into the config", [KEY])
         settle_act_order(model, layers, settings)
 
 
@@ -87,7 +92,7 @@ def _is_stale(model: Model, settings: Config) -> bool:
 def _remove_settings(model: Model) -> None:
     forget_settings(model)
     wrong = f"the config has a {KEY}, but no tensor is quantized"
-    model.repair("quantization-stale", wrong, f"removed {KEY}: no tensor is quantized", [KEY])
+    model.log.repair("quantization-stale", wrong, f"removed {KEY}: no tensor is quantized", [KEY])
 
 
 def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> None:
@@ -96,17 +101,21 @@ def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> Non
     gone = {*unused, *(name for names in layers.values() for name in names.values())}
     model.weights = {n: w for n, w in model.weights.items() if n not in gone} | decoded
     if unused:
-        model.note("scales-dropped", f"dropped {count(len(unused), 'activation scale')}", unused)
+        model.log.note(
+            "scales-dropped", f"dropped {count(len(unused), 'activation scale')}", unused
+        )
     if not layers:
         _remove_settings(model)
         return
     forget_settings(model)
     model.declare_dtype(model.declared_dtype or DType.BF16)
     message = f"decoded {count(len(layers), 'weight')} of {settings['quant_method']}"
-    model.note("dequantized", f"{message}; the weights go from {before} to {_size(model)}", layers)
+    model.log.note(
+        "dequantized", f"{message}; the weights go from {before} to {_size(model)}", layers
+    )
     if has_disputed_zeros(settings):
         message = "GPTQ tools disagree on a zero point of 0 in asymmetric version 1 files"
-        model.warn("gptq-zero-points", f"{message}; it was read as auto-round reads it")
+        model.log.warn("gptq-zero-points", f"{message}; it was read as auto-round reads it")
 
 
 def _reader(model: Model, settings: Config) -> Reader:
@@ -118,9 +127,9 @@ def _reader(model: Model, settings: Config) -> Reader:
         read = method.reader(settings)
     except UnsupportedError as error:
         message = f"{model.path} cannot be decoded: {error}"
-        raise InputError(message, UNDECODABLE, "undecodable", [KEY]) from None
+        raise UndecodableError(message, UNDECODABLE, "undecodable", [KEY]) from None
     if unknown := unknown_fields(settings):
-        raise InputError(
+        raise UndecodableError(
             f"{model.path}: its {KEY} has {some(unknown)}, which may change what the weights mean",
             f"if that only records how they were made, remove it. Otherwise {UNDECODABLE}",
             "undecodable",

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from normalize_ckpt.converters.hf.metadata import describe
 from normalize_ckpt.converters.quantized.groups import in_order
-from normalize_ckpt.converters.ranks.files import FORMAT, RankFiles, read_rank_files
+from normalize_ckpt.converters.ranks.files import RankFiles, read_rank_files
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
-from normalize_ckpt.converters.repairs.weights import ABSENT
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import TABLES, method_of, settings_of
+from normalize_ckpt.mappings.vllm.files import RANK_FORMAT
 from normalize_ckpt.mappings.vllm.remote import restore_remote_code
 from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Model, Source
@@ -23,9 +23,9 @@ from normalize_ckpt.trace import Header, Trace
 
 def open_ranks(folder: Path, role: str, base: Path | None) -> tuple[Model, RankFiles | None]:
     """The config and side files, with no weights, and the files if they could be read."""
-    model = Model(folder, {}, {}, sources=[Source(role, folder, {})], format=FORMAT)
+    model = Model(folder, {}, {}, sources=[Source(role, folder, {})], format=RANK_FORMAT)
     files = None
-    with model.refusals.kept():
+    with model.log.refusals.kept():
         files = read_rank_files(folder, model.sources[0])
     describe(model, folder, base)
     return model, files
@@ -35,9 +35,9 @@ def read_ranks(
     folder: Path, role: str, base: Path | None, source_engine: SourceEngine | None
 ) -> Model:
     model, files = open_ranks(folder, role, base)
-    if not files or model.refusals:
+    if not files or model.log.refusals:
         return model
-    with model.refusals.kept():
+    with model.log.refusals.kept():
         origin = find_origin(model, files, source_engine)
         if origin.unsure:
             raise origin.unsure
@@ -89,14 +89,17 @@ def outline(model: Model, trace: Trace) -> Model:
 
 
 def _tell(model: Model, origin: Origin, rounded: list[str]) -> None:
-    model.note("ranks-joined", f"joined the files for {origin.trace.parallel}, {origin.authority}")
+    model.log.note(
+        "ranks-joined", f"joined the files for {origin.trace.parallel}, {origin.authority}"
+    )
     if rounded:
         message = f"the rank files have {some(rounded)} only as vLLM rounded them"
-        model.warn("scales-rounded", message, rounded)
+        model.log.warn("scales-rounded", message, rounded)
     absent = [name for name in origin.trace.weights if name not in model.weights]
     if absent := [*absent, *origin.spare]:
         message = (
             f"the rank files lack {some(absent)}, which vLLM serves without. "
             "So does the result, and another loader may need them"
         )
-        model.warn(ABSENT, message, absent)
+        model.log.warn("weights-absent", message, absent)
+        model.absent = frozenset(absent)

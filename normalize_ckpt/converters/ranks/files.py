@@ -14,8 +14,11 @@ from normalize_ckpt.model import Source
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.tensors import Stored, Tensor
 
-FORMAT = "rank files"
 FROM_SOURCE = "convert the checkpoint that they were made from"
+
+
+class MisfitError(InputError):
+    """The files have other names or shapes than a layout calls for."""
 
 
 class RankFiles(NamedTuple):
@@ -48,7 +51,7 @@ class RankFiles(NamedTuple):
 
     def require(self, layouts: Sequence[Layout], authority: str) -> None:
         if names := self.misfits(layouts):
-            raise InputError(
+            raise MisfitError(
                 f"{self.folder}: the files are not what {authority} calls for with "
                 f"{self.parallel}: {some(names)} is missing, surplus or misshapen",
                 f"copy the missing files, or {FROM_SOURCE}",

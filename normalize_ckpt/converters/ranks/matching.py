@@ -8,7 +8,7 @@ from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
 
-from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
+from normalize_ckpt.converters.ranks.files import FROM_SOURCE, MisfitError, RankFiles
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Layout
@@ -24,7 +24,9 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header
 
-UNKNOWN = "ranks-unknown"
+
+class UnknownLayoutError(InputError):
+    """The tables cannot tell what some rank files hold."""
 
 
 class Match(NamedTuple):
@@ -38,7 +40,7 @@ class Match(NamedTuple):
 
 def unknown(files: RankFiles, why: str, way_out: str = "") -> InputError:
     message = f"{files.folder} has rank files without {RANK_RECORD}, and {why}"
-    return InputError(message, way_out + FROM_SOURCE, UNKNOWN)
+    return UnknownLayoutError(message, way_out + FROM_SOURCE, "ranks-unknown")
 
 
 class Matcher:
@@ -91,7 +93,7 @@ class Matcher:
             files.require(nearest, f"the config, on {release}," if release else "the config")
         if all(indivisible(self.architecture.axes, parallel) for parallel in self._parallels()):
             message = f"{files.folder} has files for {files.parallel}, which the config rules out"
-            raise InputError(message, f"copy the missing files, or {FROM_SOURCE}", "ranks-wrong")
+            raise MisfitError(message, f"copy the missing files, or {FROM_SOURCE}", "ranks-wrong")
         raise unknown(
             files, f"no rank layout is known for this model on {release or 'any release'}"
         )

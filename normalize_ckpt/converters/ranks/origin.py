@@ -50,7 +50,7 @@ def _own_record(model: Model, files: RankFiles) -> Record | None:
         return None
     if not all(map(has_metadata, files.paths)):  # vLLM's script copies what lies beside its source
         message = f"ignored {RANK_RECORD}: the rank files were saved anew by another program"
-        model.warn("record-stale", message, [RANK_RECORD])
+        model.log.warn("record-stale", message, [RANK_RECORD])
         return None
     model.sources[0].add([file])
     try:
@@ -83,10 +83,12 @@ def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine |
     )
     if source_engine and source_engine.release.version[:2] > NEWEST_LAYOUT:
         message = f"{source_engine.release} is newer than any known; its files were read as"
-        model.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
+        model.log.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
     if model.declared_dtype is not matcher.dtype:
         model.declare_dtype(matcher.dtype)
-        model.note("dtype-declared", f"set the config's dtype to the files' {matcher.dtype.label}")
+        model.log.note(
+            "dtype-declared", f"set the config's dtype to the files' {matcher.dtype.label}"
+        )
     trace = Trace(matcher.weights(matches[0].tied), matches[0].parallel, matches[0].layouts, {})
     drafts = architecture.settings.get("num_nextn_predict_layers")
     origin = Origin(

@@ -97,9 +97,9 @@ def conform_config(model: Model) -> None:
     done = f"spelled the config's {some(keys)} for transformers 4 as well as 5"
     if needed:
         wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in the config"
-        model.repair("config-respelled", wrong, done, keys)
+        model.log.repair("config-respelled", wrong, done, keys)
     elif set(keys) - set(DTYPE_KEYS):
-        model.note("config-respelled", done, keys)
+        model.log.note("config-respelled", done, keys)
     _complete(model)
 
 
@@ -134,7 +134,7 @@ def _reconcile_rope(model: Model, config: Config) -> None:
     if theta is None:
         config["rope_theta"] = theta = rope["rope_theta"]
         wrong = f"rope_scaling hides the theta of {ROPE}, so loaders take a default for {theta}"
-        model.repair("rope-theta-restored", wrong, f"set rope_theta to {theta}", ["rope_theta"])
+        model.log.repair("rope-theta-restored", wrong, f"set rope_theta to {theta}", ["rope_theta"])
 
 
 def _scaling_of(rope: Config) -> Config:
@@ -178,4 +178,4 @@ def _complete(model: Model) -> None:
     if keys := [key for key in implied if key not in config and implied[key] is not None]:
         config |= {key: implied[key] for key in keys}
         wrong = f"the config lacks {some(keys)}, which transformers assumes and an engine may not"
-        model.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
+        model.log.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)

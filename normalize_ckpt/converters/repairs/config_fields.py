@@ -25,7 +25,7 @@ def require_sound_fields(model: Model) -> None:
         wanted["model_type"] = f"{family.model_type}, as {model.architecture} has it"
     for key, what in wanted.items():
         message = f"{model.path}: {key} is {config.get(key)!r} in the config"
-        model.refusals.append(InputError(message, f"set it to {what}", "config-invalid", [key]))
+        model.log.refusals.append(InputError(message, f"set it to {what}", "config-invalid", [key]))
 
 
 def _wanted(config: Config, key: str) -> str | None:

@@ -37,9 +37,9 @@ def drop_matching(model: Model, patterns: Sequence[str]) -> None:
         for name in names:
             del model.weights[name]
         if names:
-            model.note("dropped", f"dropped {some(names)}, as --drop asks", names)
+            model.log.note("dropped", f"dropped {some(names)}, as --drop asks", names)
         else:
-            model.warn("drop-unmatched", f"--drop {pattern} matches no tensor", [pattern])
+            model.log.warn("drop-unmatched", f"--drop {pattern} matches no tensor", [pattern])
 
 
 def replace_prefixes(model: Model, pairs: Sequence[tuple[str, str]]) -> None:
@@ -54,9 +54,9 @@ def replace_prefixes(model: Model, pairs: Sequence[tuple[str, str]]) -> None:
         return name
 
     if pairs and (names := rename_all(model, rule, "after --rename")):
-        model.note("renamed", f"renamed {count(len(names), 'tensor')}, as --rename asks", names)
+        model.log.note("renamed", f"renamed {count(len(names), 'tensor')}, as --rename asks", names)
     for old in (old for old, _ in pairs if old not in used):
-        model.warn("rename-unmatched", f"--rename {old} matches no tensor", [old])
+        model.log.warn("rename-unmatched", f"--rename {old} matches no tensor", [old])
 
 
 def strip_wrappers(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -71,7 +71,7 @@ def unwrap(model: Model) -> None:
     old, model.weights = model.weights, strip_wrappers(model.path, model.weights)
     if wrapped := [name for name in old if name not in model.weights]:
         found = ", ".join(sorted(WRAPPERS & {word for name in wrapped for word in name.split(".")}))
-        model.repair(
+        model.log.repair(
             "wrappers-stripped",
             f"training left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}",
             f"stripped {found} from {count(len(wrapped), 'name')}",
@@ -83,4 +83,4 @@ def unwrap_architecture(model: Model) -> None:
     if (name := model.architecture or "").startswith("FSDP"):
         model.config["architectures"] = [plain := name.removeprefix("FSDP")]
         wrong, done = f"no engine has a class called {name}", f"renamed {name} to {plain}"
-        model.repair("architecture-renamed", wrong, done, ["architectures"])
+        model.log.repair("architecture-renamed", wrong, done, ["architectures"])

@@ -50,7 +50,9 @@ def find_tie(model: Model) -> None:
         return
     if embedding not in model.weights:
         wrong = f"the tied matrix is stored as {head}, and loaders look for {embedding}"
-        model.repair("embedding-restored", wrong, f"stored the tied {head} as {embedding}", tie[:2])
+        model.log.repair(
+            "embedding-restored", wrong, f"stored the tied {head} as {embedding}", tie[:2]
+        )
     model.weights.setdefault(tie.embedding, weight)
     model.weights.setdefault(tie.head, weight)
     model.tie = tie
@@ -81,13 +83,13 @@ def settle_tie(model: Model, same: Same) -> None:
         config[TIED] = False
     done = f"set {TIED} to false, because {tie.head} differs from the embedding"
     if not tie.certain:
-        model.note("untied", done, tie[:2])
+        model.log.note("untied", done, tie[:2])
         return
     wrong = f"{TIED} is true, but {tie.head} differs from the embedding and would be ignored"
-    model.repair("untied", wrong, done, tie[:2])
+    model.log.repair("untied", wrong, done, tie[:2])
     if not family_of(model):
         message = "an engine that always ties this family would ignore the separate head"
-        model.warn("untied-unproved", message, tie[:2])
+        model.log.warn("untied-unproved", message, tie[:2])
 
 
 def _equal(embedding: Tensor, head: Tensor, same: Same) -> bool:

@@ -71,7 +71,7 @@ def _respell(model: Model, settings: Config) -> None:
     if keys:
         wrong = f"transformers 4 cannot load {some(keys)} as {SETTINGS} has it"
         done = f"spelled the tokenizer's {some(keys)} for transformers 4 as well as 5"
-        model.repair("tokenizer-respelled", wrong, done, keys)
+        model.log.repair("tokenizer-respelled", wrong, done, keys)
 
 
 def _copy_template(model: Model, settings: Config, template: str) -> None:
@@ -82,7 +82,7 @@ def _copy_template(model: Model, settings: Config, template: str) -> None:
     if not any(name.startswith(NAMED_TEMPLATES) for name in model.files):
         settings["chat_template"] = template
         wrong = f"the chat template is only in {TEMPLATE}, which older transformers do not read"
-        model.repair(
+        model.log.repair(
             "template-copied", wrong, f"copied the chat template to {SETTINGS}", [TEMPLATE]
         )
 
@@ -110,7 +110,7 @@ def _add_stop_tokens(model: Model, settings: Config, tokens: Tokens, template: s
     generation["eos_token_id"] = list(dict.fromkeys(stops + extra))
     model.files[GENERATION] = json_bytes(generation)
     wrong = f"the chat template ends turns with {some(used)}, which does not stop a chat"
-    model.repair("stop-token-added", wrong, f"made {some(used)} a stop token", used)
+    model.log.repair("stop-token-added", wrong, f"made {some(used)} a stop token", used)
 
 
 def _require_rows(model: Model, settings: Config, tokens: Tokens, template: str) -> None:
@@ -124,13 +124,13 @@ def _require_rows(model: Model, settings: Config, tokens: Tokens, template: str)
     fix = "use the tokenizer, and the embedding, that were saved with this model"
     if tokens.ordinary > rows:
         wrong = f"the tokenizer has {tokens.ordinary:,} tokens, and the embedding {rows:,} rows"
-        model.flaw("tokens-beyond-rows", wrong, fix, ["tokenizer.json"])
+        model.log.unrepairable("tokens-beyond-rows", wrong, fix, ["tokenizer.json"])
     elif sent:
         wrong = f"prompts have {some(sent)}, for which the embedding has no row"
-        model.flaw("tokens-beyond-rows", wrong, fix, sent)
+        model.log.unrepairable("tokens-beyond-rows", wrong, fix, sent)
     elif beyond:
         message = f"the embedding has no row for {some(beyond)}; a prompt with that would fail"
-        model.warn("tokens-beyond-rows", message, beyond)
+        model.log.warn("tokens-beyond-rows", message, beyond)
 
 
 def _remote_files(config: Config) -> set[str]:
@@ -158,15 +158,19 @@ def _require_files(model: Model, settings: Config, tokens: Tokens) -> None:
     bytewise = kind.startswith(("ByT5", "Canine", "Perceiver"))
     reads_text = "vocab_size" in model.text_config or "padded_vocab_size" in model.config
     if reads_text and not (has_vocabulary or bytewise or "auto_map" in settings):
-        model.flaw(
+        model.log.unrepairable(
             "tokenizer-missing", "there is no complete tokenizer", FROM_BASE, ["tokenizer.json"]
         )
     if "vision_config" in model.config and not (PROCESSORS & names or "auto_map" in model.config):
         wrong = "there is no image processor's config"
         if (model.path / "params.json").exists():  # vLLM would serve Mistral's own files
-            model.warn("processor-missing", f"a converted folder needs --base: {wrong}")
+            model.log.warn("processor-missing", f"a converted folder needs --base: {wrong}")
         else:
-            model.flaw("processor-missing", wrong, FROM_BASE, ["preprocessor_config.json"])
+            model.log.unrepairable(
+                "processor-missing", wrong, FROM_BASE, ["preprocessor_config.json"]
+            )
     if absent := sorted((_remote_files(model.config) | _remote_files(settings)) - names):
         wrong = f"auto_map names {some(absent)}, which is absent"
-        model.flaw("remote-code-missing", wrong, f"{FROM_BASE}, or remove auto_map", absent)
+        model.log.unrepairable(
+            "remote-code-missing", wrong, f"{FROM_BASE}, or remove auto_map", absent
+        )

@@ -25,11 +25,13 @@ def settle_training_parts(model: Model) -> None:
     if generator and (names := list(filter(VALUE_HEAD.match, model.weights))):
         model.weights = {n: w for n, w in model.weights.items() if n not in names}
         wrong = f"{model.architecture} has no place for the value head {some(names)}"
-        model.repair("value-head-dropped", wrong, f"dropped the value head {some(names)}", names)
+        model.log.repair(
+            "value-head-dropped", wrong, f"dropped the value head {some(names)}", names
+        )
     if any(name.startswith(TRL_PREFIX) for name in model.weights):
         names = rename_all(model, lambda n: n.removeprefix(TRL_PREFIX), f"without {TRL_PREFIX}")
         wrong = f"training left {TRL_PREFIX} before {count(len(names), 'name')}"
-        model.repair("wrappers-stripped", wrong, f"stripped {TRL_PREFIX} from the names", names)
+        model.log.repair("wrappers-stripped", wrong, f"stripped {TRL_PREFIX} from the names", names)
 
 
 def restore_vendor_form(model: Model) -> None:
@@ -70,9 +72,9 @@ def _restore_prefixes(model: Model) -> None:
     done = f"moved the decoder from {text or 'the top level'} to {wanted.text}, as published"
     wrong = f"{model.architecture} has its decoder under {wanted.text}, not {text or 'no prefix'}"
     if is_pooled(model):  # their loaders take either
-        model.note(code, done, names)
+        model.log.note(code, done, names)
     else:
-        model.repair(code, wrong, done, names)
+        model.log.repair(code, wrong, done, names)
 
 
 def _restore_vision_level(model: Model) -> None:
@@ -87,7 +89,7 @@ def _restore_vision_level(model: Model) -> None:
 
     if names := rename_all(model, rule, "with the vision_model level"):
         wrong = f"{names[0]} and others lack the vision_model level"
-        model.repair("vision-level-added", wrong, "put the tower under vision_model", names)
+        model.log.repair("vision-level-added", wrong, "put the tower under vision_model", names)
 
 
 def _fused(model: Model) -> list[str]:
@@ -126,7 +128,7 @@ def _split_experts(model: Model) -> None:
     done = (
         f"split {count(len(fused), 'stack')} of experts into {len(split):,} weights, as published"
     )
-    model.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
+    model.log.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
 def split_turned_experts(model: Model) -> None:
@@ -149,10 +151,10 @@ def _turn_experts(model: Model) -> None:
     model.weights |= {name: _turned(model.weights[name]) for name in swapped}
     if swapped:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
-        model.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
+        model.log.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
     if square := [name for name in fused if len(set(model.weights[name].shape[1:])) == 1]:
         message = f"vLLM reads the square {square[0]} rightly; transformers 5 would transpose it"
-        model.warn("experts-square", message, square)
+        model.log.warn("experts-square", message, square)
 
 
 def _turned(stack: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from normalize_ckpt.converters.quantized.components import (
     has_table,
     hold_components,
     is_cache_scale,
+    refuse_missing,
 )
 from normalize_ckpt.converters.repairs import ties
 from normalize_ckpt.converters.repairs.config_fields import require_sound_fields
@@ -37,7 +38,6 @@ from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
-ABSENT = "weights-absent"
 RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
 
 
@@ -57,14 +57,13 @@ def conform(model: Model, strict: bool) -> None:
     family = family_of(model)
     followed = strict or "auto_map" not in model.config
     if family and followed and (not model.packed or has_table(Architecture(family, model))):
-        _conform_to_table(model, family, strict)
-        return _blame_the_loader(model)
-    with model.refusals.kept():
+        return _conform_to_table(model, family, strict)
+    with model.log.refusals.kept():
         ties.require_head(model)
         _require_layers(model)
         what = f"this {'quantized ' * bool(model.packed)}{model.architecture or 'model'}"
         message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
-        model.doubt("tensors-unjudged", message)
+        model.log.skipped("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
     plain = (
         not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
@@ -91,14 +90,6 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
     _settle_extras(model, extras, strict, missing)
 
 
-def _blame_the_loader(model: Model) -> None:
-    """No shard is missing where the weights that are needed were never in the rank files."""
-    lost = {name for found in model.findings if found.code == ABSENT for name in found.subjects}
-    for error in model.refusals:
-        if error.code == "tensor-missing" and lost.issuperset(error.subjects):
-            error.fix = "vLLM does not keep them: convert the source of these rank files"
-
-
 def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]) -> list[str]:
     """What vLLM builds its model without is lost on the way through rank files."""
     classes = [model_class for model_class in classes_of(architecture).values() if model_class]
@@ -107,11 +98,11 @@ def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]
     names = [
         r.name for r in rows if r.name not in model.weights and unused(architecture.settings, r)
     ]
-    if names and not any(finding.code == ABSENT for finding in model.findings):
+    if names and not model.absent:
         message = (
             f"it lacks {some(names)}: vLLM serves without them, and transformers would invent them"
         )
-        model.warn(ABSENT, message, names)
+        model.log.warn("weights-absent", message, names)
     return names
 
 
@@ -119,10 +110,9 @@ def _hold_against(model: Model, shapes: dict[str, Shape], head: str) -> list[str
     """Returns the names that are missing."""
     missing = [name for name in shapes if name not in model.weights]
     if missing == [head]:
-        model.refusals += [ties.missing_head(model, head)] * (not is_pooled(model))
+        model.log.refusals += [ties.missing_head(model, head)] * (not is_pooled(model))
     elif missing:
-        message = f"{model.path} lacks {some(missing)}, which {model.architecture} needs"
-        model.refusals.append(InputError(message, RIGHT_SHARDS, "tensor-missing", missing))
+        refuse_missing(model, missing, f"{model.architecture} needs", RIGHT_SHARDS)
     found = ((name, model.weights[name]) for name in shapes if name in model.weights)
     if wrong := [name for name, w in found if w.shape != shapes[name] or w.dtype not in FLOATS]:
         weight = model.weights[wrong[0]]
@@ -131,7 +121,7 @@ def _hold_against(model: Model, shapes: dict[str, Shape], head: str) -> list[str
             f"but the config calls for floats of shape {list(shapes[wrong[0]])}"
         )
         fix = "use the config that these weights were trained with"
-        model.refusals.append(InputError(message, fix, "shape-wrong", wrong))
+        model.log.refusals.append(InputError(message, fix, "shape-wrong", wrong))
     return missing
 
 
@@ -141,7 +131,7 @@ def _clear_idle_biases(model: Model) -> None:
     if keys and not any(name.endswith(".bias") for name in model.weights):
         model.config |= dict.fromkeys(keys, False)
         wrong = f"the config sets {some(keys)}, but there are no biases"
-        model.repair("config-completed", wrong, f"set {some(keys)} to false", keys)
+        model.log.repair("config-completed", wrong, f"set {some(keys)} to false", keys)
 
 
 def _require_layers(model: Model) -> None:
@@ -169,12 +159,12 @@ def _settle_extras(
     if idle := list(filter(is_idle, extras)):
         for name in idle:
             del model.weights[name]
-        model.note("idle-dropped", f"dropped {some(idle)}: rotary caches or zero biases", idle)
+        model.log.note("idle-dropped", f"dropped {some(idle)}: rotary caches or zero biases", idle)
     if not (unknown := [name for name in extras if name in model.weights]):
         return
     message = f"{model.architecture} has no place for {some(unknown)}"
     if not strict:
-        model.warn("unmapped-tensors", message, unknown)
+        model.log.warn("unmapped-tensors", message, unknown)
         return
     flags = [word for pattern in _patterns(model, unknown) for word in ("--drop", pattern)]
     fix = f"if serving does not need it, pass {shlex.join(flags)}"
@@ -189,7 +179,7 @@ def _settle_extras(
     elif any(name.startswith("model.layers.") for name in unknown):  # these were part of the answer
         fix, flags = f"correct the config's depth or architecture; or, {fix}", []
     error = InputError(f"{model.path}: {message}", fix, "unmapped-tensors", unknown, flags)
-    model.refusals.append(error)
+    model.log.refusals.append(error)
 
 
 def _patterns(model: Model, names: list[str]) -> list[str]:

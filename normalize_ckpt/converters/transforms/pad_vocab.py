@@ -38,7 +38,7 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
     model.weights |= {name: made[id(model.weights[name])] for name in names}
     set_vocabulary(model, rows + extra)
     message = f"grew the vocabulary from {rows} to {rows + extra} rows, with the mean row"
-    model.note("vocabulary-grown", message, names)
+    model.log.note("vocabulary-grown", message, names)
 
 
 def _require_paddable(model: Model, names: list[str], rows: int) -> None:

@@ -32,7 +32,7 @@ def keep_language_model(model: Model) -> None:
         _unwrap(model)
     elif family and not family.tower and not family.unlisted:
         if tower := _drop_tower(model):  # a text model's config, with all its parent's weights
-            model.note("tower-dropped", f"dropped {_described(tower)}", tower)
+            model.log.note("tower-dropped", f"dropped {_described(tower)}", tower)
     elif model.model_type in tables.WRAPPERS or any(map(tables.ANY_TOWER.search, model.weights)):
         _unwrap(model)
 
@@ -53,7 +53,7 @@ def _unwrap(model: Model) -> None:
     model.tie = None
     ties.find_tie(model)
     message = f"made the {was} a {decoder.architecture}, without {_described(tower)}"
-    model.note("tower-dropped", message, tower)
+    model.log.note("tower-dropped", message, tower)
 
 
 def _identify(model: Model) -> tuple[Wrapper, Decoder]:
@@ -89,7 +89,7 @@ def _drop_tower(model: Model) -> dict[str, Tensor]:
     tower = {n: model.weights.pop(n) for n in list(filter(tables.TOWER.match, model.weights))}
     if adapted := [name for name in tower if name in model.unmerged or name in model.replaced]:
         message = f"what the adapter changed in {some(adapted)} is dropped with the tower"
-        model.warn("adapter-tower-dropped", message, adapted)
+        model.log.warn("adapter-tower-dropped", message, adapted)
     model.unmerged = {n: w for n, w in model.unmerged.items() if n not in tower}
     model.replaced -= tower.keys()
     if model.packed and model.packed <= tower.keys():
@@ -151,7 +151,7 @@ def _rename(model: Model) -> None:
 def _split_experts(model: Model) -> None:
     if packed := sorted(name for name in model.packed if name.endswith(vendors.FUSED_EXPERTS)):
         raise _refusal(model, f"{packed[0]} is a quantized stack of experts", DEQUANTIZE)
-    before = replace(model, weights=model.unmerged, findings=[], problems=[])
+    before = replace(model.draft(), weights=model.unmerged)
     for each in (model, before):
         vendor.split_turned_experts(each)
     model.unmerged = before.weights
@@ -197,4 +197,4 @@ def _drop_processor(model: Model) -> None:
             "the chat template takes a message's content only as a list of parts. vLLM makes one; "
             "in transformers a plain string would be left out of the prompt"
         )
-        model.warn("template-needs-parts", message, [TEMPLATE])
+        model.log.warn("template-needs-parts", message, [TEMPLATE])

@@ -42,17 +42,16 @@ def load_unmerged(source: str, options: Options, release: Release) -> tuple[Load
         source, options.request._replace(dequantize=True, strict=False), same_values
     )
     model = loaded.model
-    model.problems, model.doubts = [], []
-    model.findings = [f for f in model.findings if f.code in ("merged", "files-left-out")]
+    model.log.withdraw_all_but("files-left-out")
     flags = serve.parallel_flags(options) | {"enable-lora": True}
-    if model.refusals:
+    if model.log.refusals:
         return loaded, flags
-    with model.refusals.kept():
+    with model.log.refusals.kept():
         sharding.require_divisible(model, options.parallel, release)
     if not release.is_known:
-        model.doubt("engine-unjudged", f"{release} is not among the releases known")
+        model.log.skipped("engine-unjudged", f"{release} is not among the releases known")
     for wrong, subjects in _beyond_lora(loaded, release):
-        model.mend(NEEDS_MERGE, wrong, subjects)
+        model.log.repairable(NEEDS_MERGE, wrong, subjects)
     rank = rank_of(model)
     flags["max-lora-rank"] = next((allowed for allowed in RANKS if allowed >= rank), rank)
     ends = {embedding_of(model), head_of(model)}
@@ -61,7 +60,9 @@ def load_unmerged(source: str, options: Options, release: Release) -> tuple[Load
     if odd := [
         name for name in model.unmerged if name not in ends and not PROJECTION.fullmatch(name)
     ]:
-        model.doubt("lora-unjudged", f"whether vLLM applies LoRA to {some(odd)} is not known", odd)
+        model.log.skipped(
+            "lora-unjudged", f"whether vLLM applies LoRA to {some(odd)} is not known", odd
+        )
     return loaded, flags
 
 
@@ -75,7 +76,7 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
                 [name],
             )
         else:
-            model.doubt(
+            model.log.skipped(
                 "lora-unjudged", f"whether {release} has LoRA for {name} is not known", [name]
             )
     for adapter in loaded.adapters:
@@ -101,9 +102,9 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
 def judge_adapter(source: str, options: Options, release: Release) -> tuple[Model, Flags]:
     """As the adapter lies in its folder."""
     (model, adapters), flags = load_unmerged(source, options, release)
-    if not model.refusals and not model.problems:
+    if not model.log.refusals and not model.log.problems:
         for wrong, subjects in _unreadable(adapters[0]):
-            model.mend("lora-unreadable", wrong, subjects)
+            model.log.repairable("lora-unreadable", wrong, subjects)
         _judge_names(model, adapters[0], release)
         settings = adapters[0].settings
         needs = {
@@ -112,7 +113,9 @@ def judge_adapter(source: str, options: Options, release: Release) -> tuple[Mode
             "alpha_pattern": "LoRA patterns",
         }
         if keys := [k for k, trait in needs.items() if settings.get(k) and not release.does(trait)]:
-            model.mend("lora-misscaled", f"{release} ignores or refuses {some(keys)}", keys)
+            model.log.repairable(
+                "lora-misscaled", f"{release} ignores or refuses {some(keys)}", keys
+            )
     return model, flags
 
 
@@ -151,7 +154,7 @@ def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
 
     if lost := [key for key in adapter.keys if ".lora_" in key and not lands(key)]:
         wrong = f"vLLM would load {some(lost, 1)} and never apply it: the base has other paths"
-        model.mend("lora-not-applied", wrong, lost)
+        model.log.repairable("lora-not-applied", wrong, lost)
 
 
 def serve_command(base: Model, folder: Path, flags: Flags) -> str:

@@ -38,7 +38,7 @@ def served_architecture(model: Model, release: Release) -> str | None:
 def _architecture(model: Model, options: Options, release: Release) -> None:
     if not release.is_known:
         known = f"{Release(KNOWN_RELEASES[0]).label} to {Release().label}"
-        model.doubt("engine-unjudged", f"{release} is not among the releases known, {known}")
+        model.log.skipped("engine-unjudged", f"{release} is not among the releases known, {known}")
     if (name := model.architecture) and not served_architecture(model, release):
         others = releases_with(ARCHITECTURES, name)
         wrong, fix = (
@@ -49,9 +49,9 @@ def _architecture(model: Model, options: Options, release: Release) -> None:
             name == CHAMELEON and options.tp > 1
         ):
             message = f"{wrong} of its own, and whether transformers' class would do is not known"
-            model.doubt("architecture-unjudged", f"{message}; if not, {fix}", [name])
+            model.log.skipped("architecture-unjudged", f"{message}; if not, {fix}", [name])
         else:
-            model.flaw("architecture-unsupported", wrong, fix, [name])
+            model.log.unrepairable("architecture-unsupported", wrong, fix, [name])
 
 
 def _chameleon(model: Model, options: Options, release: Release) -> None:
@@ -61,7 +61,7 @@ def _chameleon(model: Model, options: Options, release: Release) -> None:
         and release.version < CHAMELEON_SPLITS_SINCE
     ):
         last = releases_with(ARCHITECTURES, CHAMELEON).partition(" to ")[2]
-        model.flaw(
+        model.log.unrepairable(
             "engine-bug",
             f"{release} cannot split Chameleon's per-head q_norm and k_norm of any checkpoint",
             f"use --tp 1, or vLLM {Release(CHAMELEON_SPLITS_SINCE).label} to {last}",
@@ -78,7 +78,7 @@ def _glm_vision(model: Model, options: Options, release: Release) -> None:
         del model.config["vision_config"]
         model.config["architectures"] = [GLM_TEXT]
         wrong = "the config describes a vision tower that the weights lack"
-        model.repair("architecture-renamed", wrong, "made it a text model", ["vision_config"])
+        model.log.repair("architecture-renamed", wrong, "made it a text model", ["vision_config"])
     elif not release.does("reads GLM-4V"):
         raise InputError(
             f"{model.path}: {release} takes it for a text model, "
@@ -92,7 +92,9 @@ def _glm_vision(model: Model, options: Options, release: Release) -> None:
     elif model.architecture != GLM_VISION and release.has(ARCHITECTURES, GLM_VISION):
         wrong = f"{model.architecture} has no place for the vision tower"
         model.config["architectures"] = [GLM_VISION]
-        model.repair("architecture-renamed", wrong, f"made it a {GLM_VISION}", ["architectures"])
+        model.log.repair(
+            "architecture-renamed", wrong, f"made it a {GLM_VISION}", ["architectures"]
+        )
 
 
 def _quantization(model: Model, options: Options, release: Release) -> None:
@@ -137,21 +139,21 @@ def _gguf(model: Model, options: Options, release: Release) -> None:
         return
     rows = model.config.get("vocab_size", 0)
     if not release.has(QUANTIZATIONS, "gguf"):
-        model.mend("gguf-unsupported", f"{release} does not read GGUF", [model.path.name])
+        model.log.repairable("gguf-unsupported", f"{release} does not read GGUF", [model.path.name])
     elif options.tp > 1 and rows % 64 and not release.does("pads GGUF"):
         sizes = (
             f"{rows // options.tp} rows a rank, where it needs {(rows + -rows % 64) // options.tp}"
         )
         wrong = f"{release} does not pad a GGUF file's vocabulary: it would get {sizes}"
-        model.mend("gguf-unpadded", wrong, ["token_embd.weight"])
+        model.log.repairable("gguf-unpadded", wrong, ["token_embd.weight"])
     else:
-        model.doubt(
+        model.log.skipped(
             "gguf-unjudged", f"{release} reads only some GGUF files, and which is not known"
         )
 
 
 def engine_class(model: Model, release: Release) -> tuple[Architecture, ModelClass] | None:
-    architecture = architecture_of(model) if model.weights and not model.refusals else None
+    architecture = architecture_of(model) if model.weights and not model.log.refusals else None
     model_class = architecture and class_of(architecture, release.version[:2])
     return (architecture, model_class) if architecture and model_class else None
 
@@ -166,7 +168,7 @@ def _tied_head(model: Model, options: Options, release: Release) -> None:
     model.tie = None
     if model.weights[tie.head] is model.weights[tie.embedding]:  # it is stored only once
         wrong = f"{release} does not tie the head to the embedding"
-        model.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
+        model.log.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
 
 
 def _class_fits(model: Model, options: Options, release: Release) -> None:
@@ -175,7 +177,7 @@ def _class_fits(model: Model, options: Options, release: Release) -> None:
     ):
         wrong = f"{model.architecture} of {release} {why}"
         fix = "serve it with --model-impl transformers"
-        model.flaw("engine-differs", wrong, fix, [str(model.architecture)])
+        model.log.unrepairable("engine-differs", wrong, fix, [str(model.architecture)])
 
 
 def _partly_quantized(model: Model, options: Options, release: Release) -> None:
@@ -191,18 +193,20 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         )
     if modules := exempted(model):
         wrong = f"quantization_config exempts {some(modules)}, whose weights are quantized"
-        model.flaw("quantization-exempted", wrong, "correct it, or pass --dequantize", modules)
+        model.log.unrepairable(
+            "quantization-exempted", wrong, "correct it, or pass --dequantize", modules
+        )
     elif modules := unexempted(model, quantized.expected()):
         wrong = f"{release} would take {some(modules)} for quantized, as the config does not say"
-        model.mend("modules-listed", f"{wrong} otherwise", modules)
+        model.log.repairable("modules-listed", f"{wrong} otherwise", modules)
         list_modules(model)
     elif quantized.is_misguessed(release.version[:2]):
         wrong = f"{release} would take its MLPs for plain, as the config does not say otherwise"
-        model.mend("modules-listed", wrong, [IN_BLOCK])
+        model.log.repairable("modules-listed", wrong, [IN_BLOCK])
         list_modules(model)
     elif modules := unexempted(model, quantized.towers()):
         message = f"{release} may take {some(modules)} for quantized, as the config does not say"
-        model.doubt("tensors-unjudged", f"{message} otherwise", modules)
+        model.log.skipped("tensors-unjudged", f"{message} otherwise", modules)
 
 
 RULES = (

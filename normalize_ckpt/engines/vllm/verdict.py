@@ -1,23 +1,24 @@
 """`check --engine-python`: whether the installed engine would load a folder, in its own words."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from normalize_ckpt.converters.hf.reader import read_hf
-from normalize_ckpt.converters.ranks.files import FORMAT, FROM_SOURCE
+from normalize_ckpt.converters.ranks.files import FROM_SOURCE
+from normalize_ckpt.diagnostics import CONVERT_IT
 from normalize_ckpt.engines.rank_check import UNJUDGED, Judged, source_weights
 from normalize_ckpt.engines.rank_layout import headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.engines.vllm.from_trace import gaps
 from normalize_ckpt.findings import Problem, some
 from normalize_ckpt.mappings.vllm.classes import GPUS
+from normalize_ckpt.mappings.vllm.files import RANK_FORMAT
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Header
 
-# The doubts that an answer from the engine settles.
-SETTLED = ("tensors-unjudged", "architecture-unjudged", "engine-unjudged", UNJUDGED)
+# What was not judged, and an answer from the engine settles.
+SETTLED = ("tensors-unjudged", "architecture-unjudged", "engine-unjudged")
 
 
 def ask_engine(model: Model, path: Path, options: Options) -> None:
@@ -43,51 +44,60 @@ class _Asking:
     def ask(
         self, about: Model, weights: Mapping[str, Header], gpu: str | None
     ) -> probe_client.Answer:
-        dtype = about.declared_dtype if about.format == FORMAT else None
+        dtype = about.declared_dtype if about.format == RANK_FORMAT else None
         label = dtype.label if dtype else "auto"
         question = probe_client.Question(about, weights, label, self.options.parallel, gpu)
         return probe_client.ask(self.install, question)
 
     def give_up(self, why: str) -> None:
-        self.model.doubt("engine-unasked", f"{self.engine} gave no verdict: {why}")
+        self.model.log.skipped("engine-unasked", f"{self.engine} gave no verdict: {why}")
 
-    def settle(self, answer: probe_client.Answer, fix: str) -> None:
-        model = self.model
+    def settle(self, answer: probe_client.Answer, fix: str, *settled: str) -> None:
+        log = self.model.log
         if not answer.trace and not answer.rejected:
             return self.give_up(answer.why)
-        model.doubts = [doubt for doubt in model.doubts if doubt.code not in SETTLED]
+        log.withdraw(*SETTLED, *settled)
         if answer.trace:
-            return model.findings.extend(gaps(self.engine, answer.trace.ignored(), answer.defaults))
-        message = f"{self.engine} would not load it soundly: {answer.why}"
-        return model.problems.append(Problem("engine-rejects", message, (model.path.name,), fix))
+            return log.findings.extend(gaps(self.engine, answer.trace.ignored(), answer.defaults))
+        message, name = (
+            f"{self.engine} would not load it soundly: {answer.why}",
+            self.model.path.name,
+        )
+        return log.problems.append(
+            Problem("engine-rejects", message, (name,), fix, fix == CONVERT_IT)
+        )
 
     def about_folder(self, path: Path) -> None:
         model, stored = self.model, read_hf(path, "source", None)
-        if stored.refusals or not path.is_dir():
+        if stored.log.refusals or not path.is_dir():
             return self.give_up("it is no folder with a config and weights")
         gpu = self.options.gpu_arch or GPUS[0]  # whether it loads does not depend on it
         answer = self.ask(stored, headers_of(stored), gpu)
-        self.settle(answer, "correct what it names, or use another release of vLLM")
-        if answer.rejected and not model.refusals and self.ask(model, headers_of(model), gpu).trace:
-            model.problems[-1] = replace(model.problems[-1], fix="convert it", repairable=True)
-        return None
+        fix = "correct what it names, or use another release of vLLM"
+        if (
+            answer.rejected
+            and not model.log.refusals
+            and self.ask(model, headers_of(model), gpu).trace
+        ):
+            fix = CONVERT_IT
+        return self.settle(answer, fix)
 
     def about_ranks(self, judged: Judged) -> None:
         model, files, origin = judged
         if not files or not (weights := source_weights(judged)):
             return self.give_up("nothing says what weights the rank files were made from")
         record = origin and origin.record
-        unsure = [d for d in model.doubts if origin and origin.unsure and d.code == UNJUDGED]
         gpu = self.options.gpu_arch or (record.gpus if record else GPUS)[0]
-        self.settle(answer := self.ask(model, weights, gpu), FROM_SOURCE)
+        answer = self.ask(model, weights, gpu)
+        unsure = answer.trace and origin and origin.unsure  # of what the files hold
+        self.settle(answer, FROM_SOURCE, *[UNJUDGED] * (not unsure))
         if not (now := answer.trace):
             return None
-        model.doubts += unsure  # it knows what it expects, but not what the files hold
         moved = files.misfits(now.ranks) or (record.trace.differences(now) if record else [])
-        if moved and not any(problem.code == "ranks-wrong" for problem in model.problems):
+        if moved and not model.log.has_problem("ranks-wrong"):
             wrong = f"{self.engine} expects other tensors or values than the files have"
-            model.mend("ranks-wrong", f"{wrong}: {some(moved)}", moved)
+            model.log.repairable("ranks-wrong", f"{wrong}: {some(moved)}", moved)
         elif not moved and not record:
             message = "names and shapes fit, but nothing records which release the files are for"
-            model.warn("ranks-unrecorded", message)
+            model.log.warn("ranks-unrecorded", message)
         return None

@@ -4,6 +4,7 @@ import re
 
 from normalize_ckpt.parallel import Parallel
 
+RANK_FORMAT = "rank files"
 RANK_RECORD = "rank-layout.json"  # ours: it says where each weight went
 RANK_FILE = re.compile(
     r"model-(rank|pp-(?P<stage>0|[1-9]\d{0,3})-tp)-(?P<rank>0|[1-9]\d{0,3})-part-\d+\.safetensors"

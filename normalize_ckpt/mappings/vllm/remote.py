@@ -28,7 +28,7 @@ def disable_remote_code(model: Model) -> None:
     if CODE in model.config:
         model.config[DISABLED_CODE] = model.config.pop(CODE)
         message = f"renamed {CODE} to {DISABLED_CODE}: the rank files fit only the stock classes"
-        model.note("remote-code-shelved", message, [CODE])
+        model.log.note("remote-code-shelved", message, [CODE])
 
 
 def restore_remote_code(model: Model) -> None:

@@ -80,7 +80,7 @@ def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  #
     engine = Release(parse_version(release))
     options = Options(Request(strict=True), parallel=Parallel(2, ep=ep), gpu_arch="sm100")
     model = examine(str(quantized(kind, form)), options, engine).model
-    model.refusals.raise_any()
+    model.log.refusals.raise_any()
     list_modules(model)
     try:
         table = layout_from_tables(model, options, engine).trace

@@ -46,7 +46,7 @@ def moved(source, release, parallel, gpu):
     engine = Release(parse_version(release))
     options = Options(Request(strict=True), parallel=parallel, gpu_arch=gpu)
     model = examine(str(source), options, engine).model
-    model.refusals.raise_any()
+    model.log.refusals.raise_any()
     if not classes.class_of(architecture_of(model), engine.version[:2]):
         pytest.skip("no table claims to describe this class")
     traced = layout_from_trace(model, options, python_of(release))
