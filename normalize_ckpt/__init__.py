@@ -101,9 +101,9 @@ def convert(
     Raises a `NormalizeError`, and then leaves `dst` as it was.
     """
     given = dict(locals())
-    from normalize_ckpt.commands.arguments import check_options, path_text
+    from normalize_ckpt.commands.arguments import check_options
     from normalize_ckpt.commands.convert import run_job
-    from normalize_ckpt.converters.locate import visiting_hub
+    from normalize_ckpt.converters.locate import path_text, visiting_hub
 
     source, folder = path_text("source", src), path_text("destination", dst)
     with visiting_hub() as hub, os_failures(folder):
@@ -122,10 +122,10 @@ def batch(
 
     A job's failure is in the result; only a faulty file, or a cluster out of reach, raises.
     """
-    from normalize_ckpt.commands.arguments import check_address, path_text
+    from normalize_ckpt.commands.arguments import check_address
     from normalize_ckpt.commands.batch import run_batch
     from normalize_ckpt.commands.jobs_file import read_jobs
-    from normalize_ckpt.converters.locate import visiting_hub
+    from normalize_ckpt.converters.locate import path_text, visiting_hub
 
     given = {"ray": check_address(ray), "dry_run": dry_run, "force": force}
     overrides = {keyword: value for keyword, value in given.items() if value}
@@ -153,9 +153,9 @@ def check(
 
     What is wrong with the checkpoint is in the result; only a path that does not exist raises.
     """
-    from normalize_ckpt.commands.arguments import check_options, path_text
+    from normalize_ckpt.commands.arguments import check_options
     from normalize_ckpt.commands.check import check_source
-    from normalize_ckpt.converters.locate import visiting_hub
+    from normalize_ckpt.converters.locate import path_text, visiting_hub
 
     given = {"target": target, "engine_version": engine_version, "base": base}
     given |= {"engine_python": engine_python, "gpu_arch": gpu_arch, "source_engine": source_engine}
@@ -167,9 +167,8 @@ def check(
 
 def inspect(src: _Path) -> Description:
     """Say what `src` is: its format, architecture, dtypes and sizes."""
-    from normalize_ckpt.commands.arguments import path_text
     from normalize_ckpt.commands.inspect import describe
-    from normalize_ckpt.converters.locate import visiting_hub
+    from normalize_ckpt.converters.locate import path_text, visiting_hub
 
     with visiting_hub() as hub, os_failures(source := path_text("source", src)):
         return hub.named(describe(source))
@@ -196,14 +195,9 @@ def diff(
     progress: Progress | None = None,
 ) -> Comparison:
     """Compare two checkpoints weight by weight, or by their `logits` in transformers."""
-    from normalize_ckpt.commands.arguments import (
-        check_size,
-        check_source_engine,
-        check_tolerance,
-        path_text,
-    )
+    from normalize_ckpt.commands.arguments import check_size, check_source_engine, check_tolerance
     from normalize_ckpt.commands.diff import compare_weights, load_side
-    from normalize_ckpt.converters.locate import visiting_hub
+    from normalize_ckpt.converters.locate import path_text, visiting_hub
     from normalize_ckpt.extras import require_extra
 
     atol, limit = check_tolerance(atol), check_size("max-memory", max_memory)

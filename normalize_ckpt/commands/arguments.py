@@ -1,14 +1,13 @@
 """A job's options, checked and brought to one form."""
 
 import math
-import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.converters.load import Request
-from normalize_ckpt.converters.locate import as_local
+from normalize_ckpt.converters.locate import path_text
 from normalize_ckpt.dtypes import MODEL_DTYPES
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.release import Version, parse_version
@@ -140,12 +139,6 @@ def check_source_engine(value: object) -> SourceEngine | None:
     if value is not None and not source_engine:
         raise _invalid("source-engine", value, "a release, such as '0.34.0' or '0.34.0:triton'")
     return source_engine
-
-
-def path_text(what: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
-        raise UsageError(f"the {what} cannot be {value!r}", "give a path")
-    return value if isinstance(value, str) else as_local(value)
 
 
 def _several(value: Any) -> list[Any]:

@@ -2,14 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
 
-import numpy as np
-
-from normalize_ckpt.compute.bands import BandReader, naming_tensor
-from normalize_ckpt.compute.compare import distance, same_values
-from normalize_ckpt.compute.limits import usable_cores
+from normalize_ckpt.compute.bands import BandReader, each_tensor, naming_tensor
+from normalize_ckpt.compute.compare import distance
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.converters.adapters import is_adapter
 from normalize_ckpt.converters.load import Request, load_model
@@ -25,7 +20,7 @@ def load_side(source: str, base: str | None, source_engine: SourceEngine | None)
     """As `convert` would write it. A quantization that cannot be decoded is compared as stored."""
     base = base if base and is_adapter(locate(source), prefer=True) else None
     request = Request(base, dequantize=True, keep_undecodable=True, source_engine=source_engine)
-    model = load_model(source, request, same_values).model
+    model = load_model(source, request).model
     model.log.refusals.raise_any()
     return model
 
@@ -45,23 +40,17 @@ def compare_weights(a: Model, b: Model, atol: float, progress: Progress | None) 
         for code, (what, names) in groups.items()
         if names
     )
-    names = sorted(pairs.keys() - set(unlike), key=lambda name: (-a.weights[name].size, name))
-    pool = WorkerPool(sum(a.weights[name].nbytes for name in names), progress)
+    alike = {name: a.weights[name] for name in sorted(pairs.keys() - set(unlike))}
 
-    def work(mine: Iterator[str]) -> dict[str, Difference]:
-        found = {}
-        with closing(BandReader()) as left, closing(BandReader()) as right:
-            for name in mine:
-                with naming_tensor(a, name), np.errstate(all="ignore"):
-                    tensors = a.weights[name], b.weights[pairs[name]]
-                    found[name] = Difference(name, *distance(left, right, *tensors, pool))
-        return found
+    def difference(name: str, reader: BandReader, pool: WorkerPool) -> Difference:
+        with naming_tensor(a, name):
+            return Difference(name, *distance(reader, alike[name], b.weights[pairs[name]], pool))
 
-    found = pool.run(usable_cores(), names, work).values()
+    found = each_tensor(alike, difference, progress).values()
     worst = sorted(found, key=lambda d: (-(math.inf if d.largest is None else d.largest), d.name))
     beyond = tuple(d for d in worst if d.largest is None or d.largest > atol)
     largest = worst[0].largest if worst else 0.0
-    return Comparison(atol, largest, len(names), beyond, findings, None)
+    return Comparison(atol, largest, len(alike), beyond, findings, None)
 
 
 def _paired(a: Model, b: Model) -> dict[str, str]:

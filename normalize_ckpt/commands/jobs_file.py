@@ -10,8 +10,8 @@ from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from normalize_ckpt.commands.arguments import check_options, path_text, split_lora
-from normalize_ckpt.converters.locate import anchored
+from normalize_ckpt.commands.arguments import check_options, split_lora
+from normalize_ckpt.converters.locate import anchored, path_text
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.formats.gguf import SPLIT_NAME
 from normalize_ckpt.mappings.files import INDEX, WEIGHTS

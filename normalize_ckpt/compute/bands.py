@@ -1,15 +1,17 @@
 """Gives any range of any tensor's elements, in memory that does not grow with the tensor."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from math import lcm, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from normalize_ckpt.compute.limits import usable_cores
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.stored import Reader
@@ -17,6 +19,7 @@ from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, Bytes, Device, Floats, Update, as_bytes, plain
 from normalize_ckpt.layout import Shape, View
 from normalize_ckpt.model import Model
+from normalize_ckpt.report import Progress
 from normalize_ckpt.tensors import (
     Component,
     Computed,
@@ -28,6 +31,7 @@ from normalize_ckpt.tensors import (
     Tensor,
 )
 
+T = TypeVar("T")
 PANEL_BYTES = 8 << 20  # transposed storage takes one read per line, so lines are read ahead
 MATRIX_BYTES = 36 << 20  # a matrix to be transposed is held whole up to this, as gpt-oss's are
 ELEMENTWISE: dict[str, Callable[[Floats, float], object]] = {
@@ -95,6 +99,11 @@ class BandReader:
     @cached_property
     def _operands(self) -> "BandReader":
         return BandReader(Cpu, self._reader)
+
+    @cached_property
+    def twin(self) -> "BandReader":
+        """For a second tensor that is read side by side. It is closed with this one."""
+        return BandReader(self._make_device, self._reader)
 
     def close(self) -> None:
         self._reader.close()
@@ -287,6 +296,21 @@ class BandReader:
             values = self._operands.fill(summed, start, out).view(np.float32).reshape(-1, columns)
             values *= scales
         return out
+
+
+def each_tensor(
+    tensors: Mapping[str, Tensor],
+    work: Callable[[str, BandReader, WorkerPool], T],
+    progress: Progress | None,
+) -> dict[str, T]:
+    """Calls `work` for each name, on all cores. It tells the pool of the bytes that it has read."""
+    pool = WorkerPool(sum(tensor.nbytes for tensor in tensors.values()), progress)
+
+    def thread(names: Iterator[str]) -> dict[str, T]:
+        with closing(BandReader()) as reader, np.errstate(all="ignore"):
+            return {name: work(name, reader, pool) for name in names}
+
+    return pool.run(usable_cores(), sorted(tensors, key=lambda n: -tensors[n].nbytes), thread)
 
 
 def _is_holdable(stack: Tensor) -> bool:

@@ -13,11 +13,11 @@ from normalize_ckpt.tensors import Tensor
 
 
 def distance(
-    left: BandReader, right: BandReader, a: Tensor, b: Tensor, pool: WorkerPool
+    reader: BandReader, a: Tensor, b: Tensor, pool: WorkerPool
 ) -> tuple[float | None, float | None]:
     """The largest difference, and the length of all of them over the length of `a`."""
     largest = squares = length = 0.0
-    for ours, theirs in _side_by_side(left, right, a, b):
+    for ours, theirs in _side_by_side(reader, a, b):
         pool.advance(len(ours))
         x = numbers(ours, a.dtype)
         length += float(np.einsum("i,i", x, x, dtype=np.float64))
@@ -34,14 +34,12 @@ def distance(
     return largest, math.sqrt(squares / length) if 0 < length < math.inf else None
 
 
-def _side_by_side(
-    left: BandReader, right: BandReader, a: Tensor, b: Tensor
-) -> Iterator[tuple[Bytes, Bytes]]:
+def _side_by_side(reader: BandReader, a: Tensor, b: Tensor) -> Iterator[tuple[Bytes, Bytes]]:
     """The same elements of two tensors of one shape, band by band."""
     start = 0
-    for band in left.stream(a):
+    for band in reader.stream(a):
         length = len(band) // a.dtype.size
-        yield band, right.fill(b, start, np.empty(length * b.dtype.size, np.uint8))
+        yield band, reader.twin.fill(b, start, np.empty(length * b.dtype.size, np.uint8))
         start += length
 
 
@@ -50,6 +48,6 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
         return a == b
     # Factors that are not finite are refused by name when they are written.
-    with closing(BandReader()) as left, closing(BandReader()) as right, suppress(ArithmeticError):
-        return all(np.array_equal(*bands) for bands in _side_by_side(left, right, a, b))
+    with closing(BandReader()) as reader, suppress(ArithmeticError):
+        return all(np.array_equal(*bands) for bands in _side_by_side(reader, a, b))
     return False

@@ -1,10 +1,6 @@
 """Reads every value, for the damage that no header shows."""
 
-from collections.abc import Iterator
-from contextlib import closing
-
-from normalize_ckpt.compute.bands import BandReader, NotFiniteError
-from normalize_ckpt.compute.limits import usable_cores
+from normalize_ckpt.compute.bands import BandReader, NotFiniteError, each_tensor
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
@@ -32,22 +28,18 @@ def _largest_bits(band: Bytes, size: int) -> int:
 def scan_values(model: Model, progress: Progress | None) -> None:
     weights = {n: w for n, w in model.distinct_weights.items() if w.dtype in NOT_FINITE}
     weights = {n: w for n, w in weights.items() if not n.endswith(MAY_BE_INFINITE)}
-    pool = WorkerPool(sum(weight.nbytes for weight in weights.values()), progress)
 
-    def work(names: Iterator[str]) -> dict[str, int]:
-        peaks = {}
-        with closing(BandReader()) as band_reader:
-            for name in names:
-                dtype, peaks[name] = weights[name].dtype, 0
-                try:
-                    for band in band_reader.stream(weights[name]):
-                        peaks[name] = max(peaks[name], _largest_bits(band, dtype.size))
-                        pool.advance(len(band))
-                except (OverflowError, NotFiniteError):
-                    peaks[name] = NOT_FINITE[dtype]
-        return peaks
+    def peak(name: str, reader: BandReader, pool: WorkerPool) -> int:
+        dtype, largest = weights[name].dtype, 0
+        try:
+            for band in reader.stream(weights[name]):
+                largest = max(largest, _largest_bits(band, dtype.size))
+                pool.advance(len(band))
+        except (OverflowError, NotFiniteError):
+            return NOT_FINITE[dtype]
+        return largest
 
-    peaks = pool.run(usable_cores(), sorted(weights, key=lambda n: -weights[n].nbytes), work)
+    peaks = each_tensor(weights, peak, progress)
     if bad := [name for name, w in weights.items() if peaks[name] >= NOT_FINITE[w.dtype]]:
         fix = "copy the file again, or use a checkpoint from before the training diverged"
         model.log.unrepairable("not-finite", f"NaN or infinity in {some(bad)}", fix, bad)

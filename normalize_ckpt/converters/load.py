@@ -59,7 +59,7 @@ def whole(path: Path) -> Path:
     return path.parent if path.is_file() and path.name.startswith(PARTS) else path
 
 
-def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
+def load_model(source: str, request: Request) -> Loaded:
     """Only a path that does not exist is raised. Steps that do not need each other all run."""
     path, base = whole(locate(source)), locate(request.base) if request.base else None
     merges = [(locate(name), weight) for name, weight in request.lora]
@@ -76,7 +76,7 @@ def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
         model.log = log.extend(model.log)
     with model.log.refusals.kept():
         if model.weights:
-            merged = _settle_weights(model, request, merges, same)
+            merged = _settle_weights(model, request, merges)
     if model.config:
         with model.log.refusals.kept():
             conform_config(model)
@@ -87,7 +87,7 @@ def load_model(source: str, request: Request, same: ties.Same) -> Loaded:
 
 
 def _settle_weights(
-    model: Model, request: Request, merges: list[tuple[Path, float]], same: ties.Same
+    model: Model, request: Request, merges: list[tuple[Path, float]]
 ) -> list[adapters.Adapter]:
     names.drop_matching(model, request.drop)
     names.unwrap(model)
@@ -107,12 +107,12 @@ def _settle_weights(
     ties.find_tie(model)
     with coded("adapter-unusable"):
         found += [adapters.read_adapter(path, weight, model) for path, weight in merges]
-        adapters.merge_all(model, found, request.residual_base, same)
+        adapters.merge_all(model, found, request.residual_base)
     if request.text_only:
         keep_language_model(model)
     conform(model, request.strict)
     if not model.log.refusals:
-        ties.settle_tie(model, same)
+        ties.settle_tie(model)
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from normalize_ckpt.converters.hub.commands import SERVE, with_ids
 from normalize_ckpt.converters.hub.ids import SCHEME, HubId, parse_id, snapshot_in
-from normalize_ckpt.errors import InputError, NormalizeError
+from normalize_ckpt.errors import InputError, NormalizeError, UsageError
 from normalize_ckpt.findings import Finding
 from normalize_ckpt.paths import expanded
 
@@ -139,3 +139,9 @@ def display_name(path: Path) -> str:
             name = repository.removeprefix("models--").replace("--", "/")
             return "/".join((f"{name}@{snapshot.name}", *path.relative_to(snapshot).parts))
     return path.name
+
+
+def path_text(what: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise UsageError(f"the {what} cannot be {value!r}", "give a path")
+    return value if isinstance(value, str) else as_local(value)

@@ -3,7 +3,6 @@
 import sys
 from importlib.util import find_spec
 
-from normalize_ckpt.compute.compare import same_values
 from normalize_ckpt.converters.load import Loaded, load_model
 from normalize_ckpt.engines import sglang
 from normalize_ckpt.engines.vllm import rules
@@ -51,7 +50,7 @@ def _version_for(python: str, options: Options) -> Version | None:
 
 
 def examine(source: str, options: Options, release: Release) -> Loaded:
-    loaded = load_model(source, options.request, same_values)
+    loaded = load_model(source, options.request)
     model = loaded.model
     if options.target in RULES and (model.config or model.weights):
         for rule in RULES[options.target]:

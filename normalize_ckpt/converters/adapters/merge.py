@@ -12,7 +12,6 @@ from normalize_ckpt.converters.hf.side_files import adopt_tokenizer
 from normalize_ckpt.converters.hf.vocabulary import set_vocabulary
 from normalize_ckpt.converters.hf.weight_files import placeholders
 from normalize_ckpt.converters.locate import display_name
-from normalize_ckpt.converters.repairs.ties import Same
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import count, some
@@ -23,7 +22,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored, Tensor
 
 
-def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool, same: Same) -> None:
+def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) -> None:
     """All replacements come first, so that none wipes out another adapter's delta."""
     replaced: dict[str, Adapter] = {}
     base = dict(model.weights)
@@ -35,7 +34,7 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool, sa
                 message = f"{adapter.path} renumbers the layers, so other adapters would not fit"
                 raise InputError(message, "merge one adapter at a time")
             structure.replicate_layers(model, adapter)
-        for name in _replace(model, adapter, base, same):
+        for name in _replace(model, adapter, base):
             if (other := replaced.setdefault(name, adapter)) is not adapter:
                 message = f"{other.path} and {adapter.path} both replace {name}"
                 raise InputError(message, "merge only one of them: whole tensors cannot be added")
@@ -71,12 +70,12 @@ def _require_usable(adapter: Adapter, residual_base: bool) -> None:
         )
 
 
-def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor], same: Same) -> list[str]:
+def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor]) -> list[str]:
     name, embedding = display_name(adapter.path), embedding_of(model)
     before = model.weights[embedding].shape[:1] if embedding else ()
     added = structure.add_task_head(model, adapter)
     targets = Targets(model, adapter)
-    whole = structure.replacements(targets, base, same)
+    whole = structure.replacements(targets, base)
     model.weights |= whole
     names = list(whole)
     for module, factors in adapter.modules.items():

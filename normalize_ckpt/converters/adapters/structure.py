@@ -6,7 +6,6 @@ from itertools import pairwise
 
 from normalize_ckpt.converters.adapters.adapter import Adapter
 from normalize_ckpt.converters.adapters.targets import Targets
-from normalize_ckpt.converters.repairs.ties import Same
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Piece, View
@@ -95,11 +94,13 @@ def _require_loadable(model: Model, adapter: Adapter, suffix: str) -> None:
         )
 
 
-def replacements(targets: Targets, base: Mapping[str, Tensor], same: Same) -> dict[str, Tensor]:
+def replacements(targets: Targets, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that the adapter saved whole, under the base's names and in its dtypes.
 
     PEFT also saves frozen embeddings. What equals the `base` is no replacement.
     """
+    from normalize_ckpt.compute.compare import same_values  # `inspect` needs no numpy
+
     model, adapter, result, saved = targets.model, targets.adapter, {}, set()
     growable = embedding_of(model), head_of(model)
     for key, tensor in adapter.whole.items():
@@ -114,7 +115,7 @@ def replacements(targets: Targets, base: Mapping[str, Tensor], same: Same) -> di
         floats = old.dtype in FLOATS and tensor.dtype in FLOATS
         if floats and not appended and name in base:
             dtype = old.dtype if old.dtype is tensor.dtype else DType.F32
-            if same(cast(base[name], dtype), cast(tensor, dtype)):
+            if same_values(cast(base[name], dtype), cast(tensor, dtype)):
                 continue
         new = cast(tensor, old.dtype) if floats else tensor
         grown = (old.shape[0] + new.shape[0], *old.shape[1:]) if appended else ()

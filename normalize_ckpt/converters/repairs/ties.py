@@ -1,7 +1,6 @@
 """The embedding and the head, which may be one matrix."""
 
-from collections.abc import Callable
-
+from normalize_ckpt.compute.compare import same_values
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD
@@ -17,7 +16,6 @@ from normalize_ckpt.model import TIED, Model, Tie
 from normalize_ckpt.tensors import Tensor, cast, recipes
 
 SERVE_UNMERGED = "serve the adapter unmerged, or train it without touching the embeddings"
-Same = Callable[[Tensor, Tensor], bool]  # whether two tensors hold the same bits
 
 
 def _declared(model: Model) -> bool | None:
@@ -64,14 +62,14 @@ def _tall(model: Model) -> list[str]:
     return [name for name, w in model.weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
 
 
-def settle_tie(model: Model, same: Same) -> None:
+def settle_tie(model: Model) -> None:
     """Afterwards there is a `tie` only if one tensor stands for both sides."""
     adapted = model.replaced | model.unmerged.keys()
     if adapted:
         _refuse_hidden_ties(model, adapted)
     if not (tie := model.tie):
         return
-    if _equal(model.weights[tie.embedding], model.weights[tie.head], same):
+    if _equal(model.weights[tie.embedding], model.weights[tie.head]):
         model.tie = tie if tie.certain else None
         return
     model.tie = None
@@ -92,12 +90,12 @@ def settle_tie(model: Model, same: Same) -> None:
         model.log.warn("untied-unproved", message, tie[:2])
 
 
-def _equal(embedding: Tensor, head: Tensor, same: Same) -> bool:
+def _equal(embedding: Tensor, head: Tensor) -> bool:
     if embedding is head or not (embedding.dtype in FLOATS and head.dtype in FLOATS):
         return embedding is head
     # A change that the stored type would round away may survive in the one that is written.
     dtype = DType.F32 if any((*recipes(embedding), *recipes(head))) else embedding.dtype
-    return same(cast(embedding, dtype), cast(head, dtype))
+    return same_values(cast(embedding, dtype), cast(head, dtype))
 
 
 def _refuse_hidden_ties(model: Model, adapted: set[str]) -> None:

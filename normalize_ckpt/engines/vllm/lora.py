@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from normalize_ckpt.compute.compare import same_values
 from normalize_ckpt.converters.adapters import Adapter
 from normalize_ckpt.converters.adapters.adapter import PREFIX
 from normalize_ckpt.converters.adapters.plain import rank_of
@@ -38,9 +37,7 @@ REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
 
 def load_unmerged(source: str, options: Options, release: Release) -> tuple[Loaded, Flags]:
     """The model's problems are those that no form of the adapter avoids. The base is not judged."""
-    loaded = load_model(
-        source, options.request._replace(dequantize=True, strict=False), same_values
-    )
+    loaded = load_model(source, options.request._replace(dequantize=True, strict=False))
     model = loaded.model
     model.log.withdraw_all_but("files-left-out")
     flags = serve.parallel_flags(options) | {"enable-lora": True}
