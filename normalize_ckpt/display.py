@@ -18,7 +18,6 @@ from normalize_ckpt import (
     Verification,
 )
 from normalize_ckpt.findings import count
-from normalize_ckpt.mappings.targets import TARGETS
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
@@ -129,8 +128,11 @@ def show_diagnosis(result: Diagnosis, quiet: bool) -> None:
         say(f"  {command}")
     if quiet:
         return
-    server, parallel = TARGETS.get(result.target), Parallel(result.tp, result.pp, result.ep)
-    engine = f"{server.title} {result.engine_version} at {parallel}" if server else "transformers"
+    from normalize_ckpt.engines import ENGINES
+
+    engine = ENGINES[result.target].title
+    if result.engine_version:
+        engine += f" {result.engine_version} at {Parallel(result.tp, result.pp, result.ep)}"
     verdicts = {0: "serves as it is", 1: "does not serve as it is", 5: "shows nothing wrong"}
     say(f"{result.source} {verdicts[result.exit_code]} on {engine}")
     if result.tp_sizes:

@@ -36,5 +36,10 @@ def some(names: Iterable[object], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def one_of(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

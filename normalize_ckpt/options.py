@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.mappings.release import Version
-from normalize_ckpt.mappings.targets import TARGETS, VLLM, Target
 from normalize_ckpt.parallel import Parallel
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
@@ -36,8 +35,3 @@ class Options:
     @property
     def tp(self) -> int:
         return self.parallel.tp
-
-    @property
-    def server(self) -> Target:
-        """--target hf has none, and never starts the one that it is given."""
-        return TARGETS.get(self.target, VLLM)

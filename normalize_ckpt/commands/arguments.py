@@ -9,9 +9,9 @@ from typing import Any
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.converters.locate import path_text
 from normalize_ckpt.dtypes import MODEL_DTYPES
+from normalize_ckpt.engines import ENGINES
 from normalize_ckpt.errors import UsageError
 from normalize_ckpt.mappings.release import Version, parse_version
-from normalize_ckpt.mappings.targets import TARGETS
 from normalize_ckpt.mappings.vllm.saved import SourceEngine, parse_source_engine
 from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Options
 from normalize_ckpt.parallel import Parallel
@@ -29,15 +29,15 @@ def check_options(given: dict[str, Any]) -> Options:
     for switch in SWITCHES:
         if given[switch] not in (True, False, None):  # "false" would count as true
             raise _invalid(switch.replace("_", "-"), given[switch], "true or false")
-    target = _choice("target", given["target"], (*TARGETS, "hf"))
-    engine = TARGETS.get(target)
-    if given["no_merge"] and not (engine and engine.lora):
+    target = _choice("target", given["target"], ENGINES)
+    engine = ENGINES[target]
+    if given["no_merge"] and not engine.lora:
         message = f"--no-merge writes an adapter for vLLM, not for --target {target}"
         raise UsageError(message, "leave out --no-merge, or use --target vllm")
     if given["no_merge"] and (given["layout"] or given["pad_vocab"]):
         message = "--no-merge writes an adapter, which has no layout or vocabulary"
         raise UsageError(message, "leave out --layout and --pad-vocab")
-    if given["engine_python"] and not (engine and engine.probed):
+    if given["engine_python"] and not engine.probed:
         message = f"--engine-python asks a vLLM, and means nothing to --target {target}"
         raise UsageError(message, "leave it out, or use --target vllm")
     if given["no_merge"] and (given["text_only"] or given["pad_for_tp"]):
@@ -46,11 +46,11 @@ def check_options(given: dict[str, Any]) -> Options:
     tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
     parallel = Parallel(tp, pp, bool(given["ep"]))
     layout = given["layout"] and _choice("layout", given["layout"], ("hf", "ranks"))
-    if target == "hf" and (parallel != Parallel() or layout == "ranks" or given["engine_version"]):
-        message = (
-            "--tp, --pp, --ep, --layout ranks and --engine-version mean nothing to --target hf"
-        )
-        raise UsageError(message, "use --target vllm")
+    if not engine.launch and (
+        parallel != Parallel() or layout == "ranks" or given["engine_version"]
+    ):
+        flags = "--tp, --pp, --ep, --layout ranks and --engine-version"
+        raise UsageError(f"{flags} mean nothing to --target {target}", "use --target vllm")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
         raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N")
     if given["ray"] and str(given["device"]).startswith("cuda"):
@@ -65,7 +65,7 @@ def check_options(given: dict[str, Any]) -> Options:
         already_merged=bool(given["already_merged"]),
         residual_base=bool(given["residual_base"]),
         source_engine=check_source_engine(given["source_engine"]),
-        strict=target != "hf",
+        strict=bool(engine.launch),
     )
     return Options(
         request=request,

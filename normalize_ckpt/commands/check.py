@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.converters import adapters
-from normalize_ckpt.converters.hf.weight_files import has_ranks
-from normalize_ckpt.converters.load import whole
-from normalize_ckpt.converters.locate import locate
+from normalize_ckpt.converters.hf.weight_files import whole
+from normalize_ckpt.converters.locate import command_text, locate
+from normalize_ckpt.converters.readers import RANKS
 from normalize_ckpt.converters.repairs.tokenizer import needs_remote_code
-from normalize_ckpt.engines import serve, sharding
+from normalize_ckpt.engines import engine_for, sharding
+from normalize_ckpt.engines.base import Engine
 from normalize_ckpt.engines.vllm import lora
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem
-from normalize_ckpt.mappings.release import OVERLOOKED_BY_TRANSFORMERS, Release
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
-from normalize_ckpt.pipeline.examine import examine, release_of
+from normalize_ckpt.pipeline.examine import examine
 from normalize_ckpt.pipeline.fit_tp import FLAG as PAD
 from normalize_ckpt.report import Diagnosis, Progress
 
@@ -30,28 +30,21 @@ def check_source(
     source: str, options: Options, sizes: Mapping[str, Any], deep: bool, progress: Progress | None
 ) -> Diagnosis:
     """`sizes` has tp, pp and ep, if they were given. Rank files have their own for the rest."""
-    path, release, served = locate(source), release_of(options), options.target != "hf"
+    path, engine = locate(source), engine_for(options)
     if whole(path) != path:
         source = str(path := whole(path))
     own: dict[str, tuple[str, ...]] = {}  # flags for the problems that need other than the usual
     fit = None
-    if has_ranks(path):
-        model, options, fit = _check_ranks(source, path, options, sizes, release)
-        remote = not model.log.refusals and needs_remote_code(model)
-        command = _command(model, path, "ranks", options, remote)
-    elif (
-        served
-        and options.server.lora
-        and options.request.base
-        and adapters.is_adapter(path, prefer=True)
-    ):
-        model, flags = lora.judge_adapter(source, options, release)
+    if RANKS.detect(path):
+        model, options, fit = _check_ranks(source, path, options, sizes, engine)
+        command = _command(model, path, "ranks", options, engine)
+    elif engine.lora and options.request.base and adapters.is_adapter(path, prefer=True):
+        model, flags = lora.judge_adapter(source, options, engine)
         own = dict.fromkeys(lora.CLEANED, ("--no-merge",))
-        command = lora.serve_command(model, path, flags)
+        command = lora.serve_command(engine, model, path, flags)
     else:
-        model = examine(source, options, release).model
-        remote = not model.log.refusals and needs_remote_code(model)
-        command = _command(model, path, "hf", options, remote)
+        model = examine(source, options, engine)
+        command = _command(model, path, "hf", options, engine)
     if options.engine_python and model.weights and not fit:
         from normalize_ckpt.engines.vllm.verdict import ask_engine
 
@@ -64,14 +57,13 @@ def check_source(
         model.log.skipped(
             "tensors-unjudged", "the tensors can be judged once the files can be read"
         )
-    overlooks = release.overlooks if served else OVERLOOKED_BY_TRANSFORMERS.__contains__
     problems = [_as_problem(error, path) for error in model.log.refusals]
-    problems += [problem for problem in model.log.problems if not overlooks(problem.code)]
+    problems += [problem for problem in model.log.problems if not engine.overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.log.refusals)
-    valid, nbytes = (fit or _fit(model, options.parallel, release)) if served else ((), None)
+    valid, nbytes = (fit or _fit(model, options.parallel, engine)) if engine.launch else ((), None)
     tp = options.tp if fit or not valid or options.tp in valid or (PAD,) in flags_for_all else 1
     usable = replace(options, parallel=options.parallel._replace(tp=tp))
-    words = [*_convert(source, path, usable, release), *(w for f in flags_for_all for w in f)]
+    words = [*_convert(source, path, usable, engine), *(w for f in flags_for_all for w in f)]
     findings = tuple(
         replace(p, command=shlex.join([*words, *own.get(p.code, ())])) if p.repairable else p
         for p in problems
@@ -81,7 +73,7 @@ def check_source(
         source=path,
         architecture=model.architecture,
         target=options.target,
-        engine_version=release.label if served else None,
+        engine_version=engine.label if engine.launch else None,
         tp=options.tp,
         pp=options.parallel.pp,
         ep=options.parallel.ep,
@@ -90,29 +82,32 @@ def check_source(
         skipped=tuple(model.log.skips),
         tp_sizes=valid,
         bytes_per_gpu=nbytes,
-        command=command if served and not findings else None,
+        command=None if findings else command_text(command),
     )
 
 
-def _command(model: Model, path: Path, layout: str, options: Options, remote: bool) -> str:
-    flags = serve.serve_flags(model, layout, options)
-    return serve.serve_command(options.server, path, flags, remote)
+def _command(model: Model, path: Path, layout: str, options: Options, engine: Engine) -> list[str]:
+    remote_code = not model.log.refusals and needs_remote_code(model)
+    return engine.serve_command(path, engine.serve_flags(model, layout, options), remote_code)
 
 
 def _check_ranks(
-    source: str, path: Path, options: Options, sizes: Mapping[str, Any], release: Release
+    source: str, path: Path, options: Options, sizes: Mapping[str, Any], engine: Engine
 ) -> tuple[Model, Options, Fit]:
     """The options come back with the files' own sizes, where none were given."""
     from normalize_ckpt.engines import rank_check
     from normalize_ckpt.engines.vllm import verdict
 
-    judged = rank_check.judge_ranks(path, options, sizes, release)
+    judged = rank_check.judge_ranks(path, options, sizes, engine)
     model, own = judged.model, judged.parallel
-    if options.target != "hf":
+    if engine.launch:
         options = replace(options, parallel=own._replace(**sizes))
     if options.engine_python and options.parallel == own and not model.log.refusals:
         verdict.ask_about_ranks(judged, options)
-    rank_check.settle_repairs(model, source, options, release)
+    # Converting repairs nothing unless the weights can be read back.
+    repairable = any(problem.repairable for problem in model.log.problems)
+    if repairable and (refusals := examine(source, options, engine).log.refusals):
+        model.log.withdraw_repairs(refusals[0])
     return model, options, ((own.tp,), judged.files.most_bytes() if judged.files else None)
 
 
@@ -121,7 +116,7 @@ def _as_problem(error: InputError, path: Path) -> Problem:
     return Problem(error.code, error.message, subjects, error.fix, repairable=bool(error.flags))
 
 
-def _convert(source: str, path: Path, options: Options, release: Release) -> list[str]:
+def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[str]:
     typed = Path(source)
     if not typed.exists():  # a Hub id
         typed = Path(typed.name)
@@ -131,7 +126,7 @@ def _convert(source: str, path: Path, options: Options, release: Release) -> lis
     words = ["normalize-ckpt", source, str(typed.with_name(f"{name}-normalized"))]
     flags = {
         "--target": options.target if options.target != "vllm" else None,
-        "--engine-version": release.label if options.engine_version else None,
+        "--engine-version": engine.label if options.engine_version else None,
         "--engine-python": options.engine_python,
         "--gpu-arch": options.gpu_arch,
         "--base": options.request.base,
@@ -141,9 +136,9 @@ def _convert(source: str, path: Path, options: Options, release: Release) -> lis
     return words + options.parallel.as_flags()
 
 
-def _fit(model: Model, parallel: Parallel, release: Release) -> Fit:
+def _fit(model: Model, parallel: Parallel, engine: Engine) -> Fit:
     try:
-        sizes = sharding.valid_sizes(model, parallel, release) if model.config else ()
+        sizes = sharding.valid_sizes(model, parallel, engine.vllm_series) if model.config else ()
         fits = model.weights and (parallel.tp in sizes or not sizes)
         return sizes, sharding.bytes_per_gpu(model, parallel) if fits else None
     except InputError:  # it is among the findings

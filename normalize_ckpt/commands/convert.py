@@ -6,14 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 from normalize_ckpt.commands.verify import verify_folder, verify_sources
-from normalize_ckpt.converters.locate import origins, refuse_url
-from normalize_ckpt.converters.repairs.tokenizer import needs_remote_code
-from normalize_ckpt.engines.serve import serve_command
-from normalize_ckpt.engines.vllm import lora
+from normalize_ckpt.converters.locate import command_text, origins, refuse_url
 from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import Finding, count
 from normalize_ckpt.formats import checksums
@@ -24,7 +20,7 @@ from normalize_ckpt.model import stamp
 from normalize_ckpt.options import Options
 from normalize_ckpt.paths import expanded
 from normalize_ckpt.pipeline import manifest
-from normalize_ckpt.pipeline.plan import Plan, make_plan
+from normalize_ckpt.pipeline.plan import make_plan
 from normalize_ckpt.pipeline.write.execute import Writer, reopen, write_parts
 from normalize_ckpt.pipeline.write.output import write_file
 from normalize_ckpt.pipeline.write.publish import Destination, Staging
@@ -65,6 +61,7 @@ class Conversion:
         self._files = self.plan.files | {manifest.NAME: described}
         self._findings = list(self._model.log.findings)  # what follows is no part of the manifest
         self._findings += origins(source.path for source in self._model.sources)
+        self._command = command_text(self.plan.serve_command(self.destination.shown))
         self._restamp_downloads()
         self._needed = not self.destination.holds(self._fingerprint())
         if self._needed:
@@ -119,7 +116,7 @@ class Conversion:
             files=tuple(sorted(names)),
             findings=tuple(self._findings),
             merge=plan.merge,
-            command=_command(plan, self.destination.shown),
+            command=self._command,
             seconds=round(self._seconds + time.monotonic() - started, 3),
         )
 
@@ -173,11 +170,3 @@ class Conversion:
             for file, before in source.files.items():
                 if not file.exists() or stamp(file) != before:
                     raise changed(file)
-
-
-def _command(plan: Plan, folder: Path) -> str | None:
-    if plan.options.no_merge:
-        return lora.serve_command(plan.model, folder, plan.flags)
-    if not plan.flags:
-        return None
-    return serve_command(plan.options.server, folder, plan.flags, needs_remote_code(plan.model))

@@ -5,27 +5,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normalize_ckpt.converters import adapters
-from normalize_ckpt.converters.gguf import models_in, read_gguf_model
-from normalize_ckpt.converters.hf.leftovers import subfolders
 from normalize_ckpt.converters.hf.metadata import reencode_side_files
-from normalize_ckpt.converters.hf.reader import read_hf
-from normalize_ckpt.converters.hf.weight_files import find_weights, has_ranks
+from normalize_ckpt.converters.hf.weight_files import whole
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.quantized import settle_quantization
+from normalize_ckpt.converters.readers import find_reader
 from normalize_ckpt.converters.repairs import names, ties, vendor
 from normalize_ckpt.converters.repairs.config import conform_config
 from normalize_ckpt.converters.repairs.tokenizer import conform_side_files
 from normalize_ckpt.converters.repairs.weights import conform, require_values
 from normalize_ckpt.converters.transforms.text_only import keep_language_model
 from normalize_ckpt.errors import InputError, coded
-from normalize_ckpt.findings import some
-from normalize_ckpt.formats.sniff import sniff
-from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Model
 
-# Files that stand for their whole folder.
-PARTS = (CONFIG, "params.json", "consolidated", "model-rank-", "model-pp-")
 PUBLISHED_WITH_LORA = ("phi4mm",)  # its classes choose among adapters by the kind of input
 
 
@@ -53,10 +46,6 @@ class Loaded(NamedTuple):
 
     model: Model
     adapters: list[adapters.Adapter]
-
-
-def whole(path: Path) -> Path:
-    return path.parent if path.is_file() and path.name.startswith(PARTS) else path
 
 
 def load_model(source: str, request: Request) -> Loaded:
@@ -124,25 +113,5 @@ def read_source(
         raise InputError(f"{base} is not a folder", "give --base a folder with a config.json")
     if path.is_dir() and adapters.is_adapter(path):
         raise InputError(f"{path} is an adapter, not a base model", "pass it to --lora instead")
-    if has_ranks(path):
-        from normalize_ckpt.converters.ranks import read_ranks
-
-        return read_ranks(path, role, base, source_engine)
-    if not (file := find_gguf(path)):
-        return read_hf(path, role, base)
-    model = read_gguf_model(file, role, base)
-    model.format = "gguf"
-    return model
-
-
-def find_gguf(path: Path) -> Path | None:
-    if not path.is_dir():
-        return path if sniff(path) == "gguf" else None
-    if not (models := models_in(path)) or find_weights(path):
-        return None
-    names = [model.relative_to(path).as_posix() for model in models]
-    if len(models) > 1:
-        message = f"{path} holds several GGUF models: {some(names, 12)}"
-        raise InputError(message, "give one of them as the source", "several-weight-sets", names)
-    alone = len(subfolders(path)) == 1 and not (path / CONFIG).exists()
-    return models[0] if models[0].parent == path or alone else None
+    reader, found = find_reader(path)
+    return reader.read(found, role, base, source_engine)

@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from normalize_ckpt.converters.hub.commands import SERVE, with_ids
+from normalize_ckpt.converters.hub.commands import with_ids
 from normalize_ckpt.converters.hub.ids import SCHEME, HubId, parse_id, snapshot_in
 from normalize_ckpt.errors import InputError, NormalizeError, UsageError
 from normalize_ckpt.findings import Finding
@@ -26,24 +26,24 @@ class Visit:
 
     def __init__(self, stack: ExitStack, whole: bool) -> None:
         self._stack, self._whole = stack, whole
-        self._folders: dict[HubId, Path] = {}
+        self.folders: dict[HubId, Path] = {}
         self.origins: dict[Path, Finding] = {}
 
     def path_of(self, hub_id: HubId, ask: bool) -> Path:
         from normalize_ckpt.converters.hub.repository import fetch_chunks, opened
 
-        if (repository := hub_id._replace(path="")) not in self._folders:
+        if (repository := hub_id._replace(path="")) not in self.folders:
             root, current = self._stack.enter_context(opened(repository, self._whole, ask))
-            self._folders[repository] = root
+            self.folders[repository] = root
             where = "the Hub" if current else "the Hugging Face cache, which may be out of date"
             message = f"{repository} is no path here: took commit {root.name[:12]} from {where}"
             self.origins[root] = Finding("from-hub", message, (str(repository),), not current)
-        fetch_chunks(path := self._folders[repository] / hub_id.path)
+        fetch_chunks(path := self.folders[repository] / hub_id.path)
         return path
 
     def named(self, value: Value) -> Value:
         """With ids in place of our folders, which do not outlast the call."""
-        return self._named(value) if self._folders else value
+        return self._named(value) if self.folders else value
 
     def _named(self, value: Any) -> Any:
         if is_dataclass(value) and not isinstance(value, type):
@@ -56,9 +56,7 @@ class Visit:
             return tuple(map(self._named, value))
         if isinstance(value, Path):
             return Path(self._named(str(value)))
-        if isinstance(value, str) and value.startswith(SERVE):
-            return with_ids(value, self._folders)
-        for hub_id, folder in self._folders.items():
+        for hub_id, folder in self.folders.items():
             if isinstance(value, str) and str(folder) in value:
                 value = value.replace(str(folder), str(hub_id))
         return value
@@ -77,6 +75,11 @@ def visiting_hub(whole: bool = False) -> Iterator[Visit]:
         except NormalizeError as error:
             error.args = error.message, error.fix = visit.named((error.message, error.fix))
             raise
+
+
+def command_text(words: list[str]) -> str | None:
+    """A serve command for a shell, with Hub ids in place of our folders."""
+    return with_ids(words, visit.folders if (visit := _visit.get()) else {}) or None
 
 
 def refuse_url(text: str) -> None:

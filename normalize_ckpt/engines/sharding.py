@@ -1,85 +1,34 @@
-"""What the engine will take: the layout, the TP size, and the command that serves the result."""
+"""Which TP, PP and EP sizes a model allows. `series` is the vLLM whose limits apply."""
 
 from collections.abc import Iterator
 
-from normalize_ckpt.converters.quantized.listing import exempted
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.findings import count, some
+from normalize_ckpt.findings import count, one_of
 from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.names import is_pooled
-from normalize_ckpt.mappings.packings import TABLES, method_of, packing_of
-from normalize_ckpt.mappings.release import Release
-from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, OLDEST_LAYOUT, class_of
+from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, Series, class_of
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
-from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
 from normalize_ckpt.mappings.vllm.splits import indivisible
-from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series, label
 from normalize_ckpt.model import Model
-from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 
 LARGEST_LISTED_TP = 64
 
 
-def wants_ranks(options: Options) -> bool:
-    return options.layout == "ranks" or (not options.layout and options.parallel.size > 1)
-
-
-def fall_back(model: Model, options: Options, error: NoRanksError) -> None:
-    if options.layout:
-        raise InputError(f"{model.path} cannot become rank files: {error.why}", error.fix) from None
-    done = f"chose the hf layout, which {options.server.title} splits itself"
-    model.log.warn("layout-fallback", f"{done}: {error.why}")
-
-
-def require_splittable(model: Model, parallel: Parallel, release: Release) -> None:
-    """By a table or by a trace."""
-    if release.version[:2] < OLDEST_LAYOUT:
-        raise NoRanksError(f"the rank layout of vLLM before {label(OLDEST_LAYOUT)} is not known")
-    if release.version[:2] < (first := first_series(parallel)):
-        raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
-    if model.packed and (method := method_of(model)) not in TABLES:
-        fix = "pass --dequantize, or use --layout hf"
-        raise NoRanksError(f"it is quantized with {method}, and --dequantize was not given", fix)
-    if is_pooled(model):
-        raise NoRanksError("it is an embedding model, for which vLLM builds another class")
-
-
-def require_listed(model: Model) -> None:
-    if modules := exempted(model):
-        why = f"its quantization_config exempts {some(modules)}, whose weights are quantized"
-        raise NoRanksError(why, "correct the config, or pass --dequantize")
-
-
-def require_stock_classes(model: Model, release: Release) -> None:
-    if has_own_model(model) or has_own_type(model):
-        why = f"{release} would build it from the code that its auto_map names, which is never run"
-        fix = "use --layout hf; or, if that code is the same as transformers', remove auto_map"
-        raise NoRanksError(why, fix)
-
-
-def has_table(model: Model, release: Release) -> bool:
-    architecture, series = architecture_of(model), release.version[:2]
-    known = architecture and series <= NEWEST_LAYOUT and class_of(architecture, series)
-    return bool(known and (not model.packed or packing_of(model)))
-
-
-def require_divisible(model: Model, parallel: Parallel, release: Release) -> None:
-    if error := tp_refusal(model, parallel, release):
+def require_divisible(model: Model, parallel: Parallel, series: Series) -> None:
+    if error := tp_refusal(model, parallel, series):
         raise error
     require_pp_and_ep(model, parallel)
 
 
-def tp_refusal(model: Model, parallel: Parallel, release: Release) -> InputError | None:
+def tp_refusal(model: Model, parallel: Parallel, series: Series) -> InputError | None:
     if parallel == Parallel():
         return None
     architecture = architecture_of(model)
-    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, release):
-        sizes = list(map(str, valid_sizes(model, parallel, release)))
-        fix = f"use --tp {' or '.join(filter(None, (', '.join(sizes[:-1]), sizes[-1])))}"
+    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, series):
+        fix = f"use --tp {one_of(valid_sizes(model, parallel, series))}"
         message = f"{model.path}: TP {parallel.tp} {wrong}"
         return InputError(message, fix, "tp-indivisible", [axis.noun])
     return None
@@ -100,13 +49,10 @@ def require_pp_and_ep(model: Model, parallel: Parallel) -> None:
 
 
 def _faults(
-    axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, release: Release
+    axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, series: Series
 ) -> Iterator[tuple[Axis, str]]:
     for axis in indivisible(axes, parallel):
         yield axis, f"does not divide its {axis.units} {axis.noun}"
-    series = (
-        NEWEST_LAYOUT if release.target.release else release.version[:2]
-    )  # SGLang has vLLM's limits
     for axis, share, together in quantized.cuts(parallel, series) if quantized else ():
         cut = f"cuts its {axis.units} {axis.noun} into slices {share} wide"
         yield axis, f"{cut}, and they are quantized in groups of {together}"
@@ -116,11 +62,11 @@ def _names_experts(model: Model) -> bool:
     return any("expert" in key and value for key, value in model.text_config.items())
 
 
-def valid_sizes(model: Model, parallel: Parallel, release: Release) -> tuple[int, ...]:
+def valid_sizes(model: Model, parallel: Parallel, series: Series) -> tuple[int, ...]:
     """For TP, beside the other sizes of `parallel`. None, if the config does not tell."""
     axes, quantized = _axes(model), Quantized.of(architecture_of(model))
     tried = (parallel._replace(tp=tp) for tp in range(1, LARGEST_LISTED_TP + 1) if axes)
-    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, release)))
+    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, series)))
 
 
 def bytes_per_gpu(model: Model, parallel: Parallel) -> int:

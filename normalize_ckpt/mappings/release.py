@@ -1,10 +1,9 @@
-"""One release of an engine: what it has, and which faults of a checkpoint it overlooks."""
+"""One release of vLLM: what it has, and which faults of a checkpoint it overlooks."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from normalize_ckpt.mappings.targets import TARGETS, VLLM, Target
 from normalize_ckpt.mappings.vllm.releases import RELEASES, TRAITS
 
 Version = tuple[int, int, int]
@@ -20,15 +19,10 @@ OVERLOOKED = {
     "consolidated-differs": "!prefers consolidated",
     "desc-act-cleared": "!refuses activation order",
 }
-# Those that do not stop transformers 5, which is what `--target hf` is judged by.
-OVERLOOKED_BY_TRANSFORMERS = {
-    *OVERLOOKED,
-    "stray-weights",
-    "experts-renamed",
-    "experts-turned",
-    "config-completed",
-    "vision-level-added",
-}
+
+
+def label(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 def parse_version(text: str) -> Version | None:
@@ -55,30 +49,25 @@ class Release(NamedTuple):
 
     version: Version = KNOWN_RELEASES[-1]
     guessed: bool = False
-    name: str = VLLM.name
 
     def __str__(self) -> str:
-        return f"{self.target.title} {self.label}"
-
-    @property
-    def target(self) -> Target:
-        return TARGETS[self.name]
+        return f"vLLM {self.label}"
 
     @property
     def label(self) -> str:
-        return ".".join(map(str, self.version))
+        return label(self.version)
+
+    @property
+    def series(self) -> tuple[int, int]:
+        return self.version[:2]
 
     @property
     def is_known(self) -> bool:
         """A later patch of a known series counts as known."""
-        if self.target.release:
-            return self.version == self.target.release
-        return KNOWN_RELEASES[0] <= self.version and self.version[:2] <= KNOWN_RELEASES[-1][:2]
+        return KNOWN_RELEASES[0] <= self.version and self.series <= KNOWN_RELEASES[-1][:2]
 
     def has(self, table: Table, name: str) -> bool:
         """An unknown release is taken for the nearest one before it."""
-        if self.target.release:  # the tables are vLLM's
-            return name in self.target.traits
         place = max(0, sum(version <= self.version for version in KNOWN_RELEASES) - 1)
         spans = ((first, last or RELEASES[-1]) for first, last in _runs(table, name))
         return any(RELEASES.index(first) <= place <= RELEASES.index(last) for first, last in spans)

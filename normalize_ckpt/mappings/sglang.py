@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.vllm.classes import NO_BIAS, ModelClass
-from normalize_ckpt.parallel import Parallel
 
-RELEASE = (1, 0, 1)
-TRAITS = frozenset({"transformers 5", "reads chat_template.jinja"})
+NAME, RELEASE = "sglang", (1, 0, 1)
 
 
 class SglangClass(NamedTuple):
@@ -87,8 +85,3 @@ def stage_layers(layers: int, pp: int) -> list[range]:
     each, more = divmod(layers, pp)
     sizes = (each + (stage >= pp - more) for stage in range(pp))
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-
-
-def rank_file(parallel: Parallel, gpu: int, part: int | str) -> str:
-    """The stages' ranks are numbered through."""
-    return f"model-rank-{gpu}-part-{part}.safetensors"

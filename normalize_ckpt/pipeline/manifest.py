@@ -21,7 +21,7 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
         "tool_version": __version__,
         "architecture": model.architecture,
         "layout": plan.layout,
-        "engine_version": plan.engine_version,
+        "engine_version": plan.engine.label if plan.engine.launch else None,
         "parallel": options.parallel._asdict(),
         "options": {
             "target": options.target,

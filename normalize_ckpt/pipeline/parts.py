@@ -1,11 +1,10 @@
 """Divides a layout into part files. The division depends on nothing but the plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout
-from normalize_ckpt.mappings.targets import Target
 from normalize_ckpt.parallel import Parallel
 
 # SHA-256 is serial within a file, so all but small models get enough files to fill the cores.
@@ -39,10 +38,13 @@ def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
 
 
 def rank_tasks(
-    layouts: Sequence[Layout], parallel: Parallel, server: Target, max_shard_size: int
+    layouts: Sequence[Layout],
+    parallel: Parallel,
+    name_of: Callable[[Parallel, int, int], str],
+    max_shard_size: int,
 ) -> list[PartTask]:
     def task(gpus: Sequence[int], part: int, names: list[str]) -> PartTask:
-        files = {server.rank_file(parallel, gpu, part): layouts[gpu] for gpu in gpus}
+        files = {name_of(parallel, gpu, part): layouts[gpu] for gpu in gpus}
         return PartTask({file: {name: own[name] for name in names} for file, own in files.items()})
 
     return [

@@ -8,26 +8,25 @@ from normalize_ckpt.compute.measure import measure_merge
 from normalize_ckpt.converters.adapters.plain import plain_lora
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.converters.quantized.listing import list_modules
+from normalize_ckpt.converters.repairs.tokenizer import needs_remote_code
 from normalize_ckpt.converters.transforms.pad_vocab import pad_vocabulary
 from normalize_ckpt.dtypes import FLOATS, DType
-from normalize_ckpt.engines import serve, sglang, sharding
+from normalize_ckpt.engines import engine_for
+from normalize_ckpt.engines.base import Engine, Flags
 from normalize_ckpt.engines.rank_layout import RankLayout
 from normalize_ckpt.engines.vllm import lora
-from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
-from normalize_ckpt.errors import EnvironmentFailure, InputError, UsageError
+from normalize_ckpt.errors import InputError, UsageError
 from normalize_ckpt.findings import count
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.layout import Layout, Slot, whole
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.mappings.names import KEEP_FLOAT32, natural
-from normalize_ckpt.mappings.release import Release
-from normalize_ckpt.mappings.targets import Flags
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import disable_remote_code
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
-from normalize_ckpt.pipeline.examine import examine, python_with, release_of
+from normalize_ckpt.pipeline.examine import examine
 from normalize_ckpt.pipeline.parts import PartTask, hf_tasks, rank_tasks
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
@@ -37,8 +36,8 @@ from normalize_ckpt.tensors import cast
 class Plan:
     model: Model
     options: Options
+    engine: Engine
     layout: str
-    engine_version: str | None
     flags: Flags
     merge: Merge | None
     tasks: list[PartTask]
@@ -49,14 +48,20 @@ class Plan:
         """Of the weights."""
         return sum(task.nbytes for task in self.tasks)
 
+    def serve_command(self, folder: Path) -> list[str]:
+        if self.options.no_merge:
+            return lora.serve_command(self.engine, self.model, folder, self.flags)
+        remote_code = bool(self.engine.launch) and needs_remote_code(self.model)
+        return self.engine.serve_command(folder, self.flags, remote_code)
+
 
 def make_plan(source: str, options: Options) -> Plan:
-    release = release_of(options)
+    engine = engine_for(options)
     if options.no_merge:
-        return _plan_adapter(source, options, release)
-    model = examine(source, options, release).model
+        return _plan_adapter(source, options, engine)
+    model = examine(source, options, engine)
     model.log.refusals.raise_any()
-    ranks = _arrange(model, options, release)
+    ranks = _rank_layout(model, options, engine)
     layout = "ranks" if ranks else "hf"
     if dtype := options.dtype or (ranks and _rank_dtype(model)):
         _cast_all(model, dtype, ranks.kept_as_stored(dtype) if ranks else None)
@@ -70,65 +75,36 @@ def make_plan(source: str, options: Options) -> Plan:
         disable_remote_code(model)
     if ranks:
         layouts, more = ranks.apply(model)
-        tasks = rank_tasks(layouts, options.parallel, options.server, options.max_shard_size)
+        tasks = rank_tasks(layouts, options.parallel, engine.rank_file, options.max_shard_size)
     else:
         names = sorted(model.distinct_weights, key=natural)
         tasks, more = hf_tasks(_slots(model, names), options.max_shard_size)
-    files.update(more)
-    files[CONFIG] = json_bytes(model.config)
-    if options.target == "hf":
-        return Plan(model, options, layout, None, {}, merge, tasks, files)
-    flags = serve.serve_flags(model, layout, options)
-    files[options.server.serve_file] = serve.serve_file(flags)
-    return Plan(model, options, layout, release.label, flags, merge, tasks, files)
+    flags = engine.serve_flags(model, layout, options)
+    files |= more | {CONFIG: json_bytes(model.config)} | engine.serve_file(flags)
+    return Plan(model, options, engine, layout, flags, merge, tasks, files)
 
 
-def _arrange(model: Model, options: Options, release: Release) -> RankLayout | None:
+def _rank_layout(model: Model, options: Options, engine: Engine) -> RankLayout | None:
     """None stands for the hf layout."""
-    if not sharding.wants_ranks(options):
+    if options.layout == "hf" or (not options.layout and options.parallel.size == 1):
         return None
     trial = model.draft()  # the model must stay as it is if the hf layout is chosen after all
     trial.declare_dtype(options.dtype or _rank_dtype(model))
     if options.pad_vocab:
         pad_vocabulary(trial, options.pad_vocab, shapes_only=True)
     try:
-        return ARRANGERS[release.name](trial, options, release)
+        return engine.rank_layout(trial, options)
     except NoRanksError as error:
-        sharding.fall_back(model, options, error)
+        if options.layout:
+            message = f"{model.path} cannot become rank files: {error.why}"
+            raise InputError(message, error.fix) from None
+        done = f"chose the hf layout, which {engine.title} splits itself"
+        model.log.warn("layout-fallback", f"{done}: {error.why}")
         return None
 
 
-def _for_vllm(model: Model, options: Options, release: Release) -> RankLayout:
-    sharding.require_splittable(model, options.parallel, release)
-    if model.packed:
-        list_modules(model)
-        sharding.require_listed(model)
-    asks = options.engine_python or not sharding.has_table(model, release)
-    python = asks and python_with(release, options)
-    ranks = (
-        _trace(model, options, python) if python else layout_from_tables(model, options, release)
-    )
-    if ranks.transformers_backend:
-        sharding.require_stock_classes(model, release)
-    return ranks
-
-
-ARRANGERS = {"vllm": _for_vllm, "sglang": sglang.arrange}
-
-
-def _trace(model: Model, options: Options, python: str) -> RankLayout:
-    from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
-
-    try:
-        return layout_from_trace(model, options, python)
-    except (EnvironmentFailure, UsageError) as error:
-        if options.engine_python:
-            raise
-        raise NoRanksError(error.message) from error  # nobody asked for this vLLM
-
-
-def _plan_adapter(source: str, options: Options, release: Release) -> Plan:
-    (model, adapters), flags = lora.load_unmerged(source, options, release)
+def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
+    (model, adapters), flags = lora.load_unmerged(source, options, engine)
     model.log.refusals.raise_any()
     if not adapters:
         raise UsageError("--no-merge needs an adapter", "give one as the source, or to --lora")
@@ -143,8 +119,9 @@ def _plan_adapter(source: str, options: Options, release: Release) -> Plan:
         _cast_all(model, options.dtype)
     tasks = [PartTask({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
     files: dict[str, Path | bytes] = {ADAPTER_CONFIG: json_bytes(config)}
-    files[options.server.serve_file] = serve.serve_file(flags)
-    return Plan(model, options, "adapter", release.label, flags, None, tasks, files)
+    return Plan(
+        model, options, engine, "adapter", flags, None, tasks, files | engine.serve_file(flags)
+    )
 
 
 def _slots(model: Model, names: Iterable[str]) -> Layout:

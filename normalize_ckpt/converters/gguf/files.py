@@ -2,8 +2,14 @@
 
 from pathlib import Path
 
+from normalize_ckpt.converters.contents import Contents
+from normalize_ckpt.converters.hf.leftovers import subfolders
+from normalize_ckpt.converters.hf.weight_files import find_weights
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
 from normalize_ckpt.formats.gguf import Gguf, parts_of, read_gguf
+from normalize_ckpt.formats.sniff import sniff
+from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.mappings.gguf.dialects import dialects_of
 from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
 
@@ -54,3 +60,25 @@ def _may_be_model(path: Path) -> bool:
         return not _other_purpose(read_gguf(path))
     except InputError:  # it may be the one that was meant, so it must not be passed over
         return True
+
+
+def find_gguf(path: Path) -> Path | None:
+    if not path.is_dir():
+        return path if sniff(path) == "gguf" else None
+    if not (models := models_in(path)) or find_weights(path):
+        return None
+    names = [model.relative_to(path).as_posix() for model in models]
+    if len(models) > 1:
+        message = f"{path} holds several GGUF models: {some(names, 12)}"
+        raise InputError(message, "give one of them as the source", "several-weight-sets", names)
+    alone = len(subfolders(path)) == 1 and not (path / CONFIG).exists()
+    return models[0] if models[0].parent == path or alone else None
+
+
+def describe_gguf(path: Path) -> Contents:
+    gguf = read_gguf(path)
+    family = str(gguf.metadata.get("general.architecture"))
+    prefixes = (f"{family}.", "general.type", "adapter.")
+    settings = {key: value for key, value in gguf.metadata.items() if key.startswith(prefixes)}
+    tensors = {name: (t.kind.name, t.shape, t.data.size) for name, t in gguf.tensors.items()}
+    return Contents(path, "gguf", family, tensors, settings)

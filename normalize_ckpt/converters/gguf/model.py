@@ -38,7 +38,7 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
         extra_layers = config.fill(draft, dialect)
         table = config.table_of(draft, dialect, vocabulary=tensors[EMBEDDING].shape[0])
     model = hold_against(original, draft) if original else _described(draft, dialect, table)
-    model.path, model.sources = path, [source, *model.sources]
+    model.path, model.format, model.sources = path, "gguf", [source, *model.sources]
     add_tokenizer(model, gguf)
     # Where a tied model's file has a head all the same, planning compares the two.
     model.config[TIED] = HEAD not in tensors or bool(model.config.get(TIED, dialect.always_tied))

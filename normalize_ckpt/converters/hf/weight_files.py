@@ -12,7 +12,7 @@ from normalize_ckpt.formats import safetensors, torch_zip
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.sniff import sniff
-from normalize_ckpt.mappings.files import INDEX, NOT_THE_MODEL, PICKLES, USUAL_NAMES
+from normalize_ckpt.mappings.files import CONFIG, INDEX, NOT_THE_MODEL, PICKLES, USUAL_NAMES
 from normalize_ckpt.mappings.names import HEADS
 from normalize_ckpt.mappings.vllm.files import RANK_FILE
 from normalize_ckpt.tensors import Tensor
@@ -177,3 +177,11 @@ def placeholders(path: Path, names: Iterable[str]) -> InputError:
         "placeholders",
         names,
     )
+
+
+# Files that stand for their whole folder.
+PARTS = (CONFIG, "params.json", "consolidated", "model-rank-", "model-pp-")
+
+
+def whole(path: Path) -> Path:
+    return path.parent if path.is_file() and path.name.startswith(PARTS) else path

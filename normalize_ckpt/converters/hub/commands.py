@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from normalize_ckpt.converters.hub.ids import HubId
-from normalize_ckpt.mappings.targets import TARGETS
-
-SERVE = tuple(f"{shlex.join(target.launch)} " for target in TARGETS.values())
 
 
-def with_ids(command: str, folders: Mapping[HubId, Path]) -> str:
+def with_ids(command: list[str], folders: Mapping[HubId, Path]) -> str:
     """`command` without our folders. What cannot be served by its id is downloaded first."""
-    words, downloads = shlex.split(command), []
-    for place, word in enumerate(list(words)):
+    words, downloads = list(command), []
+    for place, word in enumerate(command):
         for hub_id, folder in folders.items():
             name, found, inner = word.partition(str(folder))  # an adapter comes as name=path
             if not found:

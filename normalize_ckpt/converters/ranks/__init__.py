@@ -1,15 +1,19 @@
 """vLLM's rank files as a source: ours, by their record, and vLLM's own, by the tables."""
 
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from math import prod
 from pathlib import Path
 
+from normalize_ckpt.converters.contents import Contents, contents_of
 from normalize_ckpt.converters.hf.metadata import describe
+from normalize_ckpt.converters.hf.weight_files import has_ranks, whole
 from normalize_ckpt.converters.quantized.groups import in_order
 from normalize_ckpt.converters.ranks.files import RankFiles, read_rank_files
 from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import TABLES, method_of, settings_of
@@ -19,6 +23,24 @@ from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Model, Source
 from normalize_ckpt.tensors import Gathered, Tensor, constant
 from normalize_ckpt.trace import Header, Trace
+
+
+def find_ranks(path: Path) -> Path | None:
+    return folder if has_ranks(folder := whole(path)) else None
+
+
+def describe_ranks(folder: Path) -> Contents:
+    model, files = open_ranks(folder, "source", None)
+    if not files:
+        return contents_of(model)
+    model.weights = files.tensors()
+    facts: dict[str, object] = {"tp": files.parallel.tp, "pp": files.parallel.pp}
+    with suppress(InputError):  # `check` tells what is wrong
+        origin = find_origin(model.draft(), files, None)
+        facts |= origin.trace.parallel._asdict()
+        if record := origin.record:
+            facts |= {**record.versions, "gpu_archs": " ".join(record.gpus)}
+    return contents_of(model, **facts)
 
 
 def open_ranks(folder: Path, role: str, base: Path | None) -> tuple[Model, RankFiles | None]:

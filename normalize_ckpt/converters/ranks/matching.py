@@ -14,12 +14,12 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.architectures import Row
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.release import Release, label
 from normalize_ckpt.mappings.vllm.classes import FLOAT32, GPUS, NEWEST_LAYOUT, Series, classes_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.splits import indivisible
-from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series, label
+from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header
@@ -75,9 +75,9 @@ class Matcher:
     def matches(self, release: Release | None) -> list[Match]:
         """The newest first. A head that the files hold is read, even if the config ties it."""
         files, every = self._files, self._all_series()
-        if release and release.version[:2] < every[-1]:
+        if release and release.series < every[-1]:
             raise unknown(files, f"what {release} saves with {files.parallel} is not known")
-        series = [min(release.version[:2], NEWEST_LAYOUT)] if release else every
+        series = [min(release.series, NEWEST_LAYOUT)] if release else every
         misfits: list[tuple[int, list[Layout]]] = []
         for tied in dict.fromkeys((False, self.tied)):
             found = []

@@ -10,12 +10,12 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.safetensors import has_metadata
 from normalize_ckpt.layout import Piece, Shape, differing
+from normalize_ckpt.mappings import sglang
 from normalize_ckpt.mappings.architectures import Architecture
-from normalize_ckpt.mappings.targets import SGLANG
+from normalize_ckpt.mappings.release import label
 from normalize_ckpt.mappings.vllm import saved
 from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
-from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.rank_record import Record, read_record
@@ -63,7 +63,7 @@ def _own_record(model: Model, files: RankFiles) -> Record | None:
 
 def _recorded(files: RankFiles, record: Record) -> Origin:
     there, wanted = files.parallel, record.trace.parallel
-    if SGLANG.name in record.versions:  # its stages' ranks are numbered through
+    if sglang.NAME in record.versions:  # its stages' ranks are numbered through
         wanted = Parallel(wanted.size)
     if there.tp > wanted.tp or there.pp > wanted.pp:
         message = f"{files.folder} has files for {there}, but {RANK_RECORD} is for {wanted}"
@@ -81,7 +81,7 @@ def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine |
         matcher.matches(source_engine and source_engine.release),
         matcher.architecture,
     )
-    if source_engine and source_engine.release.version[:2] > NEWEST_LAYOUT:
+    if source_engine and source_engine.release.series > NEWEST_LAYOUT:
         message = f"{source_engine.release} is newer than any known; its files were read as"
         model.log.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
     if model.declared_dtype is not matcher.dtype:

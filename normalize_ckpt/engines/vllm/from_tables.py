@@ -6,16 +6,22 @@ from normalize_ckpt.engines.rank_layout import RankLayout, headers_of
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.packings import method_of
-from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.packings import method_of, packing_of
+from normalize_ckpt.mappings.release import Release, label
 from normalize_ckpt.mappings.vllm.classes import (
     NEWEST_LAYOUT,
+    class_of,
     classes_of,
     uses_transformers_backend,
 )
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.splits import padded
-from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Deployment, NoRanksError, label
+from normalize_ckpt.mappings.vllm.tables import (
+    ASK,
+    DECODE_OR_ASK,
+    Deployment,
+    NoRanksError,
+)
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Trace
@@ -37,12 +43,12 @@ def layout_from_tables(model: Model, options: Options, release: Release) -> Rank
     if quantized and (lost := quantized.lost(trace.ignored())):
         raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)
     findings = list(_findings(architecture, trace, release))
-    transformers_backend = uses_transformers_backend(architecture, release.version[:2])
+    transformers_backend = uses_transformers_backend(architecture, release.series)
     return RankLayout(trace, {"vllm": release.label}, gpus, findings, transformers_backend)
 
 
 def _findings(architecture: Architecture, trace: Trace, release: Release) -> Iterator[Finding]:
-    if release.version[:2] > NEWEST_LAYOUT:
+    if release.series > NEWEST_LAYOUT:
         message = (
             f"{release} is newer than any known; the rank files are for {label(NEWEST_LAYOUT)}"
         )
@@ -56,3 +62,9 @@ def _findings(architecture: Architecture, trace: Trace, release: Release) -> Ite
     if unused := [n for n in trace.ignored() if n not in model.packed or architecture.is_spare(n)]:
         message = f"left out {some(unused)}, which vLLM builds the model without"
         yield Finding("unused-left-out", message, tuple(unused))
+
+
+def has_table(model: Model, release: Release) -> bool:
+    architecture, series = architecture_of(model), release.series
+    known = architecture and series <= NEWEST_LAYOUT and class_of(architecture, series)
+    return bool(known and (not model.packed or packing_of(model)))

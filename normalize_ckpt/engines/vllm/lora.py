@@ -1,7 +1,6 @@
 """Adapters that vLLM applies at serve time: whether it would, and a form in which it does."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +10,13 @@ from normalize_ckpt.converters.adapters.plain import rank_of
 from normalize_ckpt.converters.adapters.settings import NAME, PLAIN_STARTS
 from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.converters.load import Loaded, load_model
-from normalize_ckpt.engines import serve, sharding
+from normalize_ckpt.engines import sharding
+from normalize_ckpt.engines.base import Engine, Flags
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.jsonfile import foreign_encoding, read_object
 from normalize_ckpt.mappings import vendors
 from normalize_ckpt.mappings.names import embedding_of, head_of
 from normalize_ckpt.mappings.release import Release, releases_with
-from normalize_ckpt.mappings.targets import VLLM, Flags
 from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES, WITH_LORA
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
@@ -35,16 +34,16 @@ PROJECTION = re.compile(
 REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
 
 
-def load_unmerged(source: str, options: Options, release: Release) -> tuple[Loaded, Flags]:
+def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded, Flags]:
     """The model's problems are those that no form of the adapter avoids. The base is not judged."""
     loaded = load_model(source, options.request._replace(dequantize=True, strict=False))
-    model = loaded.model
+    model, release = loaded.model, Release(engine.version)
     model.log.withdraw_all_but("files-left-out")
-    flags = serve.parallel_flags(options) | {"enable-lora": True}
+    flags = engine.parallel_flags(options.parallel) | {"enable-lora": True}
     if model.log.refusals:
         return loaded, flags
     with model.log.refusals.kept():
-        sharding.require_divisible(model, options.parallel, release)
+        sharding.require_divisible(model, options.parallel, release.series)
     if not release.is_known:
         model.log.skipped("engine-unjudged", f"{release} is not among the releases known")
     for wrong, subjects in _beyond_lora(loaded, release):
@@ -96,9 +95,10 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
     yield from ((f"{why}: {some(names)}", names) for why, names in groups.items() if names)
 
 
-def judge_adapter(source: str, options: Options, release: Release) -> tuple[Model, Flags]:
+def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model, Flags]:
     """As the adapter lies in its folder."""
-    (model, adapters), flags = load_unmerged(source, options, release)
+    (model, adapters), flags = load_unmerged(source, options, engine)
+    release = Release(engine.version)
     if not model.log.refusals and not model.log.problems:
         for wrong, subjects in _unreadable(adapters[0]):
             model.log.repairable("lora-unreadable", wrong, subjects)
@@ -154,6 +154,6 @@ def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
         model.log.repairable("lora-not-applied", wrong, lost)
 
 
-def serve_command(base: Model, folder: Path, flags: Flags) -> str:
-    command = serve.serve_command(VLLM, base.path, flags, "auto_map" in base.config)
-    return f"{command} --lora-modules {shlex.quote(f'{folder.absolute().name}={folder}')}"
+def serve_command(engine: Engine, base: Model, folder: Path, flags: Flags) -> list[str]:
+    words = engine.serve_command(base.path, flags, "auto_map" in base.config)
+    return [*words, "--lora-modules", f"{folder.absolute().name}={folder}"]

@@ -4,7 +4,6 @@ import re
 
 from normalize_ckpt.converters.quantized.listing import IN_BLOCK, exempted, list_modules, unexempted
 from normalize_ckpt.converters.quantized.settings import read_settings
-from normalize_ckpt.engines.rules import FOR_ANY_ENGINE
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import Architecture
@@ -154,7 +153,7 @@ def _gguf(model: Model, options: Options, release: Release) -> None:
 
 def engine_class(model: Model, release: Release) -> tuple[Architecture, ModelClass] | None:
     architecture = architecture_of(model) if model.weights and not model.log.refusals else None
-    model_class = architecture and class_of(architecture, release.version[:2])
+    model_class = architecture and class_of(architecture, release.series)
     return (architecture, model_class) if architecture and model_class else None
 
 
@@ -200,7 +199,7 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         wrong = f"{release} would take {some(modules)} for quantized, as the config does not say"
         model.log.repairable("modules-listed", f"{wrong} otherwise", modules)
         list_modules(model)
-    elif quantized.is_misguessed(release.version[:2]):
+    elif quantized.is_misguessed(release.series):
         wrong = f"{release} would take its MLPs for plain, as the config does not say otherwise"
         model.log.repairable("modules-listed", wrong, [IN_BLOCK])
         list_modules(model)
@@ -218,5 +217,4 @@ RULES = (
     _tied_head,
     _class_fits,
     _partly_quantized,
-    *FOR_ANY_ENGINE,
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 from normalize_ckpt.converters.hf.reader import read_hf
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE
 from normalize_ckpt.diagnostics import CONVERT_IT
-from normalize_ckpt.engines.rank_check import UNJUDGED, Judged, source_weights
+from normalize_ckpt.engines.rank_check import Judged, source_weights
 from normalize_ckpt.engines.rank_layout import headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.engines.vllm.from_trace import gaps
@@ -90,7 +90,7 @@ class _Asking:
         gpu = self.options.gpu_arch or (record.gpus if record else GPUS)[0]
         answer = self.ask(model, weights, gpu)
         unsure = answer.trace and origin and origin.unsure  # of what the files hold
-        self.settle(answer, FROM_SOURCE, *[UNJUDGED] * (not unsure))
+        self.settle(answer, FROM_SOURCE, *["ranks-unjudged"] * (not unsure))
         if not (now := answer.trace):
             return None
         moved = files.misfits(now.ranks) or (record.trace.differences(now) if record else [])

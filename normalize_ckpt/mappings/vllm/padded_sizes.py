@@ -8,7 +8,7 @@ from typing import Any
 from normalize_ckpt.mappings import packings
 from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
 from normalize_ckpt.mappings.blanks import blank_inputs
-from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.release import Release, label
 from normalize_ckpt.mappings.vllm.classes import (
     OLDEST_LAYOUT,
     class_of,
@@ -17,7 +17,6 @@ from normalize_ckpt.mappings.vllm.classes import (
 )
 from normalize_ckpt.mappings.vllm.remote import has_own_model
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
-from normalize_ckpt.mappings.vllm.tables import label
 from normalize_ckpt.parallel import Parallel
 
 HEADS, GROUPS, HEAD_SIZE = "num_attention_heads", "num_key_value_heads", "head_dim"
@@ -59,12 +58,15 @@ class PaddedSizes:
         spellings = {**COMMON_AXES, **architecture.family.axes}
         self._spellings = {name: spellings[name] for name in architecture.axes}
 
-    def sizes(self, release: Release, vocabulary_step: int = 1) -> Sizes:
+    def needs_heads(self) -> bool:
+        """Raises if it does, and the model itself rules that out."""
+        if needed := self._cuts({}, HEADS, GROUPS):
+            self._require_free_heads()
+        return needed
+
+    def sizes(self, vocabulary_step: int = 1) -> Sizes:
         """The settings that have to change."""
-        sizes: Sizes = {}
-        if self._cuts({}, HEADS, GROUPS):
-            self._require_free_heads(release)
-            sizes |= self._heads()
+        sizes = self._heads() if self.needs_heads() else {}
         for key in (key for key in WIDTHS if self._cuts({}, key)):
             sizes[key] = self._width(key, ALIGNMENT * self._parallel.tp)
         if (rows := self._width(VOCABULARY, vocabulary_step)) > self._number(VOCABULARY):
@@ -135,41 +137,43 @@ class PaddedSizes:
             larger = range(each + 1, 2 * each + self._parallel.tp + 1)
             yield from (n for n in larger if not n * axes["q"].width % multiple)
 
-    def _require_free_heads(self, release: Release) -> None:
-        architecture, name = self._architecture, self._architecture.model.architecture
+    def _require_free_heads(self) -> None:
+        architecture = self._architecture
         spanning = {(axis,) for axis in self._following(HEADS, GROUPS)}
         for row in architecture.rows():
             if row.axes in spanning and row.name.endswith(".weight"):
                 raise UnpaddableError(f"{row.name} is a norm across all heads")
         if _has_rope_factors(architecture.settings):
             raise UnpaddableError("its config class derives the rotary size from the heads' number")
-        if release.target.release:
-            if (name or "") not in release.target.free_heads:
-                raise UnpaddableError(f"{name} of {release} is not known to obey {HEAD_SIZE}")
-            return
-        model_class = class_of(architecture, release.version[:2])
-        if not model_class:
-            raise UnpaddableError(f"whether {name} of {release} obeys {HEAD_SIZE} is not known")
-        if uses_transformers_backend(architecture, release.version[:2]) and has_own_model(
-            architecture.model
-        ):
-            raise UnpaddableError(
-                f"{release} would run the code in its auto_map, which may ignore {HEAD_SIZE}",
-                "if that code is the same as transformers', remove auto_map and pass --pad-for-tp",
-            )
-        since = heads_free_since(architecture)
-        if not model_class.reads_head_size:
-            fix = f"convert it for vLLM {since} or later, with --pad-for-tp" if since else ""
-            raise UnpaddableError(f"{name} of {release} ignores {HEAD_SIZE}", fix)
-        if release.guessed and since != label(OLDEST_LAYOUT):
-            raise UnpaddableError(
-                f"{name} of vLLM before {since} ignores {HEAD_SIZE}, "
-                "and --engine-version was not given",
-                "pass --pad-for-tp and --engine-version, with the release that will serve it",
-            )
 
 
-def heads_free_since(architecture: Architecture) -> str | None:
+def require_head_dim_obeyed(architecture: Architecture, release: Release) -> str | None:
+    """Returns a warning if older releases would not."""
+    name, since = architecture.model.architecture, _obeyed_since(architecture)
+    if not (model_class := class_of(architecture, release.series)):
+        raise UnpaddableError(f"whether {name} of {release} obeys {HEAD_SIZE} is not known")
+    if uses_transformers_backend(architecture, release.series) and has_own_model(
+        architecture.model
+    ):
+        raise UnpaddableError(
+            f"{release} would run the code in its auto_map, which may ignore {HEAD_SIZE}",
+            "if that code is the same as transformers', remove auto_map and pass --pad-for-tp",
+        )
+    if not model_class.reads_head_size:
+        fix = f"convert it for vLLM {since} or later, with --pad-for-tp" if since else ""
+        raise UnpaddableError(f"{name} of {release} ignores {HEAD_SIZE}", fix)
+    if since == label(OLDEST_LAYOUT):
+        return None
+    if release.guessed:
+        raise UnpaddableError(
+            f"{name} of vLLM before {since} ignores {HEAD_SIZE}, "
+            "and --engine-version was not given",
+            "pass --pad-for-tp and --engine-version, with the release that will serve it",
+        )
+    return f"vLLM before {since} would load the padded heads wrongly, and might not say so"
+
+
+def _obeyed_since(architecture: Architecture) -> str | None:
     """The series from which on vLLM's class takes the size of a head from the config."""
     since = None
     for series, model_class in sorted(classes_of(architecture).items(), reverse=True):

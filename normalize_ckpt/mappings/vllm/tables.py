@@ -6,7 +6,7 @@ from typing import NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, same_layouts
 from normalize_ckpt.mappings.architectures import Architecture
-from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.release import Release, label
 from normalize_ckpt.mappings.vllm.classes import (
     GPUS,
     NEWEST_LAYOUT,
@@ -37,10 +37,6 @@ class NoRanksError(Exception):
 def gpu_unstated(release: object) -> NoRanksError:
     why = f"{release} shapes its tensors to suit the GPU, and --gpu-arch was not given"
     return NoRanksError(why, "pass --gpu-arch sm80, sm90 or sm100, or use --layout hf")
-
-
-def label(series: Series) -> str:
-    return ".".join(map(str, series))
 
 
 def first_series(parallel: Parallel) -> Series:
@@ -87,7 +83,7 @@ class Deployment(NamedTuple):
 
     def layouts(self, release: Release, gpu: str | None) -> tuple[list[Layout], tuple[str, ...]]:
         """Also the GPU families that they fit. Neither release nor GPU is guessed if it matters."""
-        series = release.version[:2]
+        series = release.series
         servings = {each: self.serving(series, each) for each in GPUS}
         serving = servings[gpu or GPUS[0]]
         layouts = rank_layouts(self.architecture, serving)

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from normalize_ckpt import EnvironmentFailure, UsageError, check, convert, diff
+from normalize_ckpt.engines import base
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.mappings.vllm.classes import CLASSES
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
-from normalize_ckpt.pipeline import examine
 from normalize_ckpt.pipeline.plan import make_plan
 from scripts.coverage.trial import generate, try_architecture
 from tests.support import judge
@@ -113,7 +113,7 @@ def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
 def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, monkeypatch):
     monkeypatch.delitem(CLASSES, "qwen3_moe")
     convert(experts, out, **SM90)
-    monkeypatch.setattr(examine, "_version_beside", lambda _: (0, 35, 0))
+    monkeypatch.setattr(base, "installed_version", lambda _: (0, 35, 0))
     monkeypatch.setattr(sys, "executable", PYTHON)
     monkeypatch.setitem(probe_client._running, PYTHON, "asking this would fail")
     assert "traced" in codes(convert(experts, tmp_path / "again", tp=2, gpu_arch="sm90"))

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from normalize_ckpt import check, convert
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.converters.quantized.listing import list_modules
+from normalize_ckpt.engines.vllm.engine import Vllm
 from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
-from normalize_ckpt.mappings.release import Release, parse_version
+from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
@@ -77,13 +78,13 @@ def problems(source, **options):
 def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  # noqa: F811
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")
-    engine = Release(parse_version(release))
+    engine = Vllm(parse_version(release))
     options = Options(Request(strict=True), parallel=Parallel(2, ep=ep), gpu_arch="sm100")
-    model = examine(str(quantized(kind, form)), options, engine).model
+    model = examine(str(quantized(kind, form)), options, engine)
     model.log.refusals.raise_any()
     list_modules(model)
     try:
-        table = layout_from_tables(model, options, engine).trace
+        table = layout_from_tables(model, options, engine.release).trace
     except NoRanksError as error:
         assert release != NEWEST, error.why
         pytest.skip(error.why)

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from normalize_ckpt import InputError, check, convert
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.engines.vllm import probe_client
+from normalize_ckpt.engines.vllm.engine import Vllm
 from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import Release, parse_version
+from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm import classes
 from normalize_ckpt.mappings.vllm.splits import stage_layers
 from normalize_ckpt.options import Options
@@ -43,14 +44,14 @@ def release(request, vllm, tmp_path_factory):
 
 def moved(source, release, parallel, gpu):
     """The tensors in which table and trace differ."""
-    engine = Release(parse_version(release))
+    engine = Vllm(parse_version(release))
     options = Options(Request(strict=True), parallel=parallel, gpu_arch=gpu)
-    model = examine(str(source), options, engine).model
+    model = examine(str(source), options, engine)
     model.log.refusals.raise_any()
     if not classes.class_of(architecture_of(model), engine.version[:2]):
         pytest.skip("no table claims to describe this class")
     traced = layout_from_trace(model, options, python_of(release))
-    tabled = layout_from_tables(model, options, engine)
+    tabled = layout_from_tables(model, options, engine.release)
     assert tabled.transformers_backend == traced.transformers_backend
     return tabled.trace.differences(traced.trace)
 

@@ -1,0 +1,40 @@
+"""The formats that a model can be read from. A format is a module and a row here."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from normalize_ckpt.converters.contents import Contents, contents_of
+from normalize_ckpt.converters.gguf.files import describe_gguf, find_gguf
+from normalize_ckpt.converters.gguf.model import read_gguf_model
+from normalize_ckpt.converters.hf.reader import read_hf
+from normalize_ckpt.converters.ranks import describe_ranks, find_ranks, read_ranks
+from normalize_ckpt.mappings.vllm.saved import SourceEngine
+from normalize_ckpt.model import Model
+
+
+class Reader(NamedTuple):
+    """`detect` gives the path that the other two take, if the source has this format.
+
+    `read` also takes the source's role, --base and --source-engine. `describe` is for `inspect`.
+    """
+
+    detect: Callable[[Path], Path | None]
+    read: Callable[[Path, str, Path | None, SourceEngine | None], Model]
+    describe: Callable[[Path], Contents]
+
+
+RANKS = Reader(find_ranks, read_ranks, describe_ranks)
+GGUF = Reader(
+    find_gguf, lambda path, role, base, _: read_gguf_model(path, role, base), describe_gguf
+)
+HF = Reader(  # it takes what is left, trainers' checkpoints too, and says what that lacks
+    lambda path: path,
+    lambda path, role, base, _: read_hf(path, role, base),
+    lambda path: contents_of(read_hf(path, "source", None, bare=True)),
+)
+READERS = (RANKS, GGUF, HF)
+
+
+def find_reader(path: Path, *preferred: Reader) -> tuple[Reader, Path]:
+    return next((each, found) for each in (*preferred, *READERS) if (found := each.detect(path)))

@@ -1,0 +1,148 @@
+"""What the rest of the code may ask of an engine, and the answers that hold for most."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import ClassVar, Self
+
+from normalize_ckpt.converters.ranks.files import RankFiles
+from normalize_ckpt.converters.ranks.origin import Origin
+from normalize_ckpt.dtypes import DType
+from normalize_ckpt.engines.rank_layout import RankLayout
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.release import Version, label, parse_version
+from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, Series
+from normalize_ckpt.mappings.vllm.files import rank_file
+from normalize_ckpt.mappings.vllm.padded_sizes import UnpaddableError
+from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
+from normalize_ckpt.mappings.vllm.tables import NoRanksError
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.parallel import Parallel
+
+Flags = dict[str, str | int]  # by name, as the engine's YAML file has them
+Rule = Callable[[Model, Options], None]  # it repairs the model, logs a problem or refuses
+
+
+@dataclass(frozen=True)
+class Engine:
+    """An engine at one release, which is `guessed` if nobody named one and none is installed."""
+
+    version: Version
+    guessed: bool = False
+
+    name: ClassVar[str]  # for --target, and of its package
+    title: ClassVar[str]
+    newest: ClassVar[Version]
+    launch: ClassVar[tuple[str, ...]] = ()  # before the folder; empty if it is no server
+    overlooked: ClassVar[frozenset[str]] = frozenset()  # the problems that do not stop it
+    probed: ClassVar[bool] = False  # --engine-python can ask it
+    lora: ClassVar[bool] = False  # --no-merge can write for it
+    needs_record: ClassVar[bool] = False  # rank files can be judged only by rank-layout.json
+
+    @classmethod
+    def chosen_by(cls, options: Options) -> Self:
+        """The release that was asked for, else the one installed beside us, else the newest."""
+        version = options.engine_version or installed_version(cls.name)
+        return cls(version or cls.newest, guessed=not version)
+
+    def __str__(self) -> str:
+        return f"{self.title} {self.label}"
+
+    @property
+    def label(self) -> str:
+        return label(self.version)
+
+    @property
+    def is_known(self) -> bool:
+        return self.version == self.newest
+
+    @property
+    def vllm_series(self) -> Series:
+        """The one whose limits on splitting quantized weights it shares."""
+        return NEWEST_LAYOUT
+
+    def rules(self) -> Sequence[Rule]:
+        return _require_architecture, self._float16
+
+    def overlooks(self, code: str) -> bool:
+        return code in self.overlooked
+
+    def avoids_float16(self, model_type: str) -> bool:
+        """Whether it chooses another dtype by itself."""
+        return False
+
+    def require_paddable_heads(self, architecture: Architecture) -> str | None:
+        """Raises unless it obeys head_dim, which padded heads need. May return a warning."""
+        raise UnpaddableError(
+            f"{architecture.model.architecture} of {self} is not known to obey head_dim"
+        )
+
+    def rank_layout(self, model: Model, options: Options) -> RankLayout:
+        raise NoRanksError(f"no rank layout of {self} is known")
+
+    def rank_file(self, parallel: Parallel, gpu: int, part: int) -> str:
+        return rank_file(parallel, gpu, part)
+
+    def check_ranks(self, model: Model, files: RankFiles, origin: Origin, options: Options) -> None:
+        """Logs why sound rank files that were written for this engine do not fit this release."""
+        if not self.is_known:
+            model.log.skipped("ranks-unjudged", f"their layout on {self} is not known")
+        if origin.record and not origin.record.is_for(model.config):
+            model.log.skipped("ranks-unjudged", "the config has changed since the files were made")
+
+    def parallel_flags(self, parallel: Parallel) -> Flags:
+        return {}
+
+    def rank_flags(self, model: Model) -> Flags:
+        return {"load-format": "sharded_state"}
+
+    def serve_flags(self, model: Model, layout: str, options: Options) -> Flags:
+        flags = self.parallel_flags(options.parallel)
+        if layout == "ranks":
+            flags |= self.rank_flags(model)
+        if (layout == "ranks" or options.dtype) and model.declared_dtype:
+            flags["dtype"] = model.declared_dtype.label
+        return flags
+
+    def serve_file(self, flags: Flags) -> dict[str, bytes]:
+        text = "".join(f"{name}: {str(value).lower()}\n" for name, value in flags.items())
+        return {f"{self.name}.yaml": text.encode()} if self.launch else {}
+
+    def serve_command(self, folder: Path, flags: Flags, remote_code: bool) -> list[str]:
+        """Trusting remote code is left to whoever types this, so the YAML file never does."""
+        words = [*self.launch, str(folder)]
+        for name, value in flags.items():
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        return words + ["--trust-remote-code"] * remote_code if self.launch else []
+
+    def _float16(self, model: Model, options: Options) -> None:
+        """It is their activations that overflow, so no weight shows it."""
+        if model.model_type not in WITHOUT_FLOAT16:
+            return
+        message = f"{model.model_type} overflows in float16, and then answers with nothing or noise"
+        if options.dtype is DType.F16:
+            raise InputError(f"{model.path}: {message}", "use --dtype bfloat16", "float16-unstable")
+        if (options.dtype or model.declared_dtype) is DType.F16:
+            fix = "serve or convert it with --dtype bfloat16"
+            if self.avoids_float16(model.model_type):
+                model.log.warn("float16-unstable", f"{message}; {fix}", ["dtype"])
+            else:
+                model.log.unrepairable("float16-unstable", message, fix, ["dtype"])
+
+
+def _require_architecture(model: Model, options: Options) -> None:
+    if not model.architecture:
+        wrong = "the config has no architectures"
+        fix = "add the name of the model's class in transformers"
+        model.log.unrepairable("architecture-missing", wrong, fix, ["architectures"])
+
+
+def installed_version(package: str) -> Version | None:
+    if not find_spec(package):
+        return None
+    from importlib import metadata
+
+    return parse_version(next((each.version for each in metadata.distributions(name=package)), ""))

@@ -1,0 +1,19 @@
+"""--target hf: a folder for transformers 5, which is no server and asks nothing more of a model."""
+
+from typing import Self
+
+from normalize_ckpt.engines.base import Engine
+from normalize_ckpt.mappings.release import OVERLOOKED
+from normalize_ckpt.options import Options
+
+
+class Transformers(Engine):
+    name, title, newest = "hf", "transformers", (5, 0, 0)
+    overlooked = frozenset(OVERLOOKED) | {
+        "stray-weights", "experts-renamed", "experts-turned", "config-completed",
+        "vision-level-added",
+    }  # fmt: skip
+
+    @classmethod
+    def chosen_by(cls, options: Options) -> Self:
+        return cls(cls.newest)

@@ -1,0 +1,126 @@
+"""vLLM, whose releases are known from tables, or from asking the one that is installed."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
+
+from normalize_ckpt.converters.quantized.listing import exempted, list_modules
+from normalize_ckpt.converters.ranks.files import RankFiles
+from normalize_ckpt.converters.ranks.origin import Origin
+from normalize_ckpt.engines import base
+from normalize_ckpt.engines.rank_layout import RankLayout
+from normalize_ckpt.engines.vllm.from_tables import has_table, layout_from_tables
+from normalize_ckpt.engines.vllm.rank_check import compare_with_release
+from normalize_ckpt.engines.vllm.rules import RULES
+from normalize_ckpt.errors import EnvironmentFailure, UsageError
+from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.names import is_pooled
+from normalize_ckpt.mappings.packings import TABLES, method_of
+from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
+from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
+from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
+from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
+from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
+from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series
+from normalize_ckpt.model import Model
+from normalize_ckpt.options import Options
+from normalize_ckpt.parallel import Parallel
+
+
+class Vllm(base.Engine):
+    name, title, newest = "vllm", "vLLM", KNOWN_RELEASES[-1]
+    launch, probed, lora = ("vllm", "serve"), True, True
+
+    @classmethod
+    def chosen_by(cls, options: Options) -> Self:
+        if not (python := options.engine_python):
+            return super().chosen_by(options)
+        from normalize_ckpt.engines.vllm.probe_client import find_install
+
+        found = find_install(python).versions["vllm"]
+        if options.engine_version not in (None, version := parse_version(found)):
+            message = f"{python} has vLLM {found}, which is not what --engine-version says"
+            raise UsageError(message, "leave out --engine-version")
+        return cls(version) if version else super().chosen_by(options)
+
+    @property
+    def release(self) -> Release:
+        return Release(self.version, self.guessed)
+
+    @property
+    def is_known(self) -> bool:
+        return self.release.is_known
+
+    @property
+    def vllm_series(self) -> Series:
+        return self.release.series
+
+    def rules(self) -> Sequence[base.Rule]:
+        return *(partial(rule, release=self.release) for rule in RULES), *super().rules()
+
+    def overlooks(self, code: str) -> bool:
+        return self.release.overlooks(code)
+
+    def avoids_float16(self, model_type: str) -> bool:
+        return self.release.has(WITHOUT_FLOAT16, model_type)
+
+    def require_paddable_heads(self, architecture: Architecture) -> str | None:
+        return require_head_dim_obeyed(architecture, self.release)
+
+    def rank_layout(self, model: Model, options: Options) -> RankLayout:
+        self._require_splittable(model, options.parallel)
+        if options.engine_python or (
+            not has_table(model, self.release) and base.installed_version(self.name) == self.version
+        ):
+            layout = _traced(model, options)
+        else:
+            layout = layout_from_tables(model, options, self.release)
+        if layout.transformers_backend and (has_own_model(model) or has_own_type(model)):
+            why = f"{self} would build it from the code that its auto_map names, which is never run"
+            fix = "use --layout hf; or, if that code is the same as transformers', remove auto_map"
+            raise NoRanksError(why, fix)
+        return layout
+
+    def check_ranks(self, model: Model, files: RankFiles, origin: Origin, options: Options) -> None:
+        compare_with_release(model, files, origin, self.release, options.gpu_arch)
+
+    def parallel_flags(self, parallel: Parallel) -> base.Flags:
+        flags: base.Flags = {"tensor-parallel-size": parallel.tp}
+        flags |= {"pipeline-parallel-size": parallel.pp} if parallel.pp > 1 else {}
+        return flags | ({"enable-expert-parallel": True} if parallel.ep else {})
+
+    def _require_splittable(self, model: Model, parallel: Parallel) -> None:
+        """By a table or by a trace."""
+        if self.release.series < OLDEST_LAYOUT:
+            raise NoRanksError(
+                f"the rank layout of vLLM before {label(OLDEST_LAYOUT)} is not known"
+            )
+        if self.release.series < (first := first_series(parallel)):
+            raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
+        if model.packed and (method := method_of(model)) not in TABLES:
+            fix = "pass --dequantize, or use --layout hf"
+            raise NoRanksError(
+                f"it is quantized with {method}, and --dequantize was not given", fix
+            )
+        if is_pooled(model):
+            raise NoRanksError("it is an embedding model, for which vLLM builds another class")
+        if model.packed:
+            list_modules(model)
+            if modules := exempted(model):
+                why = (
+                    f"its quantization_config exempts {some(modules)}, whose weights are quantized"
+                )
+                raise NoRanksError(why, "correct the config, or pass --dequantize")
+
+
+def _traced(model: Model, options: Options) -> RankLayout:
+    from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
+
+    try:
+        return layout_from_trace(model, options, options.engine_python or sys.executable)
+    except (EnvironmentFailure, UsageError) as error:
+        if options.engine_python:
+            raise
+        raise NoRanksError(error.message) from error  # nobody asked for this vLLM
