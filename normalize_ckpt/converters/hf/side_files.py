@@ -112,18 +112,19 @@ def adopt_tokenizer(model: Model, files: Mapping[str, Path]) -> None:
         model.files = {name: f for name, f in model.files.items() if not name.startswith(TEMPLATES)}
     model.files.update(files)
     if template and chat_template(model.files) != template:
-        model.files[TEMPLATE] = template
+        model.files[TEMPLATE] = template.encode(errors="replace")
 
 
-def chat_template(files: Mapping[str, Path | bytes]) -> bytes | None:
-    """The one that transformers would use."""
+def chat_template(files: Mapping[str, Path | bytes]) -> str:
+    """The one that transformers would use, in whatever encoding it was saved. May be empty."""
     if (file := files.get(TEMPLATE)) is not None:
-        return file if isinstance(file, bytes) else file.read_bytes()
+        data = file if isinstance(file, bytes) else file.read_bytes()
+        return data.decode(json.detect_encoding(data), errors="replace")
     template = object_in(files, SETTINGS).get("chat_template")
     if isinstance(template, list):  # named templates
         named = {str(t.get("name")): t.get("template") for t in template if isinstance(t, dict)}
         template = named.get("default")
-    return template.encode(errors="replace") if isinstance(template, str) else None
+    return template if isinstance(template, str) else ""
 
 
 def object_in(files: Mapping[str, Path | bytes], name: str) -> Config:

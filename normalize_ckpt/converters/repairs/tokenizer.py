@@ -31,7 +31,7 @@ OUTRANKED = {"<|return|>": "<|end|>"}
 def conform_side_files(model: Model) -> None:
     settings = object_in(model.files, SETTINGS)
     before, tokens = dict(settings), _tokens(model, settings)
-    template = (chat_template(model.files) or b"").decode(errors="replace").removeprefix("\ufeff")
+    template = chat_template(model.files)
     _respell(model, settings)
     _copy_template(model, settings, template)
     if settings != before:

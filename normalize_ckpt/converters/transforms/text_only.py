@@ -191,7 +191,7 @@ def _drop_processor(model: Model) -> None:
     settings = object_in(model.files, SETTINGS)
     if settings.pop("processor_class", None):
         model.files[SETTINGS] = json_bytes(settings)
-    template = (chat_template(model.files) or b"").decode(errors="replace")
+    template = chat_template(model.files)
     if "selectattr" in template and "string" not in template:
         message = (
             "the chat template takes a message's content only as a list of parts. vLLM makes one; "

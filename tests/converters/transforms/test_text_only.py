@@ -219,6 +219,15 @@ def test_the_processors_template_becomes_the_tokenizers(tmp_path, out):
     assert not (out / "chat_template.json").exists()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_that_needs_parts_is_found_in_any_encoding(tmp_path, out, encoding):
+    source = save_vlm(tiny_vlm("llava"), tmp_path / "in")
+    template = "{% for p in messages[0].content | selectattr('text') %}{{ p.text }}{% endfor %}"
+    (source / "chat_template.jinja").write_text(template, encoding)
+    assert "template-needs-parts" in codes(convert(source, out, text_only=True))
+    assert (out / "chat_template.jinja").read_bytes() == template.encode()
+
+
 @pytest.mark.parametrize(
     ("outer", "text", "why"),
     [
