@@ -57,13 +57,17 @@ class Conversion:
         self.plan, self.destination = make_plan(source, options), Destination(expanded(folder))
         self._options, self._model = options, self.plan.model
         self.destination.require_apart_from(self._model.sources)
-        described = json_bytes(manifest.manifest_of(self.plan))
-        self._files = self.plan.files | {manifest.NAME: described}
+        self._manifest = json_bytes(manifest.manifest_of(self.plan))
+        self._files = self.plan.files | {manifest.NAME: self._manifest}
         self._findings = list(self._model.log.findings)  # what follows is no part of the manifest
         self._findings += origins(source.path for source in self._model.sources)
         self._command = command_text(self.plan.serve_command(self.destination.shown))
         self._restamp_downloads()
-        self._needed = not self.destination.holds(self._fingerprint())
+        # A release that only rewords a message does not make a finished job stale.
+        self._job_there = self._fingerprint(
+            manifest.as_worded_in(self.destination.path, self._manifest)
+        )
+        self._needed = not self.destination.holds(self._job_there)
         if self._needed:
             self.destination.require_writable(options.force)
         self._device = self._resources.device if self._needed else "cpu"
@@ -93,11 +97,11 @@ class Conversion:
         if self.writes:
             self._require_unchanged()
             self._device = self._resources.device
-            job, force = self._fingerprint(), self._options.force
+            job, force = self._fingerprint(self._manifest), self._options.force
             with self.destination.staged(job, self._device, force) as staging:
                 self._write(staging, writer, progress)
         elif not self._options.dry_run:
-            self.destination.sweep(self._fingerprint())
+            self.destination.sweep(self._job_there)
         names = (
             *self._files,
             *(name for task in plan.tasks for name in task.files),
@@ -124,11 +128,11 @@ class Conversion:
     def _resources(self) -> Resources:
         return choose_resources(self._model, self._options, self.plan.tasks)
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, described: bytes) -> str:
         """Of all that decides the output: the inputs' stamps, and the files made from options."""
         stamps = [sorted(source.files.values()) for source in self._model.sources]
         digest = hashlib.sha256(json.dumps(stamps).encode())
-        for content in self._files.values():
+        for content in (self._files | {manifest.NAME: described}).values():
             digest.update(content if isinstance(content, bytes) else b"")
         return digest.hexdigest()
 

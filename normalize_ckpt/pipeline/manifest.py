@@ -1,6 +1,8 @@
 """normalize-ckpt.json: how an output was made. The same job gives the same bytes anywhere."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,19 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
         "merge": plan.merge and asdict(plan.merge),
         "findings": [asdict(finding) for finding in model.log.findings],
     }
+
+
+def as_worded_in(folder: Path, manifest: bytes) -> bytes:
+    """The folder's own manifest, if it differs from this one only in its messages."""
+    with suppress(OSError, ValueError, RecursionError):
+        stored = (folder / NAME).read_bytes()
+        if _without_messages(stored) == _without_messages(manifest):
+            return stored
+    return manifest
+
+
+def _without_messages(manifest: bytes) -> Any:
+    return json.loads(manifest, object_hook=lambda fields: fields | {"message": ""})
 
 
 def _identity(source: Source) -> dict[str, Any]:

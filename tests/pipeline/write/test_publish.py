@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from normalize_ckpt import EnvironmentFailure, InputError, convert, verify
+from normalize_ckpt.pipeline import manifest
 from normalize_ckpt.pipeline.write import output
 from tests.support.models import contents, edit_tensors, read_json
 
@@ -49,6 +50,25 @@ def test_modes_follow_the_umask(base, out):
         os.umask(before)
     assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o640}
     assert out.stat().st_mode & 0o777 == 0o750
+
+
+@pytest.mark.parametrize(("field", "done"), [("message", True), ("code", False)])
+def test_only_wording_leaves_a_job_up_to_date(base, out, monkeypatch, field, done):
+    convert(base, out, tp=2)
+    before, manifest_of = contents(out), manifest.manifest_of
+
+    def changed(plan):
+        fields = manifest_of(plan)
+        fields["findings"][0][field] = "something else"
+        return fields
+
+    monkeypatch.setattr(manifest, "manifest_of", changed)
+    if done:
+        assert {convert(base, out, tp=2, force=f).status for f in (False, True)} == {"up-to-date"}
+    else:
+        with pytest.raises(InputError, match="--force"):
+            convert(base, out, tp=2)
+    assert contents(out) == before
 
 
 def test_a_finished_job_is_not_repeated(base, out):
