@@ -8,8 +8,33 @@ from graphlib import TopologicalSorter
 import normalize_ckpt
 from tests.support import ROOT
 
-# Each layer imports only from itself and those after it. The modules at the top come last.
-LAYERS = ["__main__", "cli", "__init__", "pipeline", "kernels", "converters", "mappings", "formats"]
+# A module imports only from its own line and those below. The plain data at the top comes last.
+LAYERS = """
+    __main__
+    cli
+    display
+    __init__
+    commands
+    pipeline/write
+    pipeline
+    engines/__init__
+    engines/vllm engines/sglang engines/hf
+    engines
+    options
+    converters/load converters/readers
+    converters/transforms
+    converters/adapters
+    converters/repairs
+    converters/ranks converters/gguf converters/quantized
+    converters/hf
+    converters/trainers
+    converters/locate converters/hub converters/contents converters/__init__
+    compute
+    kernels
+    mappings
+    probe formats
+""".strip().splitlines()
+DEPTHS = {tuple(name.split("/")): i for i, line in enumerate(LAYERS) for name in line.split()}
 PACKAGE = ROOT / "normalize_ckpt"
 MODULES = {file.relative_to(PACKAGE).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
 
@@ -35,7 +60,10 @@ GRAPH = {module: set(filter(None, imports_of(file))) for module, file in MODULES
 
 
 def depth(module):
-    return LAYERS.index(module[0]) if module[0] in LAYERS else len(LAYERS)
+    """Raises for a package that has no place among the layers."""
+    if module[:2] in DEPTHS:
+        return DEPTHS[module[:2]]
+    return len(LAYERS) if len(module) == 1 else DEPTHS[module[:1]]
 
 
 def test_imports_run_down_the_layers():
@@ -61,7 +89,16 @@ def test_each_command_loads_only_what_it_needs(out):
         "llvmlite",
     }
     assert not loaded_by("verify", out) & heavy
+    assert not loaded_by("inspect", ROOT / "samples" / "adapter") & heavy
     assert not loaded_by("--help") & heavy
+
+
+def test_layouts_are_proved_for_the_newest_release_that_the_tables_know():
+    """Neither is derived from the other, which would vouch for layouts that nobody has traced."""
+    from normalize_ckpt.mappings.release import KNOWN_RELEASES
+    from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT
+
+    assert KNOWN_RELEASES[-1][:2] == NEWEST_LAYOUT
 
 
 def test_the_reference_names_all_that_is_public():
