@@ -1,0 +1,41 @@
+"""What each code means. The table is codes.toml, from which the manual's page is written too."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+KINDS = {
+    "change": "`convert` reports something that it did.",
+    "warning": "The command goes on, but this needs your judgement.",
+    "repairable": "`check` reports a problem, and `convert` repairs it.",
+    "unrepairable": "`check` reports a problem. `convert` warns of it, and writes its output.",
+    "refusal": "`convert` stops. `check` reports a problem, with a command if a flag gets past it.",
+    "unjudged": "`check` could not judge this.",
+    "difference": "`verify` or `diff` found a difference.",
+}
+
+
+class Code(NamedTuple):
+    """`kinds` are keys of KINDS, the usual one first. `engine` is what the engine would do, if that
+    means anything. Nearly every checkpoint gets the `routine` repairs, which need no attention.
+    """
+
+    topic: str
+    kinds: tuple[str, ...]
+    cause: str
+    engine: str = ""
+    remedy: str = "Nothing is needed."
+    routine: bool = False
+
+
+@cache
+def codes() -> Mapping[str, Code]:
+    """In the table's order, which keeps each topic together."""
+    topics = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    return {
+        name: Code(topic, tuple(row.pop("kinds")), **row)
+        for topic, rows in topics.items()
+        for name, row in rows.items()
+    }
