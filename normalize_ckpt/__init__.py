@@ -5,6 +5,7 @@ they are called, which keeps `--help` and `verify` quick.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 
 from normalize_ckpt.errors import (
@@ -147,6 +148,7 @@ def check(
     base: _Path | None = None,
     source_engine: str | None = None,
     deep: bool = False,
+    allow_unjudged: bool = False,
     progress: Progress | None = None,
 ) -> Diagnosis:
     """Say whether `src` would serve as it is. An adapter with a `base` is judged as a served LoRA.
@@ -162,16 +164,17 @@ def check(
     sizes = {name: n for name, n in {"tp": tp, "pp": pp, "ep": ep}.items() if n is not None}
     options = check_options((convert.__kwdefaults__ or {}) | given | sizes)
     with visiting_hub(whole=deep) as hub, os_failures(source := path_text("source", src)):
-        return hub.named(check_source(source, options, sizes, deep, progress))
+        result = hub.named(check_source(source, options, sizes, deep, progress))
+    return replace(result, allow_unjudged=bool(allow_unjudged))
 
 
-def inspect(src: _Path) -> Description:
-    """Say what `src` is: its format, architecture, dtypes and sizes."""
+def inspect(src: _Path, *, tensors: bool = False) -> Description:
+    """Say what `src` is: its format, architecture, dtypes and sizes. `tensors` lists each too."""
     from normalize_ckpt.commands.inspect import describe
     from normalize_ckpt.converters.locate import path_text, visiting_hub
 
     with visiting_hub() as hub, os_failures(source := path_text("source", src)):
-        return hub.named(describe(source))
+        return hub.named(describe(source, tensors))
 
 
 def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:

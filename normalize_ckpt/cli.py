@@ -1,4 +1,4 @@
-"""The command line: the only place that prints."""
+"""The commands, and how the process starts and ends. `display` does the printing."""
 
 import gc
 import json
@@ -7,26 +7,28 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from difflib import get_close_matches
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 import normalize_ckpt
 from normalize_ckpt import NormalizeError, UsageError, display
+from normalize_ckpt.codes import codes
+from normalize_ckpt.commands.explain import explain
 from normalize_ckpt.errors import os_failures
+from normalize_ckpt.flags import PATH, Command, completion, flags_for
 from normalize_ckpt.report import Result, error_fields
 from normalize_ckpt.signals import exiting
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-R = TypeVar("R", bound=Result)
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-PATH = click.Path(readable=False)  # for completion alone: the API judges paths
-SOURCE_ENGINE = "V[:MOE_BACKEND]"
 OWN_FLAGS = ("--version", "--make-fragment")
+SHARED_FLAGS = ("--json", "--quiet", "-q", "--verbose", "-v")
 SIGNALLED = 128  # plus the signal's number, as shells report it
 
 
@@ -34,16 +36,27 @@ class Commands(click.Group):
     """`convert` is the default command."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        shared = list(takewhile(("--json", "--quiet", "-q").__contains__, args))
-        if (rest := args[len(shared) :]) and rest[0] in self.commands:
-            args = [rest[0], *shared, *rest[1:]]
+        shared = list(takewhile(SHARED_FLAGS.__contains__, args))
+        first, *rest = args[len(shared) :] or [""]
+        if first in self.commands:
+            args = [first, *shared, *rest]
         elif args and args[0] not in (*ctx.help_option_names, *OWN_FLAGS):
+            meant = get_close_matches(first, self.commands, 1, cutoff=0.75)
+            if meant and first.isalpha() and not os.path.lexists(first):
+                raise UsageError(
+                    f"{first} is neither a command nor a path", f"did you mean {meant[0]}?"
+                )
             args = ["convert", *args]
         return super().parse_args(ctx, args)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         self.format_commands(ctx, formatter)
         self.commands["convert"].format_options(ctx, formatter)
+        with formatter.section("About this tool"):
+            formatter.write_dl([r for p in self.get_params(ctx) if (r := p.get_help_record(ctx))])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         """The first word may be a command, or already a flag or the source of `convert`."""
@@ -63,154 +76,113 @@ def _show_fragment(ctx: click.Context, _option: click.Parameter, asked: bool) ->
 
 @click.group(cls=Commands, context_settings=CONTEXT, subcommand_metavar="SRC DST | COMMAND ...")
 @click.version_option(normalize_ckpt.__version__, message="%(prog)s %(version)s")
-@click.option("--make-fragment", is_flag=True, expose_value=False, callback=_show_fragment)
+@click.option(
+    "--make-fragment",
+    is_flag=True,
+    expose_value=False,
+    callback=_show_fragment,
+    help="Show the path of rules to include in a Makefile.",
+)
 def commands() -> None:
     """Turn any LLM checkpoint into one that an inference engine loads.
 
     \b
-      normalize-ckpt check in/ --tp 2
-      normalize-ckpt in/ out/ --target vllm --tp 2
-
-    --version prints the version, and --make-fragment the path of rules to include in a Makefile.
+    Examples:
+      normalize-ckpt check in/ --tp 2               Will it serve as it is?
+      normalize-ckpt in/ out/ --tp 2                Repair it, and shard it for two GPUs
+      normalize-ckpt adapter/ out/ --base llama/    Merge a LoRA adapter
+      normalize-ckpt model-Q4_K_M.gguf out/         Dequantize a GGUF file
+      normalize-ckpt explain tp-indivisible         What does this code mean?
     """
 
 
-def output_options(command: Callable[..., int]) -> Callable[..., int]:
-    as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-    quiet = click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
-    return as_json(quiet(command))
+def _add(
+    work: Callable[..., Result],
+    show: Callable[[Any, int], None],
+    usage: str,
+    text: str,
+    *examples: str,
+) -> None:
+    """The command's flags are the keywords of `work`. Those not given keep its defaults."""
+    keywords, (name, *arguments) = work.__kwdefaults__ or {}, usage.split()
+
+    def run(**values: Any) -> int:
+        source = click.get_current_context().get_parameter_source
+        given = {
+            k: v for k, v in values.items() if source(k) is not click.core.ParameterSource.DEFAULT
+        }
+        as_json, detail = given.pop("json", False), given.pop("verbose", 0) - given.pop("quiet", 0)
+        with display.progress(quiet=detail < 0) as progress:
+            result = work(**given, **({"progress": progress} if "progress" in keywords else {}))
+        with os_failures("standard output"), suppress(BrokenPipeError):  # as under `| head`
+            click.echo(json.dumps(result.to_dict())) if as_json else show(result, detail)
+        return result.exit_code
+
+    params: list[click.Parameter] = [
+        click.Argument([each], shell_complete=completion(codes))
+        if each == "CODE"
+        else click.Argument([each], type=PATH)
+        for each in arguments
+    ]
+    text += "\n\n\b\nExamples:" + "".join(f"\n  normalize-ckpt {name} {each}" for each in examples)
+    commands.add_command(
+        Command(name, callback=run, params=[*params, *flags_for(keywords)], help=text)
+    )
 
 
-def run(work: Callable[..., R], show: Callable[[R, bool], None], given: dict[str, Any]) -> int:
-    as_json, quiet = given.pop("as_json"), given.pop("quiet")
-    with display.progress(quiet) as progress:
-        result = work(**given, progress=progress)
-    with os_failures("standard output"), suppress(BrokenPipeError):  # as under `| head`
-        if as_json:
-            click.echo(json.dumps(result.to_dict()))
-        else:
-            show(result, quiet)
-    return result.exit_code
-
-
-def engine_options(command: Callable[..., int]) -> Callable[..., int]:
-    for flag, metavar, default, text in (
-        ("--source-engine", SOURCE_ENGINE, None, "The vLLM that saved rank files itself."),
-        ("--base", "PATH", None, "An adapter's base, or a config and tokenizer to use."),
-        ("--gpu-arch", "sm80|sm90|sm100", None, "The GPUs, where rank shapes depend on them."),
-        ("--engine-python", "PATH", None, "Ask the vLLM that is installed for this interpreter."),
-        ("--engine-version", "V", None, "[the installed engine's, else the newest known]"),
-        ("--target", "vllm|sglang|hf", "vllm", "Who will load it. [vllm]"),
-    ):
-        command = click.option(
-            flag,
-            metavar=metavar,
-            default=default,
-            help=text,
-            type=PATH if metavar == "PATH" else str,
-        )(command)
-    return command
-
-
-@commands.command()
-@click.argument("src", type=PATH)
-@click.argument("dst", type=PATH)
-@engine_options
-@click.option("--tp", default=1, metavar="N", help="Tensor-parallel size. [1]")
-@click.option("--pp", default=1, metavar="N", help="Pipeline-parallel size. [1]")
-@click.option("--ep", is_flag=True, help="Give each rank whole experts.")
-@click.option("--layout", metavar="hf|ranks", help="[ranks for more than one GPU, else hf]")
-@click.option(
-    "--lora",
-    multiple=True,
-    type=PATH,
-    metavar="PATH[:WEIGHT]",
-    help="Merge an adapter; repeatable.",
+_add(
+    normalize_ckpt.convert,
+    display.show_report,
+    "convert SRC DST",
+    "Convert the checkpoint SRC into the folder DST. This is the default command.",
+    "in/ out/ --tp 2 --gpu-arch h100",
+    "base/ out/ --lora sft/ --lora style/:0.5 --dtype bf16",
 )
-@click.option("--no-merge", is_flag=True, help="Write an adapter that --enable-lora applies.")
-@click.option("--already-merged", is_flag=True, help="Leave out an adapter that lies in SRC.")
-@click.option(
-    "--residual-base", is_flag=True, help="The base is the one that PiSSA or kin changed."
+_add(
+    normalize_ckpt.check,
+    display.show_diagnosis,
+    "check SRC",
+    "Say whether SRC serves as it is, and if not, what to run. Rank files are judged at their own "
+    "TP, PP and EP sizes unless others are given.",
+    "in/ --tp 8 --engine-version 0.35.0",
+    "adapter/ --base llama/",
 )
-@click.option("--dtype", default="auto", metavar="NAME", help="bfloat16, float16, float32. [auto]")
-@click.option("--dequantize", is_flag=True, help="Decode quantized safetensors.")
-@click.option("--text-only", is_flag=True, help="Leave out a vision tower.")
-@click.option("--drop", multiple=True, metavar="GLOB", help="Leave out tensors; repeatable.")
-@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace a prefix; repeatable.")
-@click.option("--pad-vocab", type=int, metavar="N", help="Grow the vocabulary to a multiple of N.")
-@click.option("--pad-for-tp", is_flag=True, help="Add zero heads and units until --tp divides.")
-@click.option("--device", default="auto", metavar="NAME", help="cpu, cuda or cuda:N. [auto]")
-@click.option("--threads", type=int, metavar="N", help="[twice the usable cores]")
-@click.option("--max-memory", metavar="SIZE", help="Use fewer threads to stay below this.")
-@click.option("--max-shard-size", metavar="SIZE", help="The largest weights file. [5GB]")
-@click.option("--ray", metavar="ADDRESS", help="Write on a Ray cluster: HOST:PORT, auto or local.")
-@click.option(
-    "--verify-source", is_flag=True, help="First hold the inputs against their checksums."
+_add(
+    normalize_ckpt.inspect,
+    display.show_description,
+    "inspect SRC",
+    "Show the format, architecture, dtypes and sizes of SRC.",
+    "model.gguf --tensors",
 )
-@click.option("--dry-run", is_flag=True, help="Say what would be done, and write nothing.")
-@click.option("--force", is_flag=True, help="Replace an older or damaged output of this tool.")
-@output_options
-def convert(**given: Any) -> int:
-    """Convert the checkpoint SRC into the folder DST (the default)."""
-    return run(normalize_ckpt.convert, display.show_report, given)
-
-
-@commands.command()
-@click.argument("jobs", type=PATH)
-@click.option("--ray", metavar="ADDRESS", help="Write on a Ray cluster: HOST:PORT, auto or local.")
-@click.option("--dry-run", is_flag=True, help="Plan every job, and write nothing.")
-@click.option("--force", is_flag=True, help="Replace older or damaged outputs of this tool.")
-@output_options
-def batch(**given: Any) -> int:
-    """Run the conversions that the TOML file JOBS lists."""
-    return run(normalize_ckpt.batch, display.show_batch, given)
-
-
-@commands.command()
-@click.argument("src", type=PATH)
-@engine_options
-@click.option(
-    "--tp", type=int, metavar="N", help="Tensor-parallel size. [that of rank files, or 1]"
+_add(
+    normalize_ckpt.verify,
+    display.show_verification,
+    "verify FOLDER",
+    "Verify a folder against its SHA256SUMS or the Hub's hashes.",
+    "out/",
 )
-@click.option("--pp", type=int, metavar="N", help="Pipeline-parallel size. [likewise]")
-@click.option("--ep", is_flag=True, default=None, help="Each rank has whole experts. [likewise]")
-@click.option("--deep", is_flag=True, help="Also read every value, for NaN and infinity.")
-@output_options
-def check(**given: Any) -> int:
-    """Say whether SRC would serve as it is, and if not, what to run."""
-    return run(normalize_ckpt.check, display.show_diagnosis, given)
-
-
-@commands.command()
-@click.argument("src", type=PATH)
-@output_options
-def inspect(**given: Any) -> int:
-    """Say what SRC is: format, architecture, dtypes and sizes."""
-    return run(lambda src, progress: normalize_ckpt.inspect(src), display.show_description, given)
-
-
-@commands.command()
-@click.argument("folder", type=PATH)
-@output_options
-def verify(**given: Any) -> int:
-    """Check a folder's files against its SHA256SUMS or the Hub's hashes."""
-    return run(normalize_ckpt.verify, display.show_verification, given)
-
-
-@commands.command()
-@click.argument("a", type=PATH)
-@click.argument("b", type=PATH)
-@click.option("--atol", default=0.0, metavar="X", help="The largest difference to accept. [0]")
-@click.option("--base", type=PATH, metavar="PATH", help="The base of a side that is an adapter.")
-@click.option(
-    "--source-engine", metavar=SOURCE_ENGINE, help="The vLLM that saved rank files itself."
+_add(
+    normalize_ckpt.diff,
+    display.show_comparison,
+    "diff A B",
+    "Compare two checkpoints, whatever their formats.",
+    "in/ out/ --atol 1e-3",
+    "adapter/ merged/ --base llama/ --logits",
 )
-@click.option("--logits", is_flag=True, help="Run both in transformers, with adapters unmerged.")
-@click.option("--max-memory", metavar="SIZE", help="With --logits, keep the rest on disk.")
-@output_options
-def diff(**given: Any) -> int:
-    """Compare two checkpoints, whatever their formats."""
-    return run(normalize_ckpt.diff, display.show_comparison, given)
+_add(
+    normalize_ckpt.batch,
+    display.show_batch,
+    "batch JOBS",
+    "Run the conversions that the TOML file JOBS lists.",
+    "jobs.toml --dry-run",
+)
+_add(
+    explain,
+    display.show_explanation,
+    "explain CODE",
+    "Give the cause and the remedy of a code that a message shows.",
+    "tp-indivisible",
+)
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:
@@ -225,12 +197,13 @@ def execute(args: list[str]) -> int:
         problem.show()
         return problem.exit_code
     except click.UsageError as problem:
-        error: NormalizeError = UsageError(problem.format_message(), "see normalize-ckpt --help")
+        command = problem.ctx.command_path if problem.ctx else "normalize-ckpt"
+        error: NormalizeError = UsageError(problem.format_message(), f"see `{command} --help`")
     except click.Abort:
         return SIGNALLED + signal.SIGINT
     except NormalizeError as problem:
         error = problem
-    display.show_error(error)
+    display.show_error(error_fields(error))
     if "--json" in args:
         with suppress(OSError):  # the error may be that very one
             click.echo(json.dumps({"ok": False, "error": error_fields(error)}))

@@ -1,23 +1,23 @@
-"""What people read: progress on stderr, and a summary at the end."""
+"""What people read: the verdict, what changed, the warnings, and last the command to copy.
 
+`detail` is -1 under --quiet, and 1 under --verbose.
+"""
+
+import os
 import sys
+import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
-from normalize_ckpt import (
-    Batch,
-    Comparison,
-    Description,
-    Diagnosis,
-    NormalizeError,
-    Report,
-    Verification,
-)
-from normalize_ckpt.findings import count
+from normalize_ckpt import Batch, Comparison, Description, Diagnosis, Report, Verification
+from normalize_ckpt.codes import KINDS, codes
+from normalize_ckpt.commands.explain import Explanation, explain
+from normalize_ckpt.diagnostics import CONVERT_IT
+from normalize_ckpt.findings import Finding, as_planned, count
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.report import Progress
 from normalize_ckpt.sizes import show_size
@@ -25,18 +25,41 @@ from normalize_ckpt.sizes import show_size
 LINE_SECONDS = 10
 WORST_SHOWN = 10
 OPENINGS = {"written": "wrote", "planned": "would write", "up-to-date": "already up to date:"}
+VERDICT_COLOURS = {0: "green", 1: "red", 5: "yellow"}
 
 
-def say(line: str, err: bool = False) -> None:
-    """Names come from files, so they must not be able to steer the terminal."""
-    click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), err=err)
+def say(lead: str, colour: str = "", rest: str = "", err: bool = False) -> None:
+    """Only `lead` has the colour, which click leaves out anywhere but on a terminal."""
+    # Names come from files, so they must not be able to steer the terminal.
+    lead, rest = (
+        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in s) for s in (lead, rest)
+    )
+    if colour and not os.environ.get("NO_COLOR"):
+        lead = click.style(lead, colour, bold=True)
+    click.echo(lead + rest, err=err)
+
+
+def _entry(kind: str, message: str, code: str | None, err: bool = False) -> None:
+    colour = "red" if kind in ("error", "problem") else "yellow"
+    say(f"{kind}:", colour, f" {message}" + f" [{code}]" * bool(code), err)
+
+
+def _table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _command(purpose: str, command: str) -> None:
+    say(f"{purpose}:")
+    say(f"  {command}", "cyan")
 
 
 @contextmanager
 def progress(quiet: bool) -> Iterator[Progress | None]:
-    """A bar on a terminal; elsewhere the total, then a line now and then."""
+    """A bar on a terminal; elsewhere a line now and then, so none for a short job."""
     bar: Any = None
-    last = -float(LINE_SECONDS)
+    last = time.monotonic()
 
     def on_terminal(done: int, total: int) -> None:
         nonlocal bar
@@ -58,131 +81,176 @@ def progress(quiet: bool) -> Iterator[Progress | None]:
         yield None if quiet else on_terminal if sys.stderr.isatty() else in_log
 
 
-def show_error(error: NormalizeError) -> None:
-    say(f"error: {error.message}", err=True)
-    if error.fix:
-        say(f"  fix: {error.fix}", err=True)
+def show_error(error: Mapping[str, Any], about: str = "") -> None:
+    _entry("error", about + error["message"], error["code"], err=True)
+    if error["fix"]:
+        say("  fix:", "cyan", f" {error['fix']}", err=True)
 
 
-def show_report(report: Report, quiet: bool) -> None:
-    if not quiet:
-        for line in _summary(report):
-            say(line)
-    for finding in report.findings:
-        if finding.warning:
-            say(f"warning: {finding.message}", err=True)
-    if report.command and not quiet:
-        say("serve it with:")
-        say(f"  {report.command}")
-        if report.layout == "ranks":
-            say("Rank files fit only these flags: another TP size may load with a mere warning.")
-            say("To quantize or convert the model at serve time, use --layout hf.")
+def show_report(report: Report, detail: int) -> None:
+    if detail >= 0:
+        _summary(report, detail)
+    _warnings(report)
+    if report.command and detail >= 0:
+        purpose = "then serve it with" if report.status == "planned" else "serve it with"
+        exact = " (rank files load correctly only with these flags)" * (report.layout == "ranks")
+        _command(purpose + exact, report.command)
 
 
-def _summary(report: Report) -> Iterator[str]:
+def _summary(report: Report, detail: int) -> None:
     parallel = Parallel(report.tp, report.pp, report.ep)
-    layouts = {"ranks": f"rank files for {parallel}", "hf": "hf layout", "adapter": "adapter"}
-    layout = layouts[report.layout]
-    facts = (report.architecture, report.dtype, layout, show_size(report.nbytes))
-    took = f", in {report.seconds:.1f} s on {report.device}" if report.status == "written" else ""
-    yield f"{OPENINGS[report.status]} {report.destination} ({', '.join(filter(None, facts))}){took}"
-    if report.status == "up-to-date":
-        return
-    yield from (f"  {finding.message}" for finding in report.findings if not finding.warning)
+    layouts = {"ranks": f"rank files for {parallel}", "hf": "hf layout", "adapter": "LoRA adapter"}
+    facts = (report.architecture, report.dtype, layouts[report.layout], show_size(report.nbytes))
+    took = f" in {report.seconds:.1f} s on {report.device}" * (report.status == "written")
+    rest = f" ({', '.join(filter(None, facts))}){took}"
+    say(f"{OPENINGS[report.status]} {report.destination}", "green", rest)
+    for change in _changes(report, detail) if report.status != "up-to-date" else ():
+        say(f"  {as_planned(change) if report.status == 'planned' else change}")
+    if detail > 0:
+        say("  time: " + ", ".join(f"{stage} {s:.2f} s" for stage, s in report.stages.items()))
+
+
+def _changes(report: Report, detail: int) -> Iterator[str]:
+    changes = [finding for finding in report.findings if not finding.warning]
+    routine = [finding for finding in changes if detail < 1 and codes()[finding.code].routine]
+    for finding in changes:
+        if finding not in routine:
+            yield finding.message + f" [{finding.code}]" * (detail > 0)
     if merge := report.merge:
         moved = f"{count(merge.weights, 'weight')} by {100 * merge.relative_change:.3g}%"
-        yield f"  the merge moves {moved}, and {merge.survived:.0%} of that survives rounding"
+        yield f"the merge changes {moved}; {merge.survived:.0%} of that change survives rounding"
+    if routine:
+        yield f"made {count(len(routine), 'routine repair')}, which -v lists"
 
 
-def show_batch(result: Batch, quiet: bool) -> None:
+def _warnings(report: Report, about: str = "") -> None:
+    for finding in (finding for finding in report.findings if finding.warning):
+        message = as_planned(finding.message) if report.status == "planned" else finding.message
+        _entry("warning", about + message, finding.code, err=True)
+
+
+def show_batch(result: Batch, detail: int) -> None:
     rows = [("status", "size", "seconds", "source", "destination")]
     for job in result.jobs:
-        figures = "failed", "", ""
-        if report := job.report:
-            figures = report.status, show_size(report.nbytes), f"{report.seconds:.1f}"
-            for finding in report.findings:
-                if finding.warning:
-                    say(f"warning: {job.source}: {finding.message}", err=True)
-        if job.error:
-            say(f"error: {job.source}: {job.error['message']}", err=True)
-            say(f"  fix: {job.error['fix']}", err=True)
+        own = job.report
+        figures = (
+            (own.status, show_size(own.nbytes), f"{own.seconds:.1f}") if own else ("failed", "", "")
+        )
         rows.append((*figures, job.source, job.destination))
-    if quiet:
-        return
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
-    say(f"{count(len(result.jobs), 'job')}, {sum(not job.report for job in result.jobs)} failed")
+    if detail >= 0:
+        failed = sum(not job.report for job in result.jobs)
+        say(f"{count(len(result.jobs), 'job')}, {failed} failed", VERDICT_COLOURS[result.exit_code])
+        _table(rows)
+    for job in result.jobs:
+        if job.report and detail > 0:
+            _summary(job.report, detail)
+        if job.report:
+            _warnings(job.report, f"{job.source}: ")
+        if job.error:
+            show_error(job.error, f"{job.source}: ")
 
 
-def show_diagnosis(result: Diagnosis, quiet: bool) -> None:
+def show_diagnosis(result: Diagnosis, detail: int) -> None:
+    if detail >= 0:
+        _verdict(result)
     for problem in result.findings:
-        say(f"{problem.code}: {problem.message}")
-        say(f"  fix: {problem.fix}")
-    for kind, findings in (("note", result.notes), ("not judged", result.skipped)):
-        for finding in findings:
-            say(f"{kind}: {finding.message}")
+        _entry("problem", problem.message, problem.code)
+        if problem.fix != CONVERT_IT:
+            say("  fix:", "cyan", f" {problem.fix}")
+    _entries("warning", result.notes)
+    _entries("not judged", result.skipped)
+    told = [p.code for p in result.findings] + [f.code for f in result.notes + result.skipped]
+    for code in dict.fromkeys(told) if detail > 0 else ():
+        show_explanation(explain(code), detail)
+    if told and not detail:
+        say(f"for a cause and a remedy, run `normalize-ckpt explain {told[0]}`")
     for command in dict.fromkeys(p.command for p in result.findings if p.command):
-        repaired = sum(problem.command == command for problem in result.findings)
-        say(f"to repair {repaired} of {count(len(result.findings), 'problem')}, run:")
-        say(f"  {command}")
-    if quiet:
-        return
+        total, repaired = len(result.findings), sum(p.command == command for p in result.findings)
+        which = f"{repaired} of the {total} problems" if repaired < total else "it"
+        _command(f"to repair {which}, run", command)
+    if result.command and detail >= 0:
+        _command("serve it with", result.command)
+
+
+def _verdict(result: Diagnosis) -> None:
     from normalize_ckpt.engines import ENGINES
 
     engine = ENGINES[result.target].title
     if result.engine_version:
         engine += f" {result.engine_version} at {Parallel(result.tp, result.pp, result.ep)}"
-    verdicts = {0: "serves as it is", 1: "does not serve as it is", 5: "shows nothing wrong"}
-    say(f"{result.source} {verdicts[result.exit_code]} on {engine}")
+    verdict, rest = "serves as it is", ""
+    if result.findings:
+        verdict, rest = "does not serve as it is", f": {count(len(result.findings), 'problem')}"
+    elif result.skipped:
+        verdict, rest = "shows no problem", ", but not everything could be judged"
+    say(f"{result.source} {verdict}", VERDICT_COLOURS[result.exit_code], f" on {engine}{rest}")
     if result.tp_sizes:
         say(f"  valid TP sizes: {', '.join(map(str, result.tp_sizes))}")
     if result.bytes_per_gpu:
         say(f"  weights on each GPU: {show_size(result.bytes_per_gpu)}")
-    if result.command:
-        say(f"  {result.command}")
 
 
-def show_description(result: Description, quiet: bool) -> None:
+def _entries(kind: str, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        _entry(kind, finding.message, finding.code)
+
+
+def show_explanation(result: Explanation, detail: int) -> None:
+    say(result.code, "cyan")
+    parts = {"cause": result.cause, "engine": result.engine, "remedy": result.remedy}
+    for title, text in (
+        parts | {"reported": " Or: ".join(map(KINDS.__getitem__, result.kinds))}
+    ).items():
+        for number, line in enumerate(textwrap.wrap(text, 86, break_on_hyphens=False)):
+            say(f"  {'' if number else title + ':':10}{line}")
+
+
+def show_description(result: Description, detail: int) -> None:
     shares = (f"{show_size(nbytes)} of {dtype}" for dtype, nbytes in result.dtypes.items())
-    rows = {
+    facts = {
         "format": result.format,
         "architecture": result.architecture,
         "tensors": f"{result.tensors:,}, with {result.values:,} values",
         "size": f"{show_size(result.nbytes)}: {', '.join(shares)}",
         **result.settings,
     }
-    width = max(map(len, rows))
-    for name, value in rows.items():
-        if value is not None and not quiet:
-            say(f"{name:{width}}  {value}")
+    if detail >= 0:
+        _table([(name, str(value)) for name, value in facts.items() if value is not None])
+    _table([(t["name"], t["dtype"], str(list(t["shape"]))) for t in result.tensor_list], "  ")
 
 
-def show_verification(result: Verification, quiet: bool) -> None:
-    for finding in result.findings:
-        say(finding.message)
-    if not quiet:
+def show_verification(result: Verification, detail: int) -> None:
+    if detail >= 0:
         verdict = "is intact" if result.ok else f"has {count(len(result.findings), 'problem')}"
-        say(
-            f"{result.folder} {verdict} ({count(result.files, 'file')}, {show_size(result.nbytes)})"
-        )
+        hashed = f" ({count(result.files, 'file')}, {show_size(result.nbytes)})"
+        say(f"{result.folder} {verdict}", VERDICT_COLOURS[result.exit_code], hashed)
+    _entries("problem", result.findings)
 
 
-def show_comparison(result: Comparison, quiet: bool) -> None:
+def show_comparison(result: Comparison, detail: int) -> None:
     def figure(number: float | None) -> str:
-        return "no finite number" if number is None else f"{number:.3g}"
+        return "not finite" if number is None else f"{number:.3g}"
 
-    for finding in result.findings:
-        say(finding.message)
-    for worst in result.differences[:WORST_SHOWN]:
-        say(f"{worst.name}: by up to {figure(worst.largest)}, relative {figure(worst.relative)}")
-    if quiet and result.ok:
+    if result.ok and detail < 0:
         return
+    verdict, colour = (
+        "match" if result.ok else "mismatch",
+        VERDICT_COLOURS[result.exit_code],
+    )
     largest = f"the largest difference is {figure(result.largest)} (--atol {result.atol:g})"
     if logits := result.logits:
-        say(f"logits at {count(logits.positions, 'position')}: {largest}")
-        say(
-            f"KL divergence {logits.kl_divergence:.3g}, top-1 agreement {logits.top1_agreement:.1%}"
-        )
-    elif result.weights:
-        say(f"{len(result.differences)} of {count(result.weights, 'weight')} differ; {largest}")
+        agreement = f"top-1 agreement {logits.top1_agreement:.1%}"
+        say(verdict, colour, f": in the logits at {count(logits.positions, 'position')}, {largest}")
+        say(f"  KL divergence {logits.kl_divergence:.3g}, {agreement}")
+    else:
+        differing = f": {len(result.differences)} of {count(result.weights, 'weight')} differ, and "
+        say(verdict, colour, (differing + largest) * bool(result.weights))
+    worst = result.differences if detail > 0 else result.differences[:WORST_SHOWN]
+    _table(
+        [
+            (d.name, f"by up to {figure(d.largest)}", f"relative {figure(d.relative)}")
+            for d in worst
+        ],
+        "  ",
+    )
+    _entries("problem", result.findings)

@@ -36,6 +36,9 @@ FLOATS = (DType.BF16, DType.F16, DType.F32, DType.F64)
 # Those, and the types of quantized codes and scales. Kernels know each by its index, its kind.
 NUMBERS = (*FLOATS, DType.F8_E4M3, DType.F8_E5M2, DType.F8_E8M0, DType.I8)
 MODEL_DTYPES = {dtype.label: dtype for dtype in FLOATS[:3]}
+# As people, and vLLM's --dtype, spell them.
+DTYPE_NAMES = MODEL_DTYPES | {"bf16": DType.BF16, "fp16": DType.F16, "half": DType.F16}
+DTYPE_NAMES |= {"fp32": DType.F32, "float": DType.F32}
 
 
 def holds(wide: DType, narrow: DType) -> bool:

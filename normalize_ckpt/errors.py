@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
 
@@ -11,7 +12,7 @@ FETCH_AGAIN = "copy or download the file again"
 class NormalizeError(Exception):
     """Base of every error that this package raises on purpose."""
 
-    exit_code = 3
+    exit_code, code = 3, ""
 
     def __init__(self, message: str, fix: str = "") -> None:
         super().__init__(message, fix)
@@ -85,6 +86,12 @@ class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a b
     """The machine failed us: disk space, permissions, a missing extra or GPU."""
 
     exit_code = 4
+
+
+def did_you_mean(typed: object, choices: Iterable[str]) -> str:
+    """The start of a fix, or nothing."""
+    close = get_close_matches(str(typed).lower(), list(choices), 1)
+    return f"did you mean {close[0]}? Otherwise " if close else ""
 
 
 def require_present(path: Path) -> Path:

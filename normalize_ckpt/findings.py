@@ -3,6 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+VERBS = {
+    "added": "add", "assumed": "assume", "cast": "cast", "converted": "convert", "copied": "copy",
+    "dequantized": "dequantize", "dropped": "drop", "ignored": "ignore", "joined": "join",
+    "kept": "keep", "left": "leave", "made": "make", "merged": "merge", "moved": "move",
+    "padded": "pad", "read": "read", "rebuilt": "rebuild", "removed": "remove", "renamed": "rename",
+    "replicated": "replicate", "set": "set", "sharded": "shard", "split": "split", "took": "take",
+    "transposed": "transpose", "used": "use", "verified": "verify", "wrote": "write",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -43,3 +52,9 @@ def one_of(choices: Iterable[object]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def as_planned(message: str) -> str:
+    """For a dry run. The message of a change starts with one of the `VERBS`."""
+    verb, _, rest = message.partition(" ")
+    return f"would {VERBS[verb]} {rest}" if verb in VERBS else message

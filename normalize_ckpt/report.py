@@ -1,7 +1,7 @@
 """What the API returns. `to_dict` gives what `--json` prints."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
 def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in fields(value) if each.repr}
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple):
@@ -20,14 +22,14 @@ def _plain(value: Any) -> Any:
 
 
 def error_fields(error: NormalizeError) -> dict[str, Any]:
-    kind, code = type(error).__name__, error.exit_code
-    return {"type": kind, "message": error.message, "fix": error.fix, "exit_code": code}
+    told = {"type": type(error).__name__, "message": error.message, "fix": error.fix}
+    return told | {"exit_code": error.exit_code, "code": error.code or None}
 
 
 @dataclass(frozen=True)
 class Result:
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **_plain(asdict(self))}
+        return {"ok": self.ok, **_plain(self)}
 
     @property
     def ok(self) -> bool:
@@ -70,6 +72,7 @@ class Report(Result):
     merge: Merge | None
     command: str | None
     seconds: float
+    stages: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # for -v
 
 
 @dataclass(frozen=True)
@@ -113,14 +116,15 @@ class Diagnosis(Result):
     tp_sizes: tuple[int, ...]
     bytes_per_gpu: int | None
     command: str | None
+    allow_unjudged: bool = False
 
     @property
     def ok(self) -> bool:
-        return not self.findings and not self.skipped
+        return not self.findings and (self.allow_unjudged or not self.skipped)
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.findings else 5 if self.skipped else 0
+        return 1 if self.findings else 0 if self.ok else 5
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,7 @@ class Description(Result):
     nbytes: int
     dtypes: dict[str, int]
     settings: dict[str, str | int | float]
+    tensor_list: tuple[dict[str, Any], ...] = ()  # on request: each one's name, dtype and shape
 
 
 @dataclass(frozen=True)

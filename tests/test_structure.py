@@ -12,7 +12,7 @@ from tests.support import ROOT
 LAYERS = """
     __main__
     cli
-    display
+    display flags
     __init__
     commands
     pipeline/write

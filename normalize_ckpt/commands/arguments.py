@@ -8,9 +8,10 @@ from typing import Any
 
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.converters.locate import path_text
-from normalize_ckpt.dtypes import MODEL_DTYPES
+from normalize_ckpt.dtypes import DTYPE_NAMES
 from normalize_ckpt.engines import ENGINES
-from normalize_ckpt.errors import UsageError
+from normalize_ckpt.errors import UsageError, did_you_mean
+from normalize_ckpt.findings import one_of
 from normalize_ckpt.mappings.release import Version, parse_version
 from normalize_ckpt.mappings.vllm.saved import SourceEngine, parse_source_engine
 from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Options
@@ -52,7 +53,9 @@ def check_options(given: dict[str, Any]) -> Options:
         flags = "--tp, --pp, --ep, --layout ranks and --engine-version"
         raise UsageError(f"{flags} mean nothing to --target {target}", "use --target vllm")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
-        raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N")
+        raise _invalid(
+            "device", given["device"], "auto, cpu, cuda or cuda:N", ("auto", "cpu", "cuda")
+        )
     if given["ray"] and str(given["device"]).startswith("cuda"):
         raise UsageError("--ray runs its tasks on CPUs", "leave out --device cuda, or --ray")
     request = Request(
@@ -75,7 +78,7 @@ def check_options(given: dict[str, Any]) -> Options:
         gpu_arch=given["gpu_arch"] and _choice("gpu-arch", given["gpu_arch"], GPU_ARCHS),
         parallel=parallel,
         layout=layout,
-        dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
+        dtype=DTYPE_NAMES.get(_choice("dtype", given["dtype"], ("auto", *DTYPE_NAMES))),
         pad_vocab=None
         if given["pad_vocab"] is None
         else _positive("pad-vocab", given["pad_vocab"]),
@@ -92,14 +95,16 @@ def check_options(given: dict[str, Any]) -> Options:
     )
 
 
-def _invalid(flag: str, value: object, wanted: str) -> UsageError:
-    return UsageError(f"--{flag} cannot be {value!r}", f"give {wanted}")
+def _invalid(flag: str, value: object, wanted: str, choices: Iterable[str] = ()) -> UsageError:
+    return UsageError(
+        f"--{flag} cannot be {value!r}", f"{did_you_mean(value, choices)}give {wanted}"
+    )
 
 
 def _choice(flag: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise _invalid(flag, value, f"one of {', '.join(choices)}")
-    return value
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise _invalid(flag, value, one_of(choices), choices)
+    return value.lower()
 
 
 def _positive(flag: str, value: object) -> int:
@@ -117,7 +122,7 @@ def check_size(flag: str, value: object) -> int | None:
 
 def check_address(value: object) -> str | None:
     if value is not None and not re.fullmatch(r"local|auto|[^\s/]+:\d{1,5}", str(value)):
-        raise _invalid("ray", value, "local, auto or HOST:PORT")
+        raise _invalid("ray", value, "local, auto or HOST:PORT", ("local", "auto"))
     return None if value is None else str(value)
 
 

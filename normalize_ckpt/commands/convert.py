@@ -50,7 +50,8 @@ class Conversion:
     """Making one plans it, which reads headers and refuses all that can be refused by them."""
 
     def __init__(self, source: str, folder: str, options: Options) -> None:
-        started = time.monotonic()
+        self._stages: dict[str, float] = {}
+        self._mark = time.monotonic()
         refuse_url(folder)
         if options.ray:
             require_extra("ray", "--ray")
@@ -71,7 +72,7 @@ class Conversion:
         if self._needed:
             self.destination.require_writable(options.force)
         self._device = self._resources.device if self._needed else "cpu"
-        self._seconds = time.monotonic() - started
+        self._lap("plan")
 
     @property
     def writes(self) -> bool:
@@ -79,19 +80,20 @@ class Conversion:
 
     def prepare(self, progress: Progress | None) -> None:
         """The long reads that come before writing: downloads and checksums."""
-        started, options = time.monotonic(), self._options
+        self._mark, options = time.monotonic(), self._options
         if options.force and not self._needed:  # damage may leave sizes and times as they were
             self._needed = not verify_folder(self.destination.path, options.threads, None).ok
+            self._lap("verify the destination")
             if self._needed:
                 self.destination.require_writable(force=True)
         if self.writes:
             self._download(progress)
         if self.writes and options.verify_source:
             self._findings += verify_sources(self._model.sources, options.threads, progress)
-        self._seconds += time.monotonic() - started
+            self._lap("verify the source")
 
     def finish(self, writer: Writer, progress: Progress | None) -> Report:
-        started, plan = time.monotonic(), self.plan
+        self._mark, plan = time.monotonic(), self.plan
         status: Literal["written", "up-to-date", "planned"]
         status = "written" if self.writes else "planned" if self._needed else "up-to-date"
         if self.writes:
@@ -100,6 +102,8 @@ class Conversion:
             job, force = self._fingerprint(self._manifest), self._options.force
             with self.destination.staged(job, self._device, force) as staging:
                 self._write(staging, writer, progress)
+                self._lap("write")
+            self._lap("publish")
         elif not self._options.dry_run:
             self.destination.sweep(self._job_there)
         names = (
@@ -121,8 +125,13 @@ class Conversion:
             findings=tuple(self._findings),
             merge=plan.merge,
             command=self._command,
-            seconds=round(self._seconds + time.monotonic() - started, 3),
+            seconds=round(sum(self._stages.values()), 3),
+            stages=self._stages,
         )
+
+    def _lap(self, stage: str) -> None:
+        started, self._mark = self._mark, time.monotonic()
+        self._stages[stage] = self._mark - started
 
     @cached_property
     def _resources(self) -> Resources:
@@ -148,6 +157,8 @@ class Conversion:
                 done += file.size
             file.keep()
         self._restamp_downloads()
+        if remote:
+            self._lap("download")
 
     def _restamp_downloads(self) -> None:
         """A download takes the place of its stand-in. Both are of one commit."""

@@ -10,6 +10,7 @@ from normalize_ckpt.converters.contents import Contents, entries
 from normalize_ckpt.converters.hf.weight_files import read_tensors
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.readers import GGUF, find_reader
+from normalize_ckpt.mappings.names import natural
 from normalize_ckpt.report import Description
 
 ADAPTER_FIELDS = (
@@ -17,11 +18,13 @@ ADAPTER_FIELDS = (
 )  # fmt: skip
 
 
-def describe(source: str) -> Description:
+def describe(source: str, list_tensors: bool) -> Description:
     contents = _contents(locate(source))
     dtypes: Counter[str] = Counter()
     for label, _, nbytes in contents.tensors.values():
         dtypes[label] += nbytes
+    names = sorted(contents.tensors, key=natural) if list_tensors else ()
+    keys = ("name", "dtype", "shape", "nbytes")
     return Description(
         source=contents.path,
         format=contents.format,
@@ -31,6 +34,7 @@ def describe(source: str) -> Description:
         nbytes=dtypes.total(),
         dtypes=dict(dtypes.most_common()),
         settings={k: v for k, v in contents.settings.items() if isinstance(v, str | int | float)},
+        tensor_list=tuple(dict(zip(keys, (n, *contents.tensors[n]), strict=True)) for n in names),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from normalize_ckpt.converters.hub.commands import with_ids
-from normalize_ckpt.converters.hub.ids import SCHEME, HubId, parse_id, snapshot_in
+from normalize_ckpt.converters.hub.ids import SCHEME, HubId, id_in_url, parse_id, snapshot_in
 from normalize_ckpt.errors import InputError, NormalizeError, UsageError
 from normalize_ckpt.findings import Finding
 from normalize_ckpt.paths import expanded
@@ -147,4 +147,6 @@ def display_name(path: Path) -> str:
 def path_text(what: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         raise UsageError(f"the {what} cannot be {value!r}", "give a path")
-    return value if isinstance(value, str) else as_local(value)
+    if not isinstance(value, str):
+        return as_local(value)
+    return value if os.path.lexists(value) else id_in_url(value) or value

@@ -3,10 +3,15 @@
 import re
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 SCHEME = "hf://"
 HUB_ID = re.compile(
     r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(refs/pr/\d+|\w[\w.%+-]*))?(?:/([^*?\0]*))?", re.ASCII
+)
+PAGE = re.compile(  # as a browser shows a model, a folder or a file
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)([\w.-]+(?:/[\w.-]+)??)"
+    r"(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/?#]+)(/[^?#]*)?)?/?(?:[?#].*)?"
 )
 
 
@@ -46,6 +51,13 @@ def parse_id(text: str, revision: object = None) -> HubId | None:
     if ".." in f"{chosen}/{path}".split("/") or "/" in (chosen[:1], path[:1]):
         return None
     return HubId(repo, chosen or None, path.rstrip("/"))
+
+
+def id_in_url(text: str) -> str | None:
+    if not (match := PAGE.fullmatch(text)):
+        return None
+    repo, revision, path = match.groups("")
+    return SCHEME + repo + f"@{revision}" * (revision not in ("", "main")) + unquote(path)
 
 
 def snapshot_in(repository: Path, revision: str) -> Path | None:

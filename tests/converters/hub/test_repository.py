@@ -61,6 +61,12 @@ def names_in(out):
     return [s["name"] for s in json.loads((out / "normalize-ckpt.json").read_text())["sources"]]
 
 
+def test_a_model_may_be_given_by_the_url_of_its_page(hub, out, same_as):
+    convert("https://huggingface.co/org/tiny/tree/main", out)
+    assert same_as(MODEL)
+    assert check("https://huggingface.co/org/tiny") == check("org/tiny")
+
+
 def test_only_what_is_needed_is_fetched_and_only_once(hub, out, same_as, monkeypatch, capfd):
     assert convert("org/tiny", out, tp=2, dry_run=True).status == "planned"
     assert WEIGHTS not in hub.downloaded

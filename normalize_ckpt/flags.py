@@ -1,0 +1,116 @@
+"""The command line's flags: their spellings, their help and the values that a shell completes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import click
+
+# By group in --help. A command has the flags whose first spelling is a keyword of its function.
+FLAGS = {
+    "Engine": {
+        "--target vllm|sglang|hf": "The engine that will load the model. [default: vllm]",
+        "--engine-version VERSION": "Its release. [default: the installed one, else the newest]",
+        "--engine-python PATH": "Ask the vLLM that is installed for this interpreter.",
+        "--gpu-arch GPU": "The GPU that will serve it, such as h100, l40s or sm90.",
+    },
+    "Parallelism": {
+        "--tp --tensor-parallel-size N": "The tensor-parallel size. [default: 1]",
+        "--pp --pipeline-parallel-size N": "The pipeline-parallel size. [default: 1]",
+        "--ep --enable-expert-parallel": "Give each rank whole experts.",
+        "--layout hf|ranks": "An ordinary Hugging Face folder, or files for each rank. "
+        "[default: ranks for more than one GPU]",
+        "--pad-for-tp": "Add zero heads and MLP units until the TP size divides them.",
+    },
+    "Source and adapters": {
+        "--base PATH": "An adapter's base model, or a folder with a config and tokenizer to use.",
+        "--lora PATH[:WEIGHT]": "Merge this adapter. May be repeated.",
+        "--no-merge": "Write an adapter for vLLM's --enable-lora instead of merging it.",
+        "--already-merged": "Leave out an adapter that lies in SRC and is in its weights already.",
+        "--residual-base": "The base is the one that PiSSA or a similar method modified.",
+        "--source-engine VERSION[:MOE_BACKEND]": "The vLLM that saved the source's rank files.",
+        "--verify-source": "Verify the inputs against their checksums first.",
+    },
+    "Weights": {
+        "--dtype DTYPE": "Cast to bf16, fp16 or fp32. [default: auto]",
+        "--dequantize": "Dequantize GPTQ, AWQ, FP8 and other quantized safetensors.",
+        "--text-only": "Keep only the language model of a vision-language model.",
+        "--drop GLOB": "Leave out the tensors that match. May be repeated.",
+        "--rename OLD=NEW": "Replace a prefix of tensor names. May be repeated.",
+        "--pad-vocab N": "Pad the vocabulary to a multiple of N.",
+    },
+    "Judging": {
+        "--deep": "Also read every value, to find NaN and infinity.",
+        "--allow-unjudged": "Exit 0 instead of 5 if no problem is found but not all was judged.",
+        "--atol X": "The largest absolute difference to accept. [default: 0]",
+        "--logits": "Compare logits in transformers, with adapters unmerged.",
+    },
+    "Writing": {
+        "--dry-run": "Say what would be done, and write nothing.",
+        "--force": "Replace an older or damaged output of this tool.",
+        "--max-shard-size SIZE": "The size of the largest weights file. [default: 5GB]",
+    },
+    "Resources": {
+        "--device auto|cpu|cuda": "Where to compute; cuda:N picks a GPU. [default: auto]",
+        "--threads N": "[default: twice the usable cores]",
+        "--max-memory SIZE": "Stay below this by using fewer threads, or the disk with --logits.",
+        "--ray ADDRESS": "Write on a Ray cluster: HOST:PORT, auto or local.",
+    },
+    "Printing": {
+        "--tensors": "List each tensor's name, dtype and shape.",
+        "--json": "Print one JSON object.",
+        "--quiet -q": "Print only warnings and errors.",
+        "--verbose -v": "Print every detail, such as routine repairs and each stage's time.",
+    },
+}
+PRINTING = ("json", "quiet", "verbose")  # which every command has
+PATH = click.Path(readable=False)  # for completion alone: the API judges all values
+TYPES: dict[str, Any] = {"N": int, "X": float, "PATH": PATH, "PATH[:WEIGHT]": PATH}
+
+
+def _values(metavar: str) -> Iterable[str]:
+    from normalize_ckpt.dtypes import DTYPE_NAMES
+    from normalize_ckpt.mappings import gpus
+    from normalize_ckpt.mappings.vllm.releases import RELEASES
+
+    known: dict[str, Iterable[str]] = {
+        "GPU": (*gpus.NAMES, *gpus.ARCHS),
+        "DTYPE": ("auto", *DTYPE_NAMES),
+        "VERSION": RELEASES,
+        "ADDRESS": ("auto", "local"),
+    }
+    return metavar.split("|") if "|" in metavar else known.get(metavar, ())
+
+
+def completion(values: Callable[[], Iterable[str]]) -> Callable[..., list[str]]:
+    return lambda _context, _flag, typed: [each for each in values() if each.startswith(typed)]
+
+
+class Flag(click.Option):
+    group = ""
+
+
+def flags_for(keywords: Mapping[str, Any]) -> Iterator[Flag]:
+    """`keywords` are a function's. A flag may be repeated if its default is ()."""
+    for group, rows in FLAGS.items():
+        for usage, text in rows.items():
+            names = [word for word in usage.split() if word.startswith("-")]
+            if (keyword := names[0][2:].replace("-", "_")) not in (*keywords, *PRINTING):
+                continue
+            settings: dict[str, Any] = {"is_flag": True}
+            if (metavar := usage.split()[-1]) not in names:
+                settings = {"metavar": metavar, "multiple": keywords[keyword] == ()}
+                values = {"shell_complete": completion(partial(_values, metavar))}
+                settings |= {"type": TYPES[metavar]} if metavar in TYPES else values
+            flag = Flag([*names, keyword], help=text, **settings)
+            flag.group = group
+            yield flag
+
+
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for group in FLAGS:
+            flags = [flag for flag in self.params if isinstance(flag, Flag) and flag.group == group]
+            if records := [record for flag in flags if (record := flag.get_help_record(ctx))]:
+                with formatter.section(group):
+                    formatter.write_dl(records, col_max=26)
