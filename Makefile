@@ -16,7 +16,7 @@ LLAMA = .tools/llama.cpp/bin
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo test test-slow test-sglang test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo golden test test-slow test-sglang test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
@@ -47,6 +47,10 @@ fuzz: .venv-dev/ready
 	  $(DEV)/python -m tests.fuzz $$parser -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 	$(DEV)/python -m tests.fuzz.extremes
+
+# Compares this tree with a release. GOLDEN takes the flags of `python -m scripts.golden --help`.
+golden: .venv-dev/ready
+	$(DEV)/python -m scripts.golden $(GOLDEN)
 
 dist: .venv-dev/ready
 	$(DEV)/python -m build
