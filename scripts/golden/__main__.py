@@ -55,6 +55,9 @@ class Tree:
             sys.exit(f"{self.path} cannot convert the samples")
         return compare.steady(json.loads(reply))
 
+    def version(self) -> str:
+        return self.run("--version")["stdout"]
+
 
 def play(case: str, tree: Tree, release: Tree) -> dict:
     """See `cases` for the kinds of step."""
@@ -168,7 +171,7 @@ def main() -> int:
     serve_hub(release)
     (stored := cache / f"results-{key}").mkdir(exist_ok=True)
 
-    same_version = release_version(release) == release_version(tree)
+    same_version = release.version() == tree.version()
     listed = cases.listed(tree.work, FIXTURES, ROOT / ".venv-vllm", same_version)
     if not (chosen := [case for case in listed if re.search(given.k, case)]):
         sys.exit(f"no case matches {given.k}")
@@ -185,11 +188,6 @@ def main() -> int:
     print(f"{len(reached)} codes reached, {len(unreached)} not", *unreached * given.unreached)
     print(f"{differing} of {len(chosen)} cases differ from {given.against}")
     return int(differing > 0)
-
-
-def release_version(tree: Tree) -> str:
-    command = [sys.executable, "-m", "normalize_ckpt", "--version"]
-    return subprocess.check_output(command, cwd=tree.path, text=True)
 
 
 if __name__ == "__main__":

@@ -169,8 +169,9 @@ TABLE = {
         {} out/a --target hf
         {} out/a --tp 4
     """,
-    "ranks/vllm ranks/sglang ranks/bare": """
+    "ranks/vllm ranks/sglang ranks/bare ranks/ep": """
         check {} --deep --pp 2 --ep
+        check {} --gpu-arch sm100
         check {} --engine-version 0.99
         check {} --engine-version 0.6.6
         check {} --target sglang --tp 4 --engine-version 9.0
@@ -199,8 +200,11 @@ TABLE = {
         {} out/a --lora samples/adapter:0.5 --lora samples/adapter:-2
         {} out/a --lora samples/adapter:0.5 --lora samples/adapter --no-merge
         {} out/a --no-merge
-        {} out/a --drop *.layers.1.* --drop none
-        {} out/a --rename lm_head=output --rename typo=x
+        {} out/a --drop *.layers.1.*
+        {} out/a --drop none --rename typo=x
+        {} out/a --lora samples/adapter:0
+        {} out/a --lora samples/adapter:0.001
+        {} out/a --ep --tp 2
         {} out/a --device cpu --threads 1 --max-memory 2GB --max-shard-size 40kB --quiet
         {} out/a --max-memory 1kB
         {} out/a --device cuda
@@ -251,6 +255,35 @@ TABLE = {
         mixed/adapter-inside out/a --already-merged
         ranks/flipped out/a --verify-source
         llamacpp/lora/adapter-f32.gguf out/a --base llamacpp/llama/hf
+        fault/an-unknown-tensor out/a --drop probe.*
+        {} out/a --lora adapter/saved-head:0.5
+        other/tower out/a --text-only
+        other/wide-adapter out/a --base quantized/gptq
+        other/wide-adapter out/a --base quantized/gptq --dequantize
+        other/wide-adapter out/a --base quantized/gptq --no-merge
+        check other/wide-adapter --base quantized/gptq
+        diff other/wide-adapter other/wide-llama --base quantized/gptq
+        diff other/wide-adapter other/wide-llama --base quantized/unknown
+        adapter/router out/a --no-merge --base saved/qwen2-moe
+        check adapter/router --base saved/qwen2-moe
+        saved/llama-tied out/a --engine-version 0.4.1
+        family/granite out/a --target sglang --pp 2
+        check family/chameleon --engine-version 0.5.4 --tp 2
+        check family/glm-4v --engine-version 0.4.3
+        check {}/model.safetensors
+        samples/models/tiny-q8_0.gguf out/a --base samples/models/tiny-llama
+        gguf/gemma2.gguf out/a --base {}
+        check {} --ep --tp 2
+        check family/granite --target sglang --pp 2
+        check adapter/no-base
+        check adapter/unnamed-base
+        check adapter/on-ranks
+        check gguf/gemma2.gguf --base {}
+        check fault/consolidated --base saved/mistral
+        {} out/a --lora adapter/plain:1e-12
+        mixed/gguf out/a --base {}
+        family/qwen2 out/a --tp 3 --pad-for-tp --engine-version 0.6.6 --layout hf
+        family/llama-biased out/a --tp 3 --pad-for-tp --pad-vocab 100
         gone out/a
         check gone
         check org/llama
@@ -281,6 +314,7 @@ WITH_ENGINE = [
     "saved/neox out/a --tp 2 --engine-python {0} ; check saved/neox --tp 2 --engine-python {0}"
     " ; check out/a --engine-python {0} ; out/a out/b",
     "check fault/an-unknown-tensor --engine-python {0}",
+    "check gguf/q4_k_m.gguf --engine-python {0} ; check ranks/unrecorded --engine-python {0}",
 ]
 # The tool's version is a part of a job's identity, so these hold only between equal versions.
 SAME_JOB = [

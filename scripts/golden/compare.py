@@ -8,7 +8,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-MANIFEST, STATE = "normalize-ckpt.json", ".normalize-ckpt-state.json"
+MANIFEST, CHECKSUMS, STATE = "normalize-ckpt.json", "SHA256SUMS", ".normalize-ckpt-state.json"
 TEXT_BELOW = 6000  # bytes; a smaller file is kept whole, so that a difference can be shown
 DIFF_LINES = 12
 VARYING = {
@@ -38,7 +38,7 @@ def files_in(folder: Path) -> dict[str, dict]:
         if path.is_file():
             data = path.read_bytes()
             entry["SHA-256"] = hashlib.sha256(data).hexdigest()
-            if len(data) < TEXT_BELOW or path.name == MANIFEST:
+            if len(data) < TEXT_BELOW or path.name in (MANIFEST, CHECKSUMS):
                 entry["text"] = data.decode(errors="backslashreplace")
     return found
 
@@ -72,7 +72,7 @@ def _facts(record: dict, ignore_wording: bool) -> dict:
     for name, entry in record["files"].items():
         if ignore_wording and name.endswith(MANIFEST):
             entry = {"mode": entry["mode"], "text": _json(entry["text"])}
-        elif ignore_wording and name.endswith("SHA256SUMS") and "text" in entry:
+        elif ignore_wording and name.endswith(CHECKSUMS):
             lines = re.sub(rf"\w+(?= +{MANIFEST})", "", entry["text"])
             entry = {"mode": entry["mode"], "text": lines}
         facts[f"file {name}"] = entry

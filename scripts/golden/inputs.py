@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from normalize_ckpt import convert
 from tests.check import test_engines, test_faults, test_side_files
 from tests.check.test_faults import EMBEDDING, HEAD, WEIGHTS, configured, respelled, without
+from tests.formats.test_trainers_consolidated import PARAMS, as_the_vendor_has_it
 from tests.support import FIXTURES, ROOT, families, gguf_files, models, packed, quantized, vlms
 from tests.support.adapters import adapted, lora
 from tests.support.models import edit_json, edit_tensors, with_tokenizer
@@ -25,7 +26,7 @@ from tests.support.samples import flip_a_bit
 SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 GGUF = "samples/models/tiny-q8_0.gguf"
 RANK_1 = "model-rank-1-part-0.safetensors"
-PARTS = "{% for part in messages[0].content %}{{ part['text'] }}{% endfor %}"
+PARTS = "{{ messages[0].content | selectattr('text') | map(attribute='text') | join }}"
 
 
 def copy(source, name, *changes):
@@ -91,8 +92,8 @@ def save_models():
 def save_faults():
     for name, (kind, damage, *_) in (test_faults.FAULTS | test_faults.BEYOND_REPAIR).items():
         copy(f"saved/{kind}", f"fault/{slug(name)}", damage)
-    rope = test_side_files.YARN | {"rope_theta": 1e6}
-    tied, plain_rope = configured(tie_word_embeddings=True), {"rope_type": "default"}
+    tied, yarn = configured(tie_word_embeddings=True), test_side_files.YARN
+    rope = {"rope_type": "default", "rope_theta": 1e6}
     faults = {
         "tied-equal": ("llama-tied", test_faults.surplus_head),
         "tied-different": ("llama", tied),
@@ -140,16 +141,28 @@ def save_faults():
             "llama",
             edited("tokenizer.json", added_tokens=[{"id": 300, "content": "<image>"}]),
         ),
-        "rope-twice": ("qwen3", configured(rope_parameters=plain_rope | {"rope_theta": 1e6},
-                                           rope_scaling=test_side_files.YARN)),
-        "rope-contradicts": ("qwen3", configured(rope_parameters=rope | {"factor": 2.0},
-                                                 rope_scaling=test_side_files.YARN)),
-    }  # fmt: skip
+        "rope-twice": ("qwen3", configured(rope_parameters=rope, rope_scaling=yarn)),
+        "rope-contradicts": (
+            "qwen3",
+            configured(rope_parameters=rope | yarn | {"factor": 2.0}, rope_scaling=yarn),
+        ),
+        "peft-names": ("llama", respelled("proj.weight", "proj.base_layer.weight")),
+        "consolidated": ("llama", consolidate, removed(WEIGHTS, "config.json")),
+        "consolidated-same": ("llama", consolidate),
+        "consolidated-older": ("llama", consolidate, tensors(lambda ts: ts[HEAD].neg_())),
+        "consolidated-broken": ("llama", consolidate, written("params.json", "{")),
+    }
     for name, (kind, *changes) in faults.items():
         copy(f"saved/{kind}", f"fault/{name}", *changes)
+    copy("trainers/zero2", "trainers/no-step", written("latest", "global_step9"))
     for step in (900, 1000):
         copy("saved/llama", f"fault/run/checkpoint-{step}")
     Path("fault/empty").mkdir()
+
+
+def consolidate(folder):
+    save_file(as_the_vendor_has_it(folder), folder / "consolidated.safetensors")
+    (folder / "params.json").write_text(json.dumps(PARAMS["llama"] | {"rope_theta": 1e4}))
 
 
 def overflow(found):
@@ -192,6 +205,15 @@ def save_adapters():
     }
     for name, (kind, config) in made.items():
         adapted(models.load(f"saved/{kind}"), f"adapter/{name}", config)
+    copy("saved/llama", "fault/peft-state", joined_by("adapter/plain", "*.json"))
+    live = adapted(models.load("saved/llama"), "other/live")
+    save_file(live.state_dict(), f"fault/peft-state/{WEIGHTS}")
+    adapted(models.load("family/llava", transformers.AutoModelForImageTextToText), "other/tower")
+    adapted(
+        models.load("saved/qwen2-moe"),
+        "adapter/router",
+        lora(target_modules=["shared_expert_gate"]),
+    )
     ia3 = peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"])
     adapted(models.load("saved/llama"), "other/ia3", ia3)
 
@@ -209,6 +231,7 @@ def save_adapters():
         "on-ranks": edited("adapter_config.json", base_model_name_or_path="ranks/vllm"),
         "on-hub": edited("adapter_config.json", base_model_name_or_path="org/llama"),
         "no-weights": removed("*.safetensors"),
+        "unnamed-base": edited("adapter_config.json", base_model_name_or_path=None),
     }.items():
         copy("adapter/plain", f"adapter/{name}", change)
 
@@ -224,10 +247,18 @@ def save_quantized():
     for name, form in (test_engines.UNSERVED | {"act order": ordered}).items():
         quantized.save_quantized(folder := Path("quantized", slug(name)), *form)
         with_tokenizer(folder)
-    unknown = configured(quantization_config={"quant_method": "aqlm"})
-    copy("quantized/gptq", "quantized/undecodable", unknown)
-    copy("quantized/gptq", "quantized/undeclared", configured(quantization_config=...))
+    for name, (source, settings) in {
+        "unknown": ("gptq", {"quant_method": "aqlm"}),
+        "undeclared": ("gptq", ...),
+        "undecodable": ("awq", packed.AWQ | {"version": "gemv"}),
+        "unlike-bits": ("gptq", test_engines.GPTQ | {"bits": 8}),
+        "exempted": ("awq", packed.AWQ | {"modules_to_not_convert": ["down_proj"]}),
+        "order-denied": ("act-order", test_engines.GPTQ),
+        "order-claimed": ("gptq", packed.FORMS["gptq"][1] | {"desc_act": True}),
+    }.items():
+        copy(f"quantized/{source}", f"quantized/{name}", configured(quantization_config=settings))
     copy("quantized/awq", "quantized/no-scales", without("model.layers.0.mlp.up_proj.scales"))
+    adapted(models.load("other/wide-llama"), "other/wide-adapter")
     copy("other/wide-llama", "quantized/declared-only", joined_by("quantized/gptq", "config.json"))
     for name, bits in (("bnb-4", "load_in_4bit"), ("bnb-8", "load_in_8bit")):
         config = transformers.BitsAndBytesConfig(**{bits: True})
@@ -246,6 +277,8 @@ def save_gguf():
         "projector": ({"general.architecture": "clip"}, {}),
         "no-tensor": ({}, {"blk.0.attn_q.weight": None}),
         "no-key": ({"llama.block_count": None}, {}),
+        "new-key": ({"llama.novel": 1}, {}),
+        "tower": ({}, {"v.blk.0.norm.weight": torch.ones(4).numpy()}),
         "new-split": ({"tokenizer.ggml.pre": "novel"}, {}),
     }.items():
         quantized.rewrite_gguf(GGUF, f"gguf/{name}.gguf", keys, found)
@@ -267,7 +300,7 @@ def save_ranks():
     }.items():
         newest = {} if "target" in options else {"engine_version": "0.35", "gpu_arch": "sm90"}
         convert(source, f"ranks/{name}", layout="ranks", **newest | options)
-    ours = removed("normalize-ckpt.json", "SHA256SUMS", ".normalize*", "*.yaml")
+    ours = removed("normalize-ckpt.json", "SHA256SUMS", ".normalize*", "*.yaml", "rank-layout.json")
 
     def as_engines_save(folder):
         for file in folder.glob("*.safetensors"):
@@ -276,6 +309,9 @@ def save_ranks():
 
     for name, changes in {
         "bare": (ours, as_engines_save),
+        "unrecorded": (ours,),
+        "saved-anew": (as_engines_save,),
+        "bad-record": (written("rank-layout.json", "{}"),),
         "no-rank": (removed(RANK_1),),
         "flipped": (lambda folder: flip_a_bit(folder / RANK_1),),
         "other-config": (configured(intermediate_size=64),),
