@@ -5,6 +5,7 @@ It is started by path with the release as PYTHONPATH. `cases` finds the inputs b
 
 import itertools
 import json
+import os
 import shutil
 import warnings
 from pathlib import Path
@@ -26,6 +27,7 @@ from tests.support.samples import flip_a_bit
 SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 GGUF = "samples/models/tiny-q8_0.gguf"
 RANK_1 = "model-rank-1-part-0.safetensors"
+LONG_AGO = 1e9
 PARTS = "{{ messages[0].content | selectattr('text') | map(attribute='text') | join }}"
 
 
@@ -376,3 +378,5 @@ if __name__ == "__main__":
     save_ranks()
     save_mixed()
     save_jobs()
+    for path in Path().rglob("*"):  # the remedy for a damaged file gives its age, if it is recent
+        os.utime(path, (LONG_AGO, LONG_AGO))
