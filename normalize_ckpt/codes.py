@@ -10,7 +10,7 @@ KINDS = {
     "change": "`convert` reports something that it did.",
     "warning": "The command goes on, but this needs your judgement.",
     "repairable": "`check` reports a problem, and `convert` repairs it.",
-    "unrepairable": "`check` reports a problem. `convert` warns of it, and writes its output.",
+    "unrepairable": "`check` reports a problem that `convert` neither repairs nor stops at.",
     "refusal": "`convert` stops. `check` reports a problem, with a command if a flag gets past it.",
     "unjudged": "`check` could not judge this.",
     "difference": "`verify` or `diff` found a difference.",

@@ -10,16 +10,16 @@ from normalize_ckpt.codes import KINDS, codes
 from scripts import codes_page
 from tests.support import ROOT
 
-# What takes a code: as which argument, and the kinds that it may then have.
+# The functions and .methods that take a code: as which argument, and the kinds that it may have.
 EMITTERS = {
-    "note": (0, "change"),
-    "warn": (0, "warning"),
-    "repair": (0, "repairable"),
-    "repairable": (0, "repairable"),
-    "unrepairable": (0, "unrepairable"),
-    "skipped": (0, "unjudged"),
+    ".note": (0, "change"),
+    ".warn": (0, "warning"),
+    ".repair": (0, "repairable"),
+    ".repairable": (0, "repairable"),
+    ".unrepairable": (0, "unrepairable"),
+    ".skipped": (0, "unjudged"),
     "coded": (0, "refusal"),
-    "kept": (0, "refusal"),
+    ".kept": (0, "refusal"),
     "InputError": (2, "refusal"),
     "Finding": (0, "change warning difference"),
     "Problem": (0, "repairable unrepairable"),
@@ -42,8 +42,9 @@ def strings(items):
 def passed(tree, emitters):
     """Each expression that is passed as a code, and the kinds that the call allows."""
     for call in nodes(tree, ast.Call):
-        name = ast.unparse(call.func).rpartition(".")[2]
-        place, kinds = emitters.get("InputError" if name.endswith("Error") else name, (None, ""))
+        _, dot, name = ast.unparse(call.func).rpartition(".")
+        name = "InputError" if name.endswith("Error") else name  # or a subclass
+        place, kinds = emitters.get(dot + name) or emitters.get(name, (None, ""))
         named = [keyword.value for keyword in call.keywords if keyword.arg == "code"]
         if kinds:
             yield from ((code, kinds) for code in (*call.args[place : place + 1], *named))
@@ -71,12 +72,14 @@ def emitted():
     """For each code in the source, the kinds that each of its calls allows."""
     modules, emitters = dict(trees("normalize_ckpt", "*.py")), dict(EMITTERS)
     found, forwarded = defaultdict(set), set()
+    # A function that passes its `code` on is an emitter too.
     for function in (f for tree in modules.values() for f in nodes(tree, ast.FunctionDef)):
         names = [arg.arg for arg in function.args.args if arg.arg != "self"]
         for code, kinds in passed(function, EMITTERS) if "code" in names else ():
             if ast.unparse(code) == "code":
                 forwarded.add(code)
-                emitters.setdefault(function.name, (names.index("code"), kinds))
+                method = "." * (function.args.args[0].arg == "self")
+                emitters.setdefault(method + function.name, (names.index("code"), kinds))
                 for default in strings(function.args.defaults[-1:] * (names[-1] == "code")):
                     found[default].add(kinds)
     for module, tree in modules.items():

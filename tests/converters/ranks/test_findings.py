@@ -7,7 +7,7 @@ from tests.support.models import edit_json
 
 def unrecorded(source, tmp_path):
     """vLLM saves the same files, without a record."""
-    folder = convert(source, tmp_path / "ranks", tp=2).destination
+    folder = convert(source, tmp_path / "ranks", tp=2, engine_version="0.35").destination
     (folder / "rank-layout.json").unlink()
     return folder
 

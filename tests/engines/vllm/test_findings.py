@@ -5,9 +5,10 @@ import torch
 
 from normalize_ckpt import check, convert
 from normalize_ckpt.engines.vllm import probe_client
+from scripts.coverage.trial import generate
 from tests.support import judge, packed
 from tests.support.findings import planned, refusal, subjects
-from tests.support.models import edit_json, edit_tensors, save_tiny, tensors_in
+from tests.support.models import edit_json, edit_tensors, tensors_in
 
 WEIGHTS = "model.safetensors"
 
@@ -60,9 +61,10 @@ def test_a_tensor_that_vllm_ignores(base, python):
 
 
 def test_a_parameter_that_no_tensor_fills(base, python):
-    scale = "model.layers.0.mlp.down_proj.input_scale"
-    edit_tensors(packed.quantize(base, "fp8-static") / WEIGHTS, lambda tensors: tensors.pop(scale))
-    assert subjects(check(base, engine_python=python).notes)["engine-defaults"] == {scale}
+    """vLLM looks for missing weights only in an unquantized model."""
+    norm = "model.norm.weight"
+    edit_tensors(packed.quantize(base, "fp8-dynamic") / WEIGHTS, lambda tensors: tensors.pop(norm))
+    assert norm in subjects(check(base, engine_python=python).notes)["engine-defaults"]
 
 
 def test_rank_files_that_fit_but_have_no_record(base, out, python):
@@ -72,6 +74,8 @@ def test_rank_files_that_fit_but_have_no_record(base, out, python):
 
 
 def test_rank_files_that_hold_the_exponential_of_a_weight(tmp_path, out, python):
-    source, ranks = save_tiny(tmp_path / "in", "mamba"), tmp_path / "ranks"
-    convert(source, ranks, layout="ranks", gpu_arch="sm90", engine_python=python)
+    generate("Mamba2ForCausalLM", source := tmp_path / "in")
+    convert(
+        source, ranks := tmp_path / "ranks", layout="ranks", gpu_arch="sm90", engine_python=python
+    )
     assert refusal(ranks, out) == ("ranks-irreversible", {"backbone.layers.0.mixer.A_log"})
