@@ -30,29 +30,16 @@ class Box(NamedTuple):
 
 
 def _box(shape: tuple[int, ...], near: View, far: View) -> Box:
-    axes: list[Axis] = []
-    for axis in sorted(map(Axis, near.strides, far.strides, shape)):
-        if axes and (axis.near, axis.far) == (
-            axes[0].near * axes[0].size,
-            axes[0].far * axes[0].size,
-        ):
-            axes[0] = axes[0]._replace(size=axes[0].size * axis.size)
-        elif axis.size > 1:
-            axes.insert(0, axis)
-    return Box(near.offset, far.offset, tuple(axes))
-
-
-def simplest(piece: Piece) -> Piece:
-    """The same copy with the fewest axes, in the target's order."""
-    target, source, axes = _box(piece.shape, piece.target, piece.source)
-    near, far, shape = zip(*axes or [Axis(1, 1, 1)], strict=True)
-    return Piece(shape, View(source, far), View(target, near))
+    shape, far, near = Piece(shape, far, near).simplified()
+    axes = () if shape == (1,) else tuple(map(Axis, near.strides, far.strides, shape))
+    return Box(near.offset, far.offset, axes)
 
 
 def through(first: Piece, second: Piece) -> list[Piece]:
     """What `first` writes and `second` then reads, as copies from the start to the end."""
     written = _box(first.shape, first.target, first.source)
-    return list(map(simplest, _meet(written, _box(second.shape, second.source, second.target))))
+    read = _box(second.shape, second.source, second.target)
+    return [piece.simplified() for piece in _meet(written, read)]
 
 
 def _meet(a: Box, b: Box) -> Iterator[Piece]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Piece, View, dense
-from normalize_ckpt.probe.geometry import simplest, through
+from normalize_ckpt.probe.geometry import through
 from normalize_ckpt.trace import Step
 
 DTYPES = {f"torch.{dtype.label}": dtype for dtype in DType}
@@ -48,7 +48,7 @@ def window(tensor: Tensor) -> View:
 
 def everywhere(tensor: Tensor) -> Piece:
     """The piece that maps a tensor's part of its storage onto itself."""
-    return simplest(Piece(tuple(tensor.shape), window(tensor), window(tensor)))
+    return Piece(tuple(tensor.shape), window(tensor), window(tensor)).simplified()
 
 
 def identity(tensor: Tensor) -> int:
@@ -93,7 +93,7 @@ class Memory:
         repeats = any(size > 1 and not s for size, s in zip(shape, tensor.stride(), strict=True))
         if repeats or self._storages[identity(tensor)][1] != tensor.dtype:
             how = "a broadcast" if repeats else "a view as another type"
-            return [(Opaque(how, weight_in(writes)), simplest(Piece(shape, into, into)))]
+            return [(Opaque(how, weight_in(writes)), Piece(shape, into, into).simplified())]
         reading = Piece(shape, window(tensor), into)
         return [(o, part) for o, piece in writes for part in through(piece, reading)]
 

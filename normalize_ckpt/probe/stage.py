@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -86,8 +87,6 @@ class Operators:
 
 
 def set_up() -> None:
-    from importlib.util import find_spec
-
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     absent = [name for name in OPTIONAL.split() if not find_spec(name)]
