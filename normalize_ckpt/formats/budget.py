@@ -13,6 +13,7 @@ from normalize_ckpt.formats.refusals import RESAVE, past_limit
 
 SHARE_BYTES = 64_000_000
 MOST_SHARES = 64
+LONGEST_NAME, MOST_AXES = 1000, 16
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.formats.access import open_binary
-from normalize_ckpt.formats.budget import Budget, Limit
+from normalize_ckpt.formats.budget import LONGEST_NAME, Budget, Limit
 from normalize_ckpt.formats.refusals import past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Shape
@@ -45,7 +45,6 @@ MOST_TENSORS, MOST_KEYS = 8192, 4096  # the largest models have 2,000 and 100
 MOST_ITEMS = 2_000_000  # in all arrays: Gemma's 262,144 tokens with merges take 1.3 million
 BYTES = Limit(32_000_000, "bytes in its header", "convert the original checkpoint instead")
 MOST_SHARES = 2
-LONGEST_NAME = 1000
 FIRST_READ, LONGEST_READ = 256 << 10, 2 << 20
 SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from normalize_ckpt.formats.budget import Budget, Limit
+from normalize_ckpt.formats.budget import LONGEST_NAME, Budget, Limit
 from normalize_ckpt.formats.refusals import cut_short, damaged, past_limit
 
 BYTES = Limit(8_000_000, "bytes in its pickle")
 STEPS = Limit(250_000, "steps in its pickle")  # a tensor takes about 30
 MOST_NAMES = 4096
-LONGEST_NAME = 1000
 LARGEST_KEY = 255
 STEPS_BETWEEN_CHECKS = 1000
 
@@ -109,10 +108,6 @@ class _Machine:
         self.stack.append(Record(self.names.setdefault(full, full)))
         if len(self.names) > MOST_NAMES:
             raise past_limit(self.path, MOST_NAMES, "classes and functions in its pickle")
-
-    def refer_from_stack(self) -> None:
-        name = self.stack.pop()
-        self.refer(self.stack.pop(), name)
 
     def refer_outside(self) -> None:
         self.outside.append(Record("a persistent id", (self.stack.pop(),)))
@@ -256,7 +251,7 @@ OPCODES: dict[bytes, Step] = {
     b"h": lambda m: m.stack.append(m.memo[m.read(1)[0]]),  # BINGET
     b"j": lambda m: m.stack.append(m.memo[int.from_bytes(m.read(4), "little")]),  # LONG_BINGET
     b"c": lambda m: m.refer(m.line(), m.line()),  # GLOBAL
-    b"\x93": _Machine.refer_from_stack,  # STACK_GLOBAL
+    b"\x93": lambda m: m.refer(m.stack.pop(-2), m.stack.pop()),  # STACK_GLOBAL
     b"Q": _Machine.refer_outside,  # BINPERSID
     b"R": _Machine.call,  # REDUCE
     b"\x81": _Machine.call,  # NEWOBJ

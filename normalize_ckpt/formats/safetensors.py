@@ -10,7 +10,7 @@ from typing import Any
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.formats.access import open_binary, read_at
-from normalize_ckpt.formats.budget import Budget, Limit
+from normalize_ckpt.formats.budget import LONGEST_NAME, MOST_AXES, Budget, Limit
 from normalize_ckpt.formats.refusals import damaged, past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Slot
@@ -20,8 +20,6 @@ SMALLER = "save the model in more files"
 BYTES = Limit(8_000_000, "bytes in its header", SMALLER)  # a tensor takes about 150
 VALUES = Limit(330_000, "values in its header", SMALLER)  # a matrix takes 8
 MOST_SHARES = 4  # enough for a LoRA on each of 25,000 experts
-MOST_AXES = 16
-LONGEST_NAME = 1000
 METADATA = "__metadata__"
 DTYPES = dict(DType.__members__)
 Entry = tuple[int, int, str, DType, list[int]]  # where it begins and ends, its name, type and shape

@@ -6,8 +6,8 @@ from typing import Any
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.formats.budget import Budget, Limit
-from normalize_ckpt.formats.pickles import LONGEST_NAME, Record
+from normalize_ckpt.formats.budget import LONGEST_NAME, Budget, Limit
+from normalize_ckpt.formats.pickles import Record
 from normalize_ckpt.formats.refusals import RESAVE, expecting, past_limit, unsupported
 
 DEEPEST = 32

@@ -1,5 +1,6 @@
 """Reads stored tensors into the caller's buffers. Mapped pages would count as resident memory."""
 
+from contextlib import closing
 from io import RawIOBase
 from pathlib import Path
 
@@ -44,12 +45,10 @@ class Reader:
 
 def read_bytes(tensor: Stored, offset: int = 0, most: int | None = None) -> bytearray:
     """For the small tensors that planning has to look at."""
-    left, reader = tensor.nbytes - offset, Reader()
+    left = tensor.nbytes - offset
     data = bytearray(left if most is None else min(most, left))
-    try:
+    with closing(Reader()) as reader:
         reader.read_into(tensor, offset, memoryview(data))
-    finally:
-        reader.close()
     return data
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.formats.pickles import LONGEST_NAME, Record
+from normalize_ckpt.formats.budget import LONGEST_NAME, MOST_AXES
+from normalize_ckpt.formats.pickles import Record
 from normalize_ckpt.formats.refusals import RESAVE, damaged, expecting, past_limit, unsupported
 from normalize_ckpt.layout import Shape, dense
 from normalize_ckpt.tensors import Extent, Stored, Supplied, Tensor, reshaped, strided
 
-MOST_AXES = 16
 LARGEST_EXPANSION = 64_000_000  # bytes; a view that repeats its elements is made whole in memory
 DTYPES = {f"torch.{dtype.label}": dtype for dtype in DType}
 STORAGES = {

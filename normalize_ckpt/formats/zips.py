@@ -71,9 +71,8 @@ def _entries(directory: bytes, count: int) -> Iterator[tuple[str, int, int, int,
         name = place + ENTRY.size
         extra, place = name + lengths[0], name + sum(lengths)
         if IN_ZIP64 in (full, stored, header):
-            _, stored, header = _widened(
-                directory[extra : extra + lengths[1]], full, stored, header
-            )
+            fields = directory[extra : extra + lengths[1]]
+            _, stored, header = _widened(fields, full, stored, header)
         yield directory[name:extra].decode(errors="replace"), method, crc, stored, header
 
 

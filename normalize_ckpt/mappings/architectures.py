@@ -185,6 +185,11 @@ class ModuleGroup(NamedTuple):
     visual: bool = False
 
 
+def squeezed(shape: Shape) -> Shape:
+    """Tools differ in whether they keep an axis of one item."""
+    return tuple(size for size in shape if size != 1)
+
+
 class Architecture:
     """A family's table, with the sizes of one config."""
 

@@ -95,16 +95,14 @@ WRAPPERS = {
         *("glm4v", "glm4v_moe"),
     )
 }
+CROSS_ATTENTION = "its decoder has cross-attention layers, which no text class has"
 INSEPARABLE = {
-    model_type: why
-    for why, model_types in {
-        "its images are tokens of the same vocabulary, and no text class has its per-head norms": (
-            "chameleon"
-        ),
-        "it attends to its whole prompt in both directions, which no text class does": "paligemma",
-        "its decoder has cross-attention layers, which no text class has": "idefics mllama",
-    }.items()
-    for model_type in model_types.split()
+    "chameleon": (
+        "its images are tokens of the same vocabulary, and no text class has its per-head norms"
+    ),
+    "paligemma": "it attends to its whole prompt in both directions, which no text class does",
+    "idefics": CROSS_ATTENTION,
+    "mllama": CROSS_ATTENTION,
 }
 
 _CONTAINERS = r"(?:model\.|language_model\.|text_model\.)*"

@@ -118,7 +118,8 @@ def _word(bits: Any) -> int | None:
     return 32 // bits if type(bits) is int and bits in (2, 4, 8) else None
 
 
-def _block(value: Any) -> tuple[int, int] | None:
+def block_of(value: Any) -> tuple[int, int] | None:
+    """The outputs and inputs that share a scale, if a config's field gives them."""
     match value:
         case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0:
             return outputs, inputs
@@ -164,7 +165,7 @@ def _tiled(block: int, group: int) -> Part:
 
 def _fp8(settings: Config, model: Model) -> Packing | None:
     """Tools that write this method also use other names and scales, which only the tensors show."""
-    tile = _block(settings.get("weight_block_size"))
+    tile = block_of(settings.get("weight_block_size"))
     name = "weight_scale_inv" if tile else "weight_scale"
     sizes = [model.weights[own].size for own in model.packed if own.endswith(f".{name}")]
     if not sizes or (not tile and min(sizes) > 1) or not _says(settings, "expert_dtype", "fp8"):
@@ -199,7 +200,7 @@ def _compressed(settings: Config, model: Model) -> Packing | None:
         "tensor": (WHOLE, WHOLE),
         "channel": (1, WHOLE),
         "group": (1, size) if size else None,
-        "block": _block(weights.get("block_structure")),
+        "block": block_of(weights.get("block_structure")),
     }.get(str(weights.get("strategy")))
     form, stored = f"{weights.get('type')}{bits}", str(own.get("format") or settings.get("format"))
     if not tile or not word or own.get("output_activations"):

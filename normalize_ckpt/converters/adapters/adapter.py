@@ -26,7 +26,7 @@ ROLES = {
         "tokens": rf"(?:token_adapter\.)?trainable_tokens_delta{NAMED}",
     }.items()
 }
-TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?=\.)")
+TRAINED_COPY = re.compile(rf"\.modules_to_save{NAMED}(?=\.)")
 FROZEN = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
 Factors = dict[str, Tensor]  # by role
 

@@ -6,19 +6,12 @@ from math import prod
 
 from normalize_ckpt.converters.adapters.adapter import Factors
 from normalize_ckpt.converters.adapters.experts import expert_weights
+from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT
 from normalize_ckpt.converters.adapters.targets import Targets
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings.names import is_conv1d
-from normalize_ckpt.tensors import (
-    Delta,
-    Tensor,
-    cast,
-    constant,
-    reshaped,
-    transposed,
-    with_delta,
-)
+from normalize_ckpt.tensors import Delta, Tensor, cast, constant, reshaped, transposed, with_delta
 
 ONE = constant(DType.F32, (1, 1), struct.pack("<f", 1))
 SAVE_AGAIN = "save the adapter again with PEFT's save_pretrained"
@@ -34,17 +27,19 @@ def merged_weights(targets: Targets, module: str, factors: Factors) -> Iterator[
     name = targets.require(f"{module}.weight")
     weight, rank = model.weights[name], down.shape[0]
     # A bare parameter, such as a router's, is listed under its own name.
-    listed = any(
-        f"{module}.weight".endswith(p) for p in adapter.settings.get("target_parameters", ())
-    )
+    parameters = adapter.settings.get("target_parameters", ())
+    listed = any(map(f"{module}.weight".endswith, parameters))
     scale = adapter.weight * adapter.settings.scale(module + ".weight" * listed, rank)
     flipped = embedding or is_conv1d(model, module)
     shape = (down.shape[1], up.shape[0]) if flipped else (up.shape[0], down.shape[1])
     if weight.dtype not in FLOATS or (*weight.shape[:1], prod(weight.shape[1:])) != shape:
         found = f"{weight.dtype.label}{list(weight.shape)}"
         raise targets.refusal(f"{name} is {found}, but the adapter's change is {list(shape)}")
-    if adapter.settings.get("fan_in_fan_out") and not flipped and shape[0] == shape[1]:
-        _require_known_orientation(targets, name)
+    # PEFT goes by the layer's class, not the flag, and we cannot see a remote class.
+    ambiguous = not flipped and shape[0] == shape[1] and "auto_map" in model.config
+    if ambiguous and adapter.settings.get("fan_in_fan_out"):
+        why = f"it sets fan_in_fan_out, and whether the square {name} is transposed is unknown"
+        raise targets.refusal(why, THROUGH_PEFT)
     magnitude = _magnitude(targets, module, factors, name, up.shape[0])
     if flipped:
         down, up = transposed(up), transposed(down)
@@ -70,13 +65,6 @@ def _pair(targets: Targets, module: str, factors: Factors, kind: str) -> tuple[T
         t if len(t.shape) == 2 else reshaped(t, (t.shape[0], prod(t.shape[1:]))) for t in (down, up)
     )
     return cast(next(flat), DType.F32), cast(next(flat), DType.F32)
-
-
-def _require_known_orientation(targets: Targets, name: str) -> None:
-    """PEFT goes by the layer's class, not the flag, and we cannot see a remote class."""
-    if "auto_map" in targets.model.config:
-        why = f"it sets fan_in_fan_out, and whether the square {name} is transposed is unknown"
-        raise targets.refusal(why, "merge it with PEFT's merge_and_unload, and convert the result")
 
 
 def _magnitude(

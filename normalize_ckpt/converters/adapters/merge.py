@@ -45,9 +45,7 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) ->
 
 def _require_usable(adapter: Adapter, residual_base: bool) -> None:
     adapter.settings.require_mergeable(residual_base)
-    factors = {
-        f"{m} ({role})": t for m, roles in adapter.modules.items() for role, t in roles.items()
-    }
+    factors = {f"{m} ({role})": t for m, f in adapter.modules.items() for role, t in f.items()}
     if empty := [name for name, tensor in (factors | adapter.whole).items() if not tensor.size]:
         raise placeholders(adapter.path, empty)
     if not adapter.modules and not adapter.whole:

@@ -32,7 +32,12 @@ from normalize_ckpt.tensors import transposed
 WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 VERL_FOLDER, VERL_SETTINGS = "lora_adapter", "lora_train_meta.json"
 NEW_ROWS = "new_embeddings.safetensors"
+NOT_LORA = re.compile(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)")
 PASS_BASE = "pass --base with the model that it was trained on"
+
+
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def _weights_in(folder: Path) -> Path | None:
@@ -53,7 +58,7 @@ def is_adapter(path: Path, prefer: bool = False) -> bool:
 
 def declared_base(path: Path) -> Path:
     """A relative name may be meant from the trainer's folder, which is often above the adapter."""
-    settings = read_settings(path if path.is_dir() else path.parent)
+    settings = read_settings(_folder_of(path))
     if not (name := str(settings.get("base_model_name_or_path", ""))):
         message = f"{path} is an adapter, and does not name its base model"
         raise InputError(message, PASS_BASE, "base-missing")
@@ -88,7 +93,7 @@ def _settings_files(folder: Path) -> list[Path]:
 
 
 def weight_files_of(path: Path) -> WeightFiles:
-    folder = path if path.is_dir() else path.parent
+    folder = _folder_of(path)
     file = _weights_in(folder) if path.is_dir() else path
     if not (files := WeightFiles([file]) if file else find_weights(folder)):
         inner = f", such as {folder / names[-1]}" if (names := subfolders(folder)) else ""
@@ -102,19 +107,15 @@ def weight_files_of(path: Path) -> WeightFiles:
 def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
     if not path.is_dir() and sniff(path) == "gguf":
         return _read_gguf(path, weight, model)
-    folder, files = path if path.is_dir() else path.parent, weight_files_of(path)
+    folder, files = _folder_of(path), weight_files_of(path)
     tokenizer = tokenizer_files(folder)
     paths = [*files.paths, *tokenizer.values(), *_settings_files(folder)]
-    adapter = Adapter(
-        Source.of("adapter", path, paths), read_settings(folder), weight, files=tokenizer
-    )
+    source = Source.of("adapter", path, paths)
+    adapter = Adapter(source, read_settings(folder), weight, files=tokenizer)
     adapter.add(strip_wrappers(path, tensors := read_tensors(files)))
     adapter.keys = list(tensors)
-    beside = (
-        other_weights(folder, files.shards)
-        if path.is_dir() and not (folder / "config.json").exists()
-        else ()
-    )
+    alone = path.is_dir() and not (folder / "config.json").exists()
+    beside = other_weights(folder, files.shards) if alone else ()
     if others := [name for name in beside if name not in WEIGHT_NAMES]:
         message = f"left out {some(others)}, beside the adapter; it may hold trained weights"
         model.log.warn("files-left-out", message, others)
@@ -135,9 +136,8 @@ def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
         name, _, side = key.partition(".lora_")
         row = rows.get(name)
         permuted = row and side != "a" and blocks.shape[0] == row.shape[0]
-        tensor = gguf.decoded(
-            blocks, gguf.permuted_heads(file, architecture, name) if permuted else 0
-        )
+        heads = gguf.permuted_heads(file, architecture, name) if permuted else 0
+        tensor = gguf.decoded(blocks, heads)
         name = row.name if row else name
         if name == EMBEDDING and side:
             tensor = transposed(tensor) if side == "a" else tensor
@@ -152,14 +152,14 @@ def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
 
 def find_within(model: Model, named: list[Path], already_merged: bool) -> list[Adapter]:
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
-    folder = model.path if model.path.is_dir() else model.path.parent
+    folder = _folder_of(model.path)
     if any(map(role_of, model.weights)):
         model.log.repairable(
             "adapter-unmerged", "the weights are PEFT's, with the adapter not yet merged"
         )
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
-    taken = {(path if path.is_dir() else path.parent).resolve() for path in named}
+    taken = {_folder_of(path).resolve() for path in named}
     places = [p for p in (folder, folder / VERL_FOLDER) if _weights_in(p) and model.path.is_dir()]
     if not (places := [place for place in places if place.resolve() not in taken]):
         return []
@@ -183,9 +183,8 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
 def _split_state_dict(model: Model, folder: Path) -> Adapter:
     places = (folder, folder / VERL_FOLDER, folder / "actor" / VERL_FOLDER)
     settings = read_settings(next((place for place in places if (place / NAME).exists()), folder))
-    adapter = Adapter(
-        Source.of("adapter", model.path, _settings_files(settings.path.parent)), settings
-    )
+    source = Source.of("adapter", model.path, _settings_files(settings.path.parent))
+    adapter = Adapter(source, settings)
     trained = [name for name in model.weights if role_of(name) or TRAINED_COPY.search(name)]
     adapter.add({name: model.weights.pop(name) for name in trained})
     _strip_peft_names(model)
@@ -200,9 +199,7 @@ def _strip_peft_names(model: Model) -> None:
     names = {name: FROZEN.sub("", name.removeprefix(PREFIX)) for name in model.weights}
     if not (renamed := [old for old, new in names.items() if old != new]):
         return
-    if left := [
-        name for name in names if re.search(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)", name)
-    ]:
+    if left := list(filter(NOT_LORA.search, names)):
         message = f"{model.path}: {left[0]} belongs to an adapter that cannot be merged from here"
         raise InputError(
             message, "save the adapter with PEFT's save_pretrained, and pass it to --lora"

@@ -156,12 +156,9 @@ def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
     edges = pairwise([-1, *sorted(token for token in places if token < height), height])
     kept = [(old, run(low + 1, low + 1, high - low - 1)) for low, high in edges if high > low + 1]
     trained = [(new, run(i, token, 1)) for token, i in places.items()]
-    tied = model.tie and model.tie.certain and name == model.tie.embedding
-    names = list(model.tie[:2]) if tied and model.tie else [name]
-    names = [
-        n
-        for n in names
-        if n == name or model.weights[n] is old or settings.get("ensure_weight_tying")
-    ]
+    names, tie = [name], model.tie
+    tied = tie and tie.certain and name == tie.embedding
+    if tie and tied and (model.weights[tie.head] is old or settings.get("ensure_weight_tying")):
+        names.append(tie.head)
     model.weights |= dict.fromkeys(names, Gathered(old.dtype, (total, width), (*kept, *trained)))
     return names

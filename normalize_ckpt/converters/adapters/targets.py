@@ -24,11 +24,9 @@ class Targets:
             self._by_canonical_name[canonical_name(name, self._type)].append(name)
 
     def find(self, name: str) -> str | None:
-        found = (
-            [name]
-            if name in self.model.weights
-            else self._by_canonical_name[canonical_name(name, self._type)]
-        )
+        found = [name]
+        if name not in self.model.weights:
+            found = self._by_canonical_name[canonical_name(name, self._type)]
         if len(found) > 1:
             raise self.refusal(f"{name} could mean any of {some(found)}")
         if self.model.packed and (not found or found[0] in self.model.packed):

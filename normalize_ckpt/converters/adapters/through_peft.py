@@ -57,13 +57,9 @@ class PeftMerger:
             return kind(kind.config_class.from_dict(copy.deepcopy(model.config)))
 
     def merged_weights(self, module: str, factors: Factors) -> Iterator[tuple[str, Tensor]]:
-        targets = self._targets
-        model_type = targets.model.model_type
-        alike = (
-            m
-            for m in self._modules
-            if canonical_name(m, model_type) == canonical_name(module, model_type)
-        )
+        targets, model_type = self._targets, self._targets.model.model_type
+        wanted = canonical_name(module, model_type)
+        alike = (m for m in self._modules if canonical_name(m, model_type) == wanted)
         if (empty := self._modules.get(module, self._modules.get(next(alike, "?")))) is None:
             raise targets.refusal(f"transformers' model has no module {module}")
         names = {key: targets.require(f"{module}.{key}") for key, _ in empty.named_parameters()}

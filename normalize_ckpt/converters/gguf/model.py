@@ -66,9 +66,8 @@ def _described(draft: Draft, dialect: Dialect, table: Architecture) -> Model:
     names = {"architectures": [dialect.architecture], "model_type": table.family.model_type}
     # Config classes have default ids of their own, which may lie outside this vocabulary.
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    model = Model(
-        draft.path, names | draft.config() | ids | {"vocab_size": table.size("vocab")}, {}
-    )
+    rebuilt = names | draft.config() | ids | {"vocab_size": table.size("vocab")}
+    model = Model(draft.path, rebuilt, {})
     model.log.note("config-rebuilt", "rebuilt the config from the GGUF metadata", ["config.json"])
     values = ", ".join(f"{name} = {_shown(value)}" for name, value in draft.assumed.items())
     message = f"GGUF does not record these, so assumed {values}; --base would supply them"

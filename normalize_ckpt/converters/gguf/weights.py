@@ -3,7 +3,7 @@
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from normalize_ckpt.converters.gguf.blocks import floats_of, slab, values_of
 from normalize_ckpt.converters.gguf.files import HEAD
@@ -12,7 +12,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.gguf import Blocks
 from normalize_ckpt.layout import Shape
-from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.mappings.architectures import Architecture, Row, squeezed
 from normalize_ckpt.mappings.gguf.dialects import LOGARITHM, Dialect
 from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
 from normalize_ckpt.mappings.gguf.storage import Part, Storage, in_strips, module_of, transposes
@@ -46,12 +46,12 @@ class Weights:
         if zeros:
             model.log.note("biases-added", f"added zeros for {some(zeros)}", zeros)
         extra = tuple(f"blk.{self._table.layers + i}." for i in range(extra_layers))
-        if names := self._take_out([name for name in self._left if name.startswith(extra)]):
+        if names := self._take_out(lambda name: name.startswith(extra)):
             layers = count(extra_layers, "layer")
             model.log.note("mtp-dropped", f"dropped {layers} for speculative decoding", names)
-        if names := self._take_out([name for name in self._left if name.endswith(".input_scale")]):
+        if names := self._take_out(lambda name: name.endswith(".input_scale")):
             model.log.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
-        if names := self._take_out([name for name in self._left if name.startswith(("v.", "mm."))]):
+        if names := self._take_out(lambda name: name.startswith(("v.", "mm."))):
             model.log.warn(
                 "vision-dropped", "dropped the vision tower: the result reads text only", names
             )
@@ -59,8 +59,8 @@ class Weights:
             message = f"{model.path}: {model.architecture} has no place for {some(self._left)}"
             raise InputError(message, USE_ORIGINAL, "unmapped-tensors", self._left)
 
-    def _take_out(self, names: list[str]) -> list[str]:
-        for name in names:
+    def _take_out(self, matches: Callable[[str], bool]) -> list[str]:
+        for name in (names := list(filter(matches, self._left))):
             del self._left[name]
         return names
 
@@ -90,7 +90,7 @@ class Weights:
             message = f"{self._model.path} lacks {row.name}, which GGUF calls {name}"
             fix = f"check that the file is whole, or {USE_ORIGINAL}"
             raise InputError(message, fix, "tensor-missing", [name])
-        if _squeezed(blocks.shape) != _squeezed(shape):
+        if squeezed(blocks.shape) != squeezed(shape):
             raise InputError(
                 f"{self._model.path}: {name} is {list(blocks.shape)}, "
                 f"but the metadata calls for {list(shape)} to make {row.name}",
@@ -134,10 +134,6 @@ class Weights:
             message = f"{self._model.path}: {row.gguf} has values that are not below 0"
             raise InputError(message, USE_ORIGINAL)
         return all(_is_near_bfloat16(math.log(-value)) for value in values)
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def _is_near_bfloat16(value: float) -> bool:

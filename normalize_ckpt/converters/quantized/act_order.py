@@ -21,24 +21,20 @@ def settle_act_order(model: Model, layers: dict[str, Names], settings: Config) -
     flagged = bool(_flagged(settings))
     codecs = _codecs(model, layers, settings | {FLAG: flagged})
     if flagged and codecs == {"gptq"}:
-        _clear_everywhere(model)
+        for record in in_config(model):
+            _clear(record)
+        for name in (*FILES, COPY):
+            file = model.files.get(name)
+            if isinstance(file, Path) and _clear(record := read_object(file)):
+                model.files[name] = json_bytes(record)
+        wrong = f"{FLAG} is set, though no layer is reordered"
+        done = f"set {FLAG} to false: every g_idx is in order"
+        model.log.repair("desc-act-cleared", wrong, done, [FLAG])
     elif not flagged and "gptq_indexed" in codecs:
         for record in in_config(model):
             record[FLAG] = True
         wrong = f"{FLAG} is not set, so loaders would ignore that g_idx reorders the inputs"
         model.log.repair("desc-act-set", wrong, f"set {FLAG} to true, as g_idx shows", [FLAG])
-
-
-def _clear_everywhere(model: Model) -> None:
-    for record in in_config(model):
-        _clear(record)
-    for name in (*FILES, COPY):
-        if isinstance(file := model.files.get(name), Path) and _clear(record := read_object(file)):
-            model.files[name] = json_bytes(record)
-    wrong = f"{FLAG} is set, though no layer is reordered"
-    model.log.repair(
-        "desc-act-cleared", wrong, f"set {FLAG} to false: every g_idx is in order", [FLAG]
-    )
 
 
 def _flagged(settings: Config) -> list[Config]:

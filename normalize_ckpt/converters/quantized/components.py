@@ -4,10 +4,10 @@ import re
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.layout import Shape
-from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.mappings.architectures import Architecture, Row, squeezed
 from normalize_ckpt.mappings.packings import KEY, Packing, packing_of, stored_rows
 from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Tensor
 
 CACHE_SCALE = re.compile(
     r".*\.self_attn\.(([qkv]_proj\.)?(q|k|v|kv|prob|output|prob_output)_(scale|zero_point))"
@@ -42,16 +42,13 @@ def hold_components(architecture: Architecture, packing: Packing, rows: list[Row
     if missing := [row.name for row in rows if row.name not in model.weights]:
         fix = f"check that all the shards are there, and that {KEY} is this checkpoint's"
         refuse_missing(model, missing, f"its {KEY} calls for", fix)
-    wrong = [
-        row
-        for row in rows
-        if (weight := model.weights.get(row.name))
-        and (
-            _sides(weight.shape) != _sides(row.shape)
-            or weight.dtype not in packing.parts[row.part].dtypes
-        )
-    ]
-    if wrong:
+
+    def fits(row: Row, weight: Tensor) -> bool:
+        dtypes = packing.parts[row.part].dtypes
+        return squeezed(weight.shape) == squeezed(row.shape) and weight.dtype in dtypes
+
+    present = (row for row in rows if row.name in model.weights)
+    if wrong := [row for row in present if not fits(row, model.weights[row.name])]:
         first, weight = wrong[0], model.weights[wrong[0].name]
         wanted = packing.parts[first.part].dtypes[0]
         message = (
@@ -59,11 +56,5 @@ def hold_components(architecture: Architecture, packing: Packing, rows: list[Row
             f"but the config calls for {wanted.label}{list(first.shape)}"
         )
         fix = f"use the sizes and the {KEY} that these weights were quantized with"
-        model.log.refusals.append(
-            InputError(message, fix, "shape-wrong", [row.name for row in wrong])
-        )
-
-
-def _sides(shape: Shape) -> list[int]:
-    """Tools differ in whether they keep an axis of one item."""
-    return [size for size in shape if size != 1]
+        names = [row.name for row in wrong]
+        model.log.refusals.append(InputError(message, fix, "shape-wrong", names))

@@ -15,6 +15,7 @@ from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.stored import is_zero, read_bytes
 from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings.packings import FP8, block_of
 from normalize_ckpt.model import Config
 from normalize_ckpt.tensors import Component, Stored, Supplied, Tensor, constant
 
@@ -48,9 +49,7 @@ def weight_groups(settings: Config) -> list[Config]:
 
 def reader(settings: Config) -> Reader:
     groups = weight_groups(settings)
-    schemes = {
-        _scheme(group.get("weights") if isinstance(group, dict) else group) for group in groups
-    }
+    schemes = {_scheme(g.get("weights") if isinstance(g, dict) else g) for g in groups}
     for form in (record.get("format") for record in (settings, *groups)):
         if form and str(form) not in FORMATS:
             raise UnsupportedError(f"the compressed-tensors format {form} is not supported")
@@ -74,18 +73,17 @@ def _block(weights: Config) -> tiles.Block:
     if isinstance(block, str):  # "128x128"
         block = [int(side) if side.isdecimal() else side for side in block.split("x")]
     strategies = {
-        "tensor": [tiles.WHOLE],
-        "channel": [tiles.ROW],
-        "group": tiles.block_of([1, size]),
-        "tensor_group": tiles.block_of([1, size]),
-        "block": tiles.block_of(block),
+        "tensor": tiles.WHOLE,
+        "channel": tiles.ROW,
+        "group": block_of([1, size]),
+        "tensor_group": block_of([1, size]),
+        "block": block_of(block),
     }
-    strategy = weights.get("strategy") or (
-        "channel" if size == -1 else "group" if size else "tensor"
-    )
+    implied = "channel" if size == -1 else "group" if size else "tensor"
+    strategy = weights.get("strategy") or implied
     if not (found := strategies.get(str(strategy).lower())):
         raise UnsupportedError(f"the strategy {strategy} is unknown, or lacks its size")
-    return found[0]
+    return found
 
 
 def _read(layer: Layer, schemes: set[Scheme]) -> Tensor:
@@ -93,12 +91,12 @@ def _read(layer: Layer, schemes: set[Scheme]) -> Tensor:
     dtype = layer.parts[part].dtype if part in layer.parts else None
     if dtype in FLOATS:
         raise layer.refusal("it has scales, but its weight was saved uncompressed")
-    if dtype is not DType.U8 and dtype not in tiles.FP8:
+    if dtype is not DType.U8 and dtype not in FP8:
         return _integers(layer, part, [scheme for scheme in schemes if scheme.kind == "int"])
     _drop_idle_zeros(layer)
     blocks = [s.block for s in schemes if s[:2] == ("float", 4 if dtype is DType.U8 else 8)]
-    if dtype in tiles.FP8:
-        codes = layer.take("weight", tiles.FP8, 2)
+    if dtype in FP8:
+        codes = layer.take("weight", FP8, 2)
         return tiles.fp8(layer, codes, tiles.take_scales(layer, "weight_scale"), blocks)
     if "weight_global_scale" in layer.parts or tiles.MX not in blocks:
         return tiles.nvfp4(layer, "weight_packed", "weight_global_scale", "fp4_divided")

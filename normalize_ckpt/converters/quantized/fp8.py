@@ -2,13 +2,15 @@
 
 from normalize_ckpt.converters.quantized import tiles
 from normalize_ckpt.converters.quantized.layers import Layer, expert
+from normalize_ckpt.mappings.packings import FP8, block_of
 from normalize_ckpt.tensors import Tensor, joined
 
 
 def read(layer: Layer) -> Tensor:
     """Every name of the scales is a factor, `weight_scale_inv` too."""
-    blocks = [*tiles.block_of(layer.settings.get("weight_block_size")), tiles.WHOLE, tiles.ROW]
-    codes = layer.take("weight", tiles.FP8, 2, 3)
+    declared = block_of(layer.settings.get("weight_block_size"))
+    blocks = [block for block in (declared, tiles.WHOLE, tiles.ROW) if block]
+    codes = layer.take("weight", FP8, 2, 3)
     if len(codes.shape) == 2:
         part = layer.first_of("weight_scale", "weight_scale_inv", "scale")
         return tiles.fp8(layer, codes, tiles.take_scales(layer, part), blocks)

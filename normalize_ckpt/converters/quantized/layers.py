@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.formats.flat import Flat
 from normalize_ckpt.formats.stored import read_bytes
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.model import Config, Model
@@ -18,7 +19,6 @@ from normalize_ckpt.tensors import (
     Codec,
     Component,
     Computed,
-    Extent,
     Packed,
     Stored,
     Supplied,
@@ -85,26 +85,21 @@ class Layer:
     def of(model: Model, weight: str, names: Names, settings: Config) -> "Layer":
         parts = {part: model.weights[name] for part, name in names.items()}
         paths = (t.path for t in parts.values() if isinstance(t, Stored) and t.extents)
-        dtype = model.declared_dtype or DType.BF16
-        return Layer(
-            next(paths, model.path), weight.removesuffix(".weight"), parts, settings, dtype
-        )
+        path, dtype = next(paths, model.path), model.declared_dtype or DType.BF16
+        return Layer(path, weight.removesuffix(".weight"), parts, settings, dtype)
 
     def take(self, part: str, dtypes: Collection[DType], *axes: int) -> Tensor:
         """`axes` are the numbers of axes that it may have, if that matters."""
         if not (tensor := self.parts.pop(part, None)):
             raise self.refusal(f"it has no {part}")
-        if (
-            tensor.dtype not in dtypes
-            or (axes and len(tensor.shape) not in axes)
-            or not tensor.size
-        ):
+        fits = tensor.dtype in dtypes and (not axes or len(tensor.shape) in axes)
+        if not fits or not tensor.size:
             raise self.refusal(f"its {part} is {tensor.dtype.label}{list(tensor.shape)}")
         return tensor
 
-    def stored(self, part: str, dtypes: Collection[DType], *axes: int) -> Stored:
+    def stored(self, part: str, dtypes: Collection[DType]) -> Stored:
         """Take a part whose bytes planning reads, or takes as another type."""
-        if not isinstance(tensor := self.take(part, dtypes, *axes), Stored):
+        if not isinstance(tensor := self.take(part, dtypes), Stored):
             raise self.refusal(f"its {part} is not stored in one piece")
         return tensor
 
@@ -141,10 +136,5 @@ def expert(stack: Tensor, index: int, shape: Shape) -> Tensor:
     """One slice of the first axis, as `shape`. It is read straight from the file, line by line."""
     if not isinstance(stack, Stored):
         return reshaped(stack, shape, index * prod(shape))
-    nbytes, extents = prod(shape) * stack.dtype.size, []
-    start = index * nbytes
-    for path, offset, length in stack.extents:
-        if (low := max(start, 0)) < (high := min(start + nbytes, length)):
-            extents.append(Extent(path, offset + low, high - low))
-        start -= length
-    return Stored(stack.dtype, shape, tuple(extents))
+    flat = Flat(stack.path, [stack])
+    return flat.tensor(shape, flat.between(index * prod(shape), prod(shape)))

@@ -28,15 +28,14 @@ class Method(NamedTuple):
 
 
 FP8 = Method(lambda _: fp8.read, activations=True)
+MODELOPT = Method(modelopt.reader, True, modelopt.algorithms)
 METHODS = {
     **dict.fromkeys(gptq.FIELDS, Method(gptq.reader)),
     "bitsandbytes": Method(lambda _: bitsandbytes.read),
     **dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), FP8),
     "mxfp4": Method(lambda _: gpt_oss.read),
     "compressed-tensors": Method(compressed_tensors.reader, True, compressed_tensors.weight_groups),
-    **dict.fromkeys(
-        ("modelopt", "modelopt_fp4"), Method(modelopt.reader, True, modelopt.algorithms)
-    ),
+    **dict.fromkeys(("modelopt", "modelopt_fp4"), MODELOPT),
 }
 # For a config that has lost its settings: the parts that give a method away.
 SIGNS = {

@@ -4,6 +4,7 @@ from functools import partial
 
 from normalize_ckpt.converters.quantized import tiles
 from normalize_ckpt.converters.quantized.layers import Layer, Reader, UnsupportedError
+from normalize_ckpt.mappings.packings import FP8
 from normalize_ckpt.model import Config
 from normalize_ckpt.tensors import Tensor
 
@@ -36,5 +37,5 @@ def reader(settings: Config) -> Reader:
 def _read(layer: Layer, blocks: list[tiles.Block]) -> Tensor:
     if "weight_scale_2" in layer.parts:
         return tiles.nvfp4(layer, "weight", "weight_scale_2", "fp4_multiplied")
-    codes = layer.take("weight", tiles.FP8, 2)
+    codes = layer.take("weight", FP8, 2)
     return tiles.fp8(layer, codes, tiles.take_scales(layer, "weight_scale"), blocks)

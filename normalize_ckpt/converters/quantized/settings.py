@@ -15,6 +15,8 @@ FILES = {
     "hf_quant_config.json": "modelopt",
 }
 COPY = "quantization_config.json"  # auto-round repeats the config's settings here
+# Early files of two tools do not name the method.
+IMPLIED_BY = {"quant_algo": "modelopt", **{f"load_in_{n}bit": "bitsandbytes" for n in (4, 8)}}
 
 # Fields that a reader follows, that the tensors repeat, or that only say how the file was made or
 # should be run. Any other might change what the weights mean, as a rotation does.
@@ -58,27 +60,16 @@ def _records(model: Model) -> Iterator[Config]:
 
 
 def _method(settings: Config) -> Any:
-    """Early files of two tools do not name it."""
-    signs = {
-        "quant_algo": "modelopt",
-        "load_in_4bit": "bitsandbytes",
-        "load_in_8bit": "bitsandbytes",
-    }
-    implied = next((method for field, method in signs.items() if settings.get(field)), None)
+    implied = next((method for field, method in IMPLIED_BY.items() if settings.get(field)), None)
     return settings.get("quant_method") or implied or "not given"
 
 
 def unknown_fields(settings: Config) -> list[str]:
     """A field that is null, false or empty switches nothing on."""
     sparsity = settings.get("sparsity_config")
-    idle = {"sparsity_config"} if _stores_its_zeros(sparsity) else set()
-    return [
-        k for k, value in settings.items() if value and not KNOWN.fullmatch(k) and k not in idle
-    ]
-
-
-def _stores_its_zeros(sparsity: Any) -> bool:
-    return isinstance(sparsity, dict) and sparsity.get("format") == "dense"
+    stores_its_zeros = isinstance(sparsity, dict) and sparsity.get("format") == "dense"
+    unknown = (key for key, value in settings.items() if value and not KNOWN.fullmatch(key))
+    return [key for key in unknown if not (key == "sparsity_config" and stores_its_zeros)]
 
 
 def forget_settings(model: Model) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from normalize_ckpt.converters.quantized.layers import Layer
 from normalize_ckpt.dtypes import FLOATS, NUMBERS, DType
 from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings.packings import SCALES
 from normalize_ckpt.tensors import Codec, Component, Computed, Tensor
 
-FP8 = (DType.F8_E4M3, DType.F8_E5M2)
 ENDLESS = 1 << 30  # a side that no matrix outgrows
 WHOLE, ROW = (ENDLESS, ENDLESS), (1, ENDLESS)
 MX, NV = (1, 32), (1, 16)
@@ -36,17 +36,9 @@ class Tiles(NamedTuple):
         return Component(codes, self.shape[1], codes.shape[1]), self.component(self.scales)
 
 
-def block_of(value: Any) -> list[Block]:
-    """The block that a config's field gives, if it gives one."""
-    match value:
-        case [int(height), int(width)] if height > 0 and width > 0:
-            return [(height, width)]
-    return []
-
-
-def take_scales(layer: Layer, part: str, *others: DType) -> Tensor:
+def take_scales(layer: Layer, part: str) -> Tensor:
     """Scales of type uint8 are exponents."""
-    scales = layer.take(part, (*FLOATS, DType.F8_E8M0, DType.U8, *others))
+    scales = layer.take(part, SCALES)
     return replace(scales, dtype=DType.F8_E8M0) if scales.dtype is DType.U8 else scales
 
 

@@ -20,16 +20,8 @@ LAYER_THETAS = {
     "modernbert-decoder": BERT_THETAS,
     "olmo3": {"full_attention": "rope_theta"},
 }
-THETA_10000_BY_DEFAULT = (
-    "llama",
-    "mistral",
-    "granite",
-    "qwen2",
-    "qwen3",
-    "gemma",
-    "gemma2",
-    "phi3",
-)
+# The model types whose config class has that by default.
+THETA_IS_10000 = ("llama", "mistral", "granite", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
 # By model type: the key of transformers 5, and that of 4.
 EXPERT_COUNT = {"num_local_experts": "num_experts"}
 NEOX_ROPE = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
@@ -86,7 +78,7 @@ def conform_config(model: Model) -> None:
             if (bare := _bare_floats(value)) != value:
                 config[key] = bare
                 needed.append(key)
-        default = config.get("model_type") in THETA_10000_BY_DEFAULT
+        default = config.get("model_type") in THETA_IS_10000
         rope = _older_rope(config)
         for key, value in (rope | _older_keys(config | rope)).items():
             if config.get(key) is None or (key in ROPE_OWN_KEYS and config[key] != value):
@@ -128,9 +120,8 @@ def _reconcile_rope(model: Model, config: Config) -> None:
         message = f"{model.path}: {ROPE} contradicts rope_scaling or rope_theta in the config"
         fix = "make both spellings say the same, or remove the one that is out of date"
         raise InputError(message, fix, "rope-contradicts", [ROPE, "rope_scaling"])
-    config[ROPE] = (
-        {k: v for k, v in rope.items() if k in ROPE_OWN_KEYS} | scaling if not own else rope
-    )
+    if not own:
+        config[ROPE] = {k: v for k, v in rope.items() if k in ROPE_OWN_KEYS} | scaling
     if theta is None:
         config["rope_theta"] = theta = rope["rope_theta"]
         wrong = f"rope_scaling hides the theta of {ROPE}, so loaders take a default for {theta}"

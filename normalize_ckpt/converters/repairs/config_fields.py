@@ -17,9 +17,8 @@ def require_sound_fields(model: Model) -> None:
     family, config = family_of(model), model.config
     if not family or "auto_map" in config:
         return
-    wanted = {
-        key: what for key in config if config[key] is not None and (what := _wanted(config, key))
-    }
+    given = (key for key, value in config.items() if value is not None)
+    wanted = {key: what for key in given if (what := _wanted(config, key))}
     # Mistral's and Llama's classes compute the same, and conversions mix their names.
     if len(types := {model.model_type, family.model_type}) > 1 and types != {"llama", "mistral"}:
         wanted["model_type"] = f"{family.model_type}, as {model.architecture} has it"

@@ -38,9 +38,8 @@ def find_tie(model: Model) -> None:
     if not embedding or any("lm_head." in name for name in model.packed):
         return
     named = BESIDE_LM_HEAD.fullmatch(embedding) and model.model_type not in OTHER_HEADS
-    simple = not model.config.get("is_encoder_decoder") and "MaskedLM" not in str(
-        model.architecture
-    )
+    masked = "MaskedLM" in str(model.architecture)
+    simple = not model.config.get("is_encoder_decoder") and not masked
     prefix = "language_model." if embedding.startswith("language_model.") else ""
     certain, separable = bool(declared) or not head, simple and bool(head or named)
     tie = Tie(embedding, head or prefix + HEAD, certain, separable)

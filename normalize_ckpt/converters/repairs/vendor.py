@@ -125,9 +125,8 @@ def _split_experts(model: Model) -> None:
     block = f".{vendor.block}."
     moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
     wrong = f"the experts are fused, as in {fused[0]}"
-    done = (
-        f"split {count(len(fused), 'stack')} of experts into {len(split):,} weights, as published"
-    )
+    stacks = count(len(fused), "stack")
+    done = f"split {stacks} of experts into {len(split):,} weights, as published"
     model.log.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
@@ -142,9 +141,9 @@ def _turn_experts(model: Model) -> None:
     if model.model_type not in vendors.INPUTS_FIRST:
         return
     fused = _fused(model)
-    blocks = {name: name.rpartition(".")[0] for name in fused}
     swapped = []
-    for name, block in blocks.items():
+    for name in fused:
+        block = name.rpartition(".")[0]
         up, down = (model.weights.get(f"{block}.{part}_proj") for part in ("gate_up", "down"))
         if up and down and up.shape[1:] == (2 * down.shape[2], down.shape[1]):
             swapped.append(name)

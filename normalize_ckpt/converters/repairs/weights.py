@@ -24,12 +24,7 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.formats.stored import is_zero
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings import vendors
-from normalize_ckpt.mappings.architectures import (
-    MOST_LAYERS,
-    Architecture,
-    Family,
-    Row,
-)
+from normalize_ckpt.mappings.architectures import MOST_LAYERS, Architecture, Family, Row
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.language_models import TOWER
 from normalize_ckpt.mappings.names import ROPE_CACHE, embedding_of, is_pooled
@@ -38,6 +33,7 @@ from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
+NOT_TEXT_ONLY = {"vision_config", "audio_config", "auto_map", "mm_vision_tower"}
 RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
 
 
@@ -65,9 +61,7 @@ def conform(model: Model, strict: bool) -> None:
         message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
         model.log.skipped("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
-    plain = (
-        not {"vision_config", "audio_config", "auto_map", "mm_vision_tower"} & model.config.keys()
-    )
+    plain = NOT_TEXT_ONLY.isdisjoint(model.config)
     alone = plain and (model.architecture or "").endswith("ForCausalLM")
     rotary = list(filter(ROPE_CACHE.search, model.weights)) * ("auto_map" not in model.config)
     return _settle_extras(model, rotary + towers * alone, strict)
@@ -95,9 +89,8 @@ def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]
     classes = [model_class for model_class in classes_of(architecture).values() if model_class]
     if not classes or not (unused := classes[-1].unused):
         return []
-    names = [
-        r.name for r in rows if r.name not in model.weights and unused(architecture.settings, r)
-    ]
+    absent = (row for row in rows if row.name not in model.weights)
+    names = [row.name for row in absent if unused(architecture.settings, row)]
     if names and not model.absent:
         message = (
             f"it lacks {some(names)}: vLLM serves without them, and transformers would invent them"
@@ -168,11 +161,10 @@ def _settle_extras(
         return
     flags = [word for pattern in _patterns(model, unknown) for word in ("--drop", pattern)]
     fix = f"if serving does not need it, pass {shlex.join(flags)}"
+    unexpected_tower = "vision_config" not in model.config and all(map(TOWER.match, unknown))
     if missing:  # probably the same tensors, under other names
         fix, flags = f"if it is {missing[0]} under another name, pass --rename OLD=NEW", []
-    elif (
-        "vision_config" not in model.config and family_of(model) and all(map(TOWER.match, unknown))
-    ):
+    elif unexpected_tower and family_of(model):
         fix, flags = "if serving needs no images, pass --text-only", ["--text-only"]
     elif all(name.endswith(".bias") for name in unknown):
         fix, flags = f"set attention_bias or mlp_bias in the config; or, {fix}", []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Piece, Shape, View, corner, dense
-from normalize_ckpt.tensors import Extent, Gathered, Stored, Tensor
+from normalize_ckpt.tensors import Extent, Gathered, Stored, Tensor, strided
 
 MOST_CUT_AXES = 4
 ONE_SAVE = "check that all the files come from one save, and that none is missing"
@@ -30,8 +30,7 @@ def chunk_of(start: Shape, shape: Shape, tensor: Tensor) -> Chunk:
         path, offset, _ = tensor.extents[0]
         return Chunk(start, shape, Extent(path, offset, prod(shape) * tensor.dtype.size))
     if tensor.shape != shape:
-        piece = Piece(shape, View(0, dense(tensor.shape)), View(0, dense(shape)))
-        tensor = Gathered(tensor.dtype, shape, ((tensor, piece),))
+        tensor = strided(tensor, shape, dense(tensor.shape))
     return Chunk(start, shape, tensor)
 
 
@@ -48,13 +47,10 @@ def assemble(
     rows = [c.data for c in ordered if isinstance(c.data, Extent) and c.shape[1:] == shape[1:]]
     if len(rows) == len(ordered):  # the usual case, and the one that needs no copying
         return Stored(dtype, shape, tuple(rows) or (Extent(folder, 0, 0),))
-    pieces = (
-        (
-            Stored(dtype, box, (data,)) if isinstance(data, Extent) else data,
-            Piece(box, View(0, dense(box)), corner(shape, start)),
-        )
-        for start, box, data in ordered
-    )
+    pieces = []
+    for start, box, data in ordered:
+        source = Stored(dtype, box, (data,)) if isinstance(data, Extent) else data
+        pieces.append((source, Piece(box, View(0, dense(box)), corner(shape, start))))
     return Gathered(dtype, shape, tuple(pieces))
 
 

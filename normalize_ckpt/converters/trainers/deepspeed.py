@@ -9,7 +9,6 @@ from typing import Any
 
 from normalize_ckpt.converters.trainers.checkpoint import Checkpoint
 from normalize_ckpt.converters.trainers.chunks import misfit
-from normalize_ckpt.converters.trainers.flat import Flat
 from normalize_ckpt.converters.trainers.folders import (
     home_of,
     matching,
@@ -23,6 +22,7 @@ from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.formats.access import open_binary
 from normalize_ckpt.formats.budget import bytes_in
 from normalize_ckpt.formats.checksums import inside
+from normalize_ckpt.formats.flat import Flat
 from normalize_ckpt.formats.refusals import expecting, unsupported
 from normalize_ckpt.formats.state_dicts import find_state_dict
 from normalize_ckpt.formats.torch_file import TorchFile, read_torch_file
@@ -49,7 +49,8 @@ def read_deepspeed(folder: Path) -> Checkpoint | None:
     states, optimizers = matching(step, STATES), matching(step, OPTIMIZER)
     if any(int(match[1]) for match in states) or matching(step, SPLIT_MODEL):
         raise unsupported(step, SPLIT, GATHER)
-    first = step / (RANK_MODEL.format(0) if _has_stage_3_names(step) else WHOLE_MODEL)
+    stage_3 = any(match[0].startswith("zero") and "model" in match[0] for match in states)
+    first = step / (RANK_MODEL.format(0) if stage_3 else WHOLE_MODEL)
     home = home_of(step) if step == folder else folder
     if not optimizers and first.name == WHOLE_MODEL:
         tensors = _module(read_torch_file(first))
@@ -58,7 +59,7 @@ def read_deepspeed(folder: Path) -> Checkpoint | None:
         return Checkpoint("a DeepSpeed checkpoint", [first], tensors, home, findings=(note,))
     prefixes = sorted({match[1] for match in optimizers}) or ["zero_pp_rank_"]
     if len(prefixes) > 1:
-        raise several(step, "saves", prefixes, "move away the files of all but one")
+        raise several(step, "saves", prefixes)
     template = f"{prefixes[0]}{{}}_mp_rank_00_optim_states.pt"
     if not optimizers:
         require_all(step, [step / template.format(0)])
@@ -67,10 +68,6 @@ def read_deepspeed(folder: Path) -> Checkpoint | None:
     with expecting(first, "its list of parameters"):
         tensors, used = _read_zero(model, paths)
     return Checkpoint("a DeepSpeed ZeRO checkpoint", [*used, *paths], tensors, home, True)
-
-
-def _has_stage_3_names(step: Path) -> bool:
-    return any(m[0].startswith("zero") and "model" in m[0] for m in matching(step, STATES))
 
 
 def _step_in(folder: Path) -> Path | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 
+KEEP_ONE = "move away the files of all but one"
 MOST_RANKS = 100_000
 DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
@@ -29,9 +30,8 @@ def rank_files(folder: Path, template: str, world: int, first: int = 0) -> list[
     if not 0 < world <= MOST_RANKS:
         message = f"{folder} claims a number of ranks that is not between 1 and {MOST_RANKS:,}"
         raise InputError(message, "copy the checkpoint again", "limit-exceeded", [folder.name])
-    return require_all(
-        folder, [folder / template.format(rank) for rank in range(first, first + world)]
-    )
+    ranks = range(first, first + world)
+    return require_all(folder, [folder / template.format(rank) for rank in ranks])
 
 
 def require_all(folder: Path, files: list[Path]) -> list[Path]:
@@ -47,6 +47,6 @@ def require_all(folder: Path, files: list[Path]) -> list[Path]:
     return files
 
 
-def several(folder: Path, what: str, names: Sequence[str], fix: str) -> InputError:
+def several(folder: Path, what: str, names: Sequence[str], fix: str = KEEP_ONE) -> InputError:
     message = f"{folder} holds several {what}: {some(names, 12)}"
     return InputError(message, fix, "several-weight-sets", names)

@@ -3,7 +3,8 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from normalize_ckpt.formats.torch_tensors import MOST_AXES, kind_of, sizes_of
+from normalize_ckpt.formats.budget import MOST_AXES
+from normalize_ckpt.formats.torch_tensors import kind_of, sizes_of
 from normalize_ckpt.layout import Shape
 
 

@@ -33,6 +33,7 @@ ACCELERATE = re.compile(r"(pytorch_model_fsdp_\d+)_rank(\d+)\.bin")
 REPLICA_SAMPLE = 1 << 16  # bytes of an unsharded tensor that are compared between ranks
 MOST_LOCAL_SHARDS = 16
 GATHER = "save a full state dict from the training run"
+CRITIC_LEFT_OUT = Finding("files-left-out", "read actor/, and left out critic/", ("critic",))
 
 
 def read_verl(folder: Path) -> Checkpoint | None:
@@ -41,16 +42,13 @@ def read_verl(folder: Path) -> Checkpoint | None:
         return None
     if len(worlds) > 1:
         saves = [f"model_world_size_{world}_*" for world in worlds]
-        raise several(shards, "saves", saves, "move away the files of all but one")
+        raise several(shards, "saves", saves)
     paths = rank_files(shards, f"model_world_size_{worlds[0]}_rank_{{}}.pt", int(worlds[0]))
     tensors, described = _read_ranks(shards, paths), shards / "huggingface"
     home = described if described.is_dir() else shards
-    notes = []
-    if shards != folder and (folder / "critic").is_dir():
-        notes.append(Finding("files-left-out", "read actor/, and left out critic/", ("critic",)))
-    return Checkpoint(
-        "verl's shards", paths, tensors, home, mostly_float32(tensors), findings=tuple(notes)
-    )
+    critic = shards != folder and (folder / "critic").is_dir()
+    notes = (CRITIC_LEFT_OUT,) if critic else ()
+    return Checkpoint("verl's shards", paths, tensors, home, mostly_float32(tensors), None, notes)
 
 
 def read_accelerate_ranks(folder: Path) -> Checkpoint | None:
@@ -58,7 +56,7 @@ def read_accelerate_ranks(folder: Path) -> Checkpoint | None:
     if not (files := matching(folder, ACCELERATE)):
         return None
     if len(models := sorted({match[1] for match in files})) > 1:
-        raise several(folder, "models", models, "move away the files of all but one")
+        raise several(folder, "models", models)
     paths = rank_files(folder, f"{models[0]}_rank{{}}.bin", 1 + max(int(m[2]) for m in files))
     tensors = _read_ranks(folder, paths)
     return Checkpoint("accelerate's shards", paths, tensors, folder, mostly_float32(tensors))

@@ -46,19 +46,16 @@ def _renamed(
         slices = [part[name] for part in parts]
         if name == EMBEDDING and slices[0].shape[1:] != (sizes["hidden_size"],):
             weight = weight._replace(axis=1)  # as before Llama 3
-        if weight.heads == KEYS and len(parts) % sizes[KEYS] == 0:
-            slices = _distinct(slices, sizes[KEYS], sizes["head_dim"])
+        # Under GQA with more shards than KV heads, neighbours hold replicas of one head.
+        one_head = slices[0].shape[:1] == (sizes["head_dim"],)
+        if weight.heads == KEYS and one_head and len(parts) % sizes[KEYS] == 0:
+            slices = slices[:: len(parts) // sizes[KEYS]]
         tensor = _joined(folder, name, weight, slices)
         heads = sizes.get(weight.heads)
         if heads and tensor.shape != (shape := (heads * sizes["head_dim"], sizes["hidden_size"])):
             message = f"{folder}: {name} is {list(tensor.shape)}, but its heads need {list(shape)}"
             raise InputError(message, "use this model's own params.json", "config-mismatch", [name])
         yield weight.name, _halved(tensor, sizes[weight.heads]) if weight.paired else tensor
-
-
-def _distinct(slices: list[Tensor], heads: int, head_dim: int) -> list[Tensor]:
-    """Where there are more parts than key/value heads, neighbours hold copies of one head."""
-    return slices[:: len(slices) // heads] if slices[0].shape[:1] == (head_dim,) else slices
 
 
 def _joined(folder: Path, name: str, weight: Weight, slices: list[Tensor]) -> Tensor:

@@ -102,10 +102,8 @@ class Program:
     def decode_edge(self, value: Callable[..., Lanes], top: Lanes, left: Lanes) -> None:
         """Value by value, which is quick to compile."""
         most = top.new(INT(SQUARE))
-        height, width = (
-            (self.rows - top).call("smin", most),
-            (self.columns - left).call("smin", most),
-        )
+        height = (self.rows - top).call("smin", most)
+        width = (self.columns - left).call("smin", most)
         with each(height) as i, each(width) as j:
             x = value(left + j, (top + i).ramp(1))
             self.put((top + i) * self.columns + left + j, x, self.columns, spill=True)

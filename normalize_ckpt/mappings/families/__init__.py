@@ -54,9 +54,9 @@ def _chatglm(model: Model) -> Family | None:
 # Architectures whose table depends on more than the name.
 CHOSEN = {
     "LlavaForConditionalGeneration": _llava,
-    **dict.fromkeys(
-        ("ChatGLMModel", "ChatGLMForConditionalGeneration", "GLM4VForCausalLM"), _chatglm
-    ),
+    "ChatGLMModel": _chatglm,
+    "ChatGLMForConditionalGeneration": _chatglm,
+    "GLM4VForCausalLM": _chatglm,
 }
 
 

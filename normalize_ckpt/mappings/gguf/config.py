@@ -70,10 +70,8 @@ def flattened(config: Config) -> Config:
     kind = str(rope.get("rope_type") or rope.get("type") or "default")
     original = flat.get(ORIGINAL) or rope.get(ORIGINAL)
     flat |= {ORIGINAL: original} if original else {}
-    rope |= {
-        "rope_type": KINDS.get(kind, kind),
-        ORIGINAL: original or flat.get("max_position_embeddings"),
-    }
+    rope["rope_type"] = KINDS.get(kind, kind)
+    rope[ORIGINAL] = original or flat.get("max_position_embeddings")
     return flat | SCALING_DEFAULTS | scaled(rope)
 
 

@@ -63,14 +63,8 @@ NORMS_PLUS_ONE = _stored(
     Storage(undo=Elementwise("add", -1)),
 )
 
-LLAMA = Dialect(
-    "LlamaForCausalLM",
-    KEYS,
-    ROPE,
-    SILU | {"sliding_window": None},
-    PERMUTED,
-    kin=("MistralForCausalLM",),
-)
+NO_WINDOW = SILU | {"sliding_window": None}
+LLAMA = Dialect("LlamaForCausalLM", KEYS, ROPE, NO_WINDOW, PERMUTED, kin=("MistralForCausalLM",))
 MIXTRAL = LLAMA.but("MixtralForCausalLM", keys=LOCAL_EXPERTS, marker="ffn_gate_inp")
 MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
@@ -189,9 +183,8 @@ DIALECTS = {
 def dialects_of(path: Path, metadata: Mapping[str, Any]) -> tuple[Dialect, ...]:
     """All that the file's `general.architecture` may mean."""
     if (name := str(metadata.get("general.architecture"))) not in DIALECTS:
-        message = (
-            f"{path}: the GGUF architecture {name} is not supported ({', '.join(DIALECTS)} are)"
-        )
+        known = ", ".join(DIALECTS)
+        message = f"{path}: the GGUF architecture {name} is not supported ({known} are)"
         raise InputError(message, USE_ORIGINAL, "gguf-architecture-unknown", [name])
     return DIALECTS[name]
 

@@ -16,6 +16,11 @@ SCALING = "rope_scaling."
 WHOLE = ("count", "count_kv", "length", "length_mla", "rank", "size", "kernel", "window")
 
 
+def under(prefix: str, entries: Mapping[str, Any]) -> Config:
+    """The entries whose keys have this prefix, without it."""
+    return {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
+
+
 class Draft:
     """Settings are flat, as in `rope_scaling.factor`. So is `base`, the config that --base gave.
 
@@ -31,10 +36,8 @@ class Draft:
         base: Config,
     ) -> None:
         self.path, self.shapes, self.floats, self.base = path, shapes, floats, base
-        self.prefix = prefix = f"{metadata['general.architecture']}."
-        self.unread = {
-            k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)
-        }
+        self.prefix = f"{metadata['general.architecture']}."
+        self.unread = under(self.prefix, metadata)
         self.recorded: Config = {}
         self.assumed: Config = {}
 
@@ -49,9 +52,8 @@ class Draft:
         if isinstance(value, list) and len(set(value)) == 1:  # the same for every layer
             value = value[0]
         whole = key.endswith(WHOLE)
-        if type(value) in (int, int if whole else float) and (
-            0 < value < math.inf or (zero and not value)
-        ):
+        kinds = (int,) if whole else (int, float)
+        if type(value) in kinds and (0 < value < math.inf or (zero and not value)):
             return value
         wanted = f"is {value}, not a {'whole ' * whole}number above 0"
         raise self.refusal(key, wanted, USE_BASE if value == "missing" else USE_ORIGINAL)
@@ -72,7 +74,7 @@ class Draft:
         """With the rope settings in the spelling that transformers 4 and 5 both read."""
         flat = self.assumed | self.recorded
         config = {name: value for name, value in flat.items() if not name.startswith(SCALING)}
-        scaling = {k.removeprefix(SCALING): v for k, v in flat.items() if k.startswith(SCALING)}
+        scaling = under(SCALING, flat)
         if scaling.get("rope_type") == "longrope":  # Phi-3 in transformers 4 takes no other name
             scaling["type"] = scaling.pop("rope_type")
         if scaling and scaling != {"rope_type": "default"}:

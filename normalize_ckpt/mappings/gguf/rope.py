@@ -30,9 +30,8 @@ def part_of_head(draft: Draft) -> None:
     if (size := draft.number("rope.dimension_count", head)) > head:
         raise draft.refusal("rope.dimension_count", f"is {size}, more than the head size {head}")
     share = size / head  # loaders round head * share down
-    draft.recorded["partial_rotary_factor"] = (
-        share if head * share >= size else math.nextafter(share, 1)
-    )
+    share = share if head * share >= size else math.nextafter(share, 1)
+    draft.recorded["partial_rotary_factor"] = share
 
 
 def scaling(draft: Draft) -> None:

@@ -148,9 +148,8 @@ def deepseek_router(draft: Draft) -> None:
     """V3 is the one with a router bias. vLLM needs its method and scoring spelled out."""
     biased = any(name.endswith("exp_probs_b.bias") for name in draft.shapes)
     scoring = "sigmoid" if biased else "softmax"
-    if (number := draft.number("expert_gating_func", 0, zero=True)) and SCORING.get(
-        number
-    ) != scoring:
+    number = draft.number("expert_gating_func", 0, zero=True)
+    if number and SCORING.get(number) != scoring:
         router = f"a router {'with' if biased else 'without'} a bias"
         raise draft.refusal("expert_gating_func", f"is {number}, but {router} takes {scoring}")
     sizes = draft["num_hidden_layers"], draft["n_routed_experts"]

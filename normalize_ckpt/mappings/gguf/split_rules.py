@@ -20,12 +20,8 @@ class SplitRule(NamedTuple):
 
 def byte_level(use_regex: bool) -> Config:
     """With `use_regex` it also splits as GPT-2 does."""
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    return step | {"use_regex": use_regex}
 
 
 def _in_turn(*patterns: str) -> list[Config]:
@@ -51,10 +47,8 @@ def _by_letters(digits: str, letters: str = r"\p{L}") -> list[Config]:
 
 
 def _by_case(digits: str, ending: str = "", after_signs: str = "/", but: str = "") -> str:
-    upper, lower = (
-        rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
-        rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
-    )
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     words = f"{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}"
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{SPACES}"
 

@@ -17,9 +17,6 @@ class Part(NamedTuple):
     pieces: tuple[Piece, ...] = ()
 
 
-RankLayout = Callable[[Row, Architecture], list[Part]]
-
-
 def as_it_is(row: Row, _: Architecture) -> list[Part]:
     return [Part(row.gguf, row.shape)]
 
@@ -27,7 +24,7 @@ def as_it_is(row: Row, _: Architecture) -> list[Part]:
 class Storage(NamedTuple):
     """Where a weight's values lie, and the map that restores each of them."""
 
-    parts: RankLayout = as_it_is
+    parts: Callable[[Row, Architecture], list[Part]] = as_it_is
     undo: Elementwise | None = None
 
 
@@ -62,9 +59,8 @@ def tiled(row: Row, table: Architecture) -> list[Part]:
     axis = next(i for i, name in enumerate(row.axes) if name.endswith(("values", "value_heads")))
     values, groups = table.axes[row.axes[axis].split("+")[-1]], table.axes["keys"].units
     sizes = 1, values.units // groups, groups, values.width
-    return [
-        Part(row.gguf, row.shape, _swapped(row.shape, axis, row.shape[axis] - values.size, sizes))
-    ]
+    start = row.shape[axis] - values.size
+    return [Part(row.gguf, row.shape, _swapped(row.shape, axis, start, sizes))]
 
 
 def _placed(name: str, shape: Shape, offset: int, strides: Shape) -> Part:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from normalize_ckpt.errors import InputError
-from normalize_ckpt.mappings.gguf.draft import USE_BASE
+from normalize_ckpt.mappings.gguf.draft import USE_BASE, under
 from normalize_ckpt.mappings.gguf.split_rules import SPLIT_RULES, byte_level
 from normalize_ckpt.model import Config
 
@@ -26,11 +26,8 @@ class Vocabulary:
     """`assumed` gathers a clause for each thing that was chosen because GGUF cannot tell."""
 
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        self._path, prefix = path, "tokenizer.ggml."
+        self._path, self._keys = path, under("tokenizer.ggml.", metadata)
         self.assumed: dict[str, str] = {}
-        self._keys = {
-            k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)
-        }
         tokens = self._list("tokens", str)
         kinds = self._list("token_type", int, [NORMAL] * len(tokens))
         size = len(tokens)
