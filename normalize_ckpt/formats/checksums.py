@@ -41,7 +41,6 @@ def inside(listing: Path, name: str) -> str:
     """A name from a file that lists others, once it is known to stay in that file's folder."""
     path = PurePath(name)  # on Windows, a drive or a backslash leads outside too
     if path.anchor or ".." in path.parts or "\0" in name:
-        raise InputError(
-            f"{listing} names {name}, which is outside its folder", "correct that name"
-        )
+        message = f"{listing} names {name}, which is outside its folder"
+        raise InputError(message, "correct that name")
     return path.as_posix()

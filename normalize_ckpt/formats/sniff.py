@@ -24,12 +24,9 @@ def sniff(path: Path) -> Kind:
     if start.startswith(b"version https://git-lfs"):
         size = re.search(rb"size (\d+)", start)
         expected = f", not {show_size(int(size[1]))}" if size else ""
-        raise InputError(
-            f"{path} is a Git LFS pointer ({path.stat().st_size} bytes{expected})",
-            f"run `git lfs pull` in {path.parent}",
-            "lfs-pointer",
-            [path.name],
-        )
+        message = f"{path} is a Git LFS pointer ({path.stat().st_size} bytes{expected})"
+        fix = f"run `git lfs pull` in {path.parent}"
+        raise InputError(message, fix, "lfs-pointer", [path.name])
     if start.startswith(b"GGUF"):
         return "gguf"
     if start.startswith(b"PK\3\4"):

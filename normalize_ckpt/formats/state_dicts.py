@@ -32,13 +32,11 @@ def find_state_dict(
     for _ in range(DEEPEST):
         if (entries := search.entries(root)) is None:
             what = root.name if type(root) is Record else type(root).__name__
-            raise unsupported(
-                path, f"{trail[:-1] or 'what it holds'} is a {what}, not a state dict"
-            )
+            why = f"{trail[:-1] or 'what it holds'} is a {what}, not a state dict"
+            raise unsupported(path, why)
         if "param_groups" in entries:
-            raise unsupported(
-                path, "it holds an optimizer's state", "give the model's file instead"
-            )
+            why = "it holds an optimizer's state"
+            raise unsupported(path, why, "give the model's file instead")
         kept = {key: value for key, value in entries.items() if not _is_training(key, value)}
         weights = dict.fromkeys(key for key, value in kept.items() if is_weight(value))
         nested = [key for key, v in kept.items() if key not in weights and search.holds_weights(v)]
@@ -50,12 +48,9 @@ def find_state_dict(
         rivals = [_shown(key) for key in (*nested, *weights)]
         rivals[:RIVALS_SHOWN] = [trail + rival for rival in rivals[:RIVALS_SHOWN]]
         if len(rivals) > 1:
-            raise InputError(
-                f"{path} holds weights in more than one place: {some(rivals, RIVALS_SHOWN)}",
-                f"choose one: {RESAVE}",
-                "several-weight-sets",
-                rivals[:RIVALS_SHOWN],
-            )
+            message = f"{path} holds weights in more than one place: {some(rivals, RIVALS_SHOWN)}"
+            fix = f"choose one: {RESAVE}"
+            raise InputError(message, fix, "several-weight-sets", rivals[:RIVALS_SHOWN])
         root, trail = kept[nested[0]], f"{rivals[0]}/"
     raise past_limit(path, DEEPEST, "levels of nesting")
 

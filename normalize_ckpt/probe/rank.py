@@ -88,9 +88,8 @@ def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str,
     state = stored_state(model)
     # With rank files, vLLM fills the state as it was built, and calls no `load_weights`.
     if changed := sorted({name for name, *_ in built ^ _outline(model)}):
-        raise UntraceableError(
-            f"loading adds or replaces {some(changed)}, which rank files cannot do"
-        )
+        message = f"loading adds or replaces {some(changed)}, which rank files cannot do"
+        raise UntraceableError(message)
     if changed := sorted({name for name, _ in settings ^ _settings(model)}):
         raise UntraceableError(f"loading sets {some(changed)}, which rank files cannot do")
     _require_all_in(state, model, recorder.memory)

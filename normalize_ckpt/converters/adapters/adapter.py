@@ -72,9 +72,8 @@ class Adapter:
                 self.whole[FROZEN.sub("", key)] = tensor
         if len(names := names - {None}) > 1:
             message = f"{self.path} holds several adapters: {some(sorted(names))}"
-            raise InputError(
-                message, "save each with PEFT's save_pretrained, and pass it to --lora"
-            )
+            fix = "save each with PEFT's save_pretrained, and pass it to --lora"
+            raise InputError(message, fix)
         self.modules |= modules
         self.whole |= trained
 

@@ -50,9 +50,8 @@ def expert_weights(
         height = rows // len(names)
         for i, name in enumerate(names):
             if weights[name].shape != (height, columns):
-                raise targets.refusal(
-                    f"{name} is not {[height, columns]}, as the other experts are"
-                )
+                why = f"{name} is not {[height, columns]}, as the other experts are"
+                raise targets.refusal(why)
             yield name, with_delta(weights[name], delta(expert, i * height, height))
 
 

@@ -86,9 +86,8 @@ def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor]) -> list[st
             model.log.warn("replacement-unweighted", message, names)
     if adapter.files:
         adopt_tokenizer(model, adapter.files)
-        model.log.note(
-            "tokenizer-adopted", f"took {some(adapter.files)} from {name}", adapter.files
-        )
+        message = f"took {some(adapter.files)} from {name}"
+        model.log.note("tokenizer-adopted", message, adapter.files)
     if embedding and model.weights[embedding].shape[:1] != before:
         _follow_vocabulary(targets, embedding, before[0])
     return added + names

@@ -154,9 +154,8 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
     folder = _folder_of(model.path)
     if any(map(role_of, model.weights)):
-        model.log.repairable(
-            "adapter-unmerged", "the weights are PEFT's, with the adapter not yet merged"
-        )
+        wrong = "the weights are PEFT's, with the adapter not yet merged"
+        model.log.repairable("adapter-unmerged", wrong)
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
     taken = {_folder_of(path).resolve() for path in named}
@@ -164,9 +163,8 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     if not (places := [place for place in places if place.resolve() not in taken]):
         return []
     if already_merged:
-        model.log.note(
-            "adapter-left-out", "left out the adapter in the folder, as it is merged already"
-        )
+        message = "left out the adapter in the folder, as it is merged already"
+        model.log.note("adapter-left-out", message)
         return []
     if places[0] == folder:
         quoted = shlex.quote(str(folder))
@@ -189,9 +187,8 @@ def _split_state_dict(model: Model, folder: Path) -> Adapter:
     adapter.add({name: model.weights.pop(name) for name in trained})
     _strip_peft_names(model)
     if not model.weights:
-        raise InputError(
-            f"{model.path} is an adapter", "give its base as the source, and it to --lora"
-        )
+        fix = "give its base as the source, and it to --lora"
+        raise InputError(f"{model.path} is an adapter", fix)
     return adapter
 
 
@@ -201,9 +198,8 @@ def _strip_peft_names(model: Model) -> None:
         return
     if left := list(filter(NOT_LORA.search, names)):
         message = f"{model.path}: {left[0]} belongs to an adapter that cannot be merged from here"
-        raise InputError(
-            message, "save the adapter with PEFT's save_pretrained, and pass it to --lora"
-        )
+        fix = "save the adapter with PEFT's save_pretrained, and pass it to --lora"
+        raise InputError(message, fix)
     if len(set(names.values())) < len(names):
         message = (
             f"{model.path} has {renamed[0]} or another tensor both with and without PEFT's names"

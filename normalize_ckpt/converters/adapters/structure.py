@@ -109,9 +109,8 @@ def replacements(targets: Targets, base: Mapping[str, Tensor]) -> dict[str, Tens
         old = model.weights[name]
         saved.add(name)
         if old.shape[name in growable :] != tensor.shape[name in growable :]:
-            raise targets.refusal(
-                f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
-            )
+            why = f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
+            raise targets.refusal(why)
         floats = old.dtype in FLOATS and tensor.dtype in FLOATS
         if floats and not appended and name in base:
             dtype = old.dtype if old.dtype is tensor.dtype else DType.F32
@@ -145,9 +144,8 @@ def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
     (height, width), places = old.shape, {token: i for i, token in enumerate(indices)}
     total = max(height, max(places) + 1)
     if total - height > sum(token >= height for token in places):
-        raise targets.refusal(
-            f"{name} has {height} rows, and nothing gives all those up to {total}"
-        )
+        why = f"{name} has {height} rows, and nothing gives all those up to {total}"
+        raise targets.refusal(why)
 
     def run(source: int, target: int, length: int) -> Piece:
         return Piece((length * width,), View(source * width, (1,)), View(target * width, (1,)))

@@ -27,12 +27,8 @@ def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
         base.log.note("text-config-taken", message, ["text_config"])
     if base.architecture not in names:
         found = f"{folder / 'config.json'} describes {base.architecture or 'no architecture'}"
-        raise InputError(
-            f"{path} holds a {' or '.join(names)}, but {found}",
-            RIGHT_BASE,
-            "base-contradicts",
-            ["architectures"],
-        )
+        message = f"{path} holds a {' or '.join(names)}, but {found}"
+        raise InputError(message, RIGHT_BASE, "base-contradicts", ["architectures"])
     base.config.pop("quantization_config", None)
     return base
 

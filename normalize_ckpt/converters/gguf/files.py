@@ -34,9 +34,8 @@ def require_model(gguf: Gguf) -> None:
         raise InputError(f"{gguf.path} {problem[0]}", problem[1], "gguf-not-a-model")
     dialects_of(gguf.path, gguf.metadata)
     if EMBEDDING not in gguf.tensors:
-        raise InputError(
-            f"{gguf.path} lacks {EMBEDDING}", GIVE_WEIGHTS, "tensor-missing", [EMBEDDING]
-        )
+        message = f"{gguf.path} lacks {EMBEDDING}"
+        raise InputError(message, GIVE_WEIGHTS, "tensor-missing", [EMBEDDING])
 
 
 def models_in(folder: Path) -> list[Path]:

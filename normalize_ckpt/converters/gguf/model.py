@@ -47,9 +47,8 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     Weights(model, tensors, dialect, table).add(dtype, extra_layers)
     if (rows := table.size("vocab")) != model.config.get("vocab_size"):  # only a base can differ
         set_vocabulary(model, rows)
-        model.log.note(
-            "vocab-size-set", f"set vocab_size to the file's {rows} rows", ["vocab_size"]
-        )
+        message = f"set vocab_size to the file's {rows} rows"
+        model.log.note("vocab-size-set", message, ["vocab_size"])
     found = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
     model.log.note("gguf-decoded", f"decoded the GGUF file's matrices: {found}")
     return model

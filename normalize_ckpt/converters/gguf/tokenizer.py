@@ -32,9 +32,8 @@ def _rebuild(model: Model, gguf: Gguf) -> None:
     vocabulary = Vocabulary(gguf.path, gguf.metadata)
     size, rows = len(vocabulary.tokens), gguf.tensors[EMBEDDING].shape[0]
     if vocabulary.has_ordinary_from(rows):  # Gemma 3 has an added token beyond its last row
-        raise InputError(
-            f"{gguf.path} has {size} tokens, but {EMBEDDING} has {rows} rows", USE_BASE
-        )
+        message = f"{gguf.path} has {size} tokens, but {EMBEDDING} has {rows} rows"
+        raise InputError(message, USE_BASE)
     text = json.dumps(vocabulary.tokenizer(), ensure_ascii=False)
     try:
         Tokenizer.from_str(text)
@@ -64,11 +63,8 @@ def _compare(model: Model, gguf: Gguf, file: Path) -> None:
     """Fine-tunes rename reserved tokens. Another ordinary token means another tokenizer."""
     ordinary, added = differing_tokens(gguf.metadata, read_object(file))
     if ordinary:
-        raise InputError(
-            f"{file} contradicts {gguf.path}: it lacks {some(ordinary)}",
-            RIGHT_BASE,
-            "base-contradicts",
-        )
+        message = f"{file} contradicts {gguf.path}: it lacks {some(ordinary)}"
+        raise InputError(message, RIGHT_BASE, "base-contradicts")
     if added:
         message = (
             f"the base's tokenizer lacks the file's {some(added)}; if they matter, {RIGHT_BASE}"

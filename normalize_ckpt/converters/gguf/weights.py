@@ -52,9 +52,8 @@ class Weights:
         if names := self._take_out(lambda name: name.endswith(".input_scale")):
             model.log.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
         if names := self._take_out(lambda name: name.startswith(("v.", "mm."))):
-            model.log.warn(
-                "vision-dropped", "dropped the vision tower: the result reads text only", names
-            )
+            message = "dropped the vision tower: the result reads text only"
+            model.log.warn("vision-dropped", message, names)
         if self._left:
             message = f"{model.path}: {model.architecture} has no place for {some(self._left)}"
             raise InputError(message, USE_ORIGINAL, "unmapped-tensors", self._left)

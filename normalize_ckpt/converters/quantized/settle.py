@@ -101,9 +101,8 @@ def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> Non
     gone = {*unused, *(name for names in layers.values() for name in names.values())}
     model.weights = {n: w for n, w in model.weights.items() if n not in gone} | decoded
     if unused:
-        model.log.note(
-            "scales-dropped", f"dropped {count(len(unused), 'activation scale')}", unused
-        )
+        message = f"dropped {count(len(unused), 'activation scale')}"
+        model.log.note("scales-dropped", message, unused)
     if not layers:
         _remove_settings(model)
         return

@@ -71,12 +71,9 @@ def unwrap(model: Model) -> None:
     old, model.weights = model.weights, strip_wrappers(model.path, model.weights)
     if wrapped := [name for name in old if name not in model.weights]:
         found = ", ".join(sorted(WRAPPERS & {word for name in wrapped for word in name.split(".")}))
-        model.log.repair(
-            "wrappers-stripped",
-            f"training left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}",
-            f"stripped {found} from {count(len(wrapped), 'name')}",
-            wrapped,
-        )
+        wrong = f"training left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}"
+        done = f"stripped {found} from {count(len(wrapped), 'name')}"
+        model.log.repair("wrappers-stripped", wrong, done, wrapped)
 
 
 def unwrap_architecture(model: Model) -> None:

@@ -47,9 +47,8 @@ def find_tie(model: Model) -> None:
         return
     if embedding not in model.weights:
         wrong = f"the tied matrix is stored as {head}, and loaders look for {embedding}"
-        model.log.repair(
-            "embedding-restored", wrong, f"stored the tied {head} as {embedding}", tie[:2]
-        )
+        done = f"stored the tied {head} as {embedding}"
+        model.log.repair("embedding-restored", wrong, done, tie[:2])
     model.weights.setdefault(tie.embedding, weight)
     model.weights.setdefault(tie.head, weight)
     model.tie = tie

@@ -15,19 +15,15 @@ TRL_PREFIX = "pretrained_model."
 def settle_training_parts(model: Model) -> None:
     """A reward model's head is its output, and is kept: only a generator's value head goes."""
     if prefix := [name for name in model.weights if "prefix_encoder." in name]:
-        raise InputError(
-            f"{model.path}: {prefix[0]} is a tuned prefix, which is no part of the weights",
-            "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model",
-            "prefix-tuned",
-            prefix,
-        )
+        message = f"{model.path}: {prefix[0]} is a tuned prefix, which is no part of the weights"
+        fix = "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model"
+        raise InputError(message, fix, "prefix-tuned", prefix)
     generator = generates(model) and "auto_map" not in model.config
     if generator and (names := list(filter(VALUE_HEAD.match, model.weights))):
         model.weights = {n: w for n, w in model.weights.items() if n not in names}
         wrong = f"{model.architecture} has no place for the value head {some(names)}"
-        model.log.repair(
-            "value-head-dropped", wrong, f"dropped the value head {some(names)}", names
-        )
+        done = f"dropped the value head {some(names)}"
+        model.log.repair("value-head-dropped", wrong, done, names)
     if any(name.startswith(TRL_PREFIX) for name in model.weights):
         names = rename_all(model, lambda n: n.removeprefix(TRL_PREFIX), f"without {TRL_PREFIX}")
         wrong = f"training left {TRL_PREFIX} before {count(len(names), 'name')}"
@@ -111,9 +107,8 @@ def _split_experts(model: Model) -> None:
         parts = (vendor.gate, vendor.up) if name.endswith("gate_up_proj") else (vendor.down,)
         if rows % len(parts) or hidden not in (None, columns if len(parts) == 2 else rows):
             message = f"{model.path}: {name} is {list(stack.shape)}, not [experts, out, in]"
-            raise InputError(
-                message, "use the config that it was trained with", "shape-wrong", [name]
-            )
+            fix = "use the config that it was trained with"
+            raise InputError(message, fix, "shape-wrong", [name])
         shape = (rows // len(parts), columns)
         for i in range(experts * len(parts)):
             new = f"{name.rpartition('.')[0]}.{i // len(parts)}.{parts[i % len(parts)]}.weight"

@@ -31,9 +31,8 @@ def read_consolidated(folder: Path, config: Config | None) -> Checkpoint | None:
     listing = folder / "params.json"
     if config is None and not listing.exists():
         message = f"{folder} has {files[0][0]}, but neither params.json nor config.json"
-        raise InputError(
-            message, f"copy params.json here, or {USE_BASE}", "config-missing", [listing.name]
-        )
+        fix = f"copy params.json here, or {USE_BASE}"
+        raise InputError(message, fix, "config-missing", [listing.name])
     params = read_object(listing) if listing.exists() else {}
     sizes = recorded(listing, params) if config is None else agreed(listing, params, config)
     paths, parts = _read_parts(folder, files, sizes)

@@ -58,12 +58,9 @@ def read_dcp(folder: Path) -> Checkpoint | None:
     if not (present := [shards / match[0] for match in matching(shards, PARTS)]):
         return None
     if (index := shards / METADATA) not in present:
-        raise InputError(
-            f"{shards} has no {METADATA}, which is written last",
-            "wait until the save has finished; if this is a copy, copy the hidden file too",
-            "still-being-written",
-            [METADATA],
-        )
+        message = f"{shards} has no {METADATA}, which is written last"
+        fix = "wait until the save has finished; if this is a copy, copy the hidden file too"
+        raise InputError(message, fix, "still-being-written", [METADATA])
     if present == [index] and not (inner or _is_pickle(index)):  # other programs use the name too
         return None
     with expecting(index, "its list of chunks"):

@@ -110,9 +110,8 @@ def longrope(draft: Draft) -> None:
     steps = int(draft["head_dim"] * draft["partial_rotary_factor"]) // 2
     for key, name in names.items():
         if len(factors[key]) != steps or not all(0 < x < math.inf for x in factors[key]):
-            raise draft.refusal(
-                "rope.dimension_count", f"calls for {steps} values above 0 in {name}"
-            )
+            problem = f"calls for {steps} values above 0 in {name}"
+            raise draft.refusal("rope.dimension_count", problem)
     draft.recorded |= scaled({"rope_type": "longrope"} | factors)
     original = max(2, draft[ORIGINAL])
     usual = math.sqrt(1 + math.log(max(1, context / original)) / math.log(original))

@@ -15,9 +15,8 @@ def heads(draft: Draft) -> None:
     if (values := draft.number("attention.value_length", size)) != size:
         raise draft.refusal("attention.value_length", f"is {values}, unlike the head size {size}")
     if count % (shared := draft.number("attention.head_count_kv", count)):
-        raise draft.refusal(
-            "attention.head_count_kv", f"is {shared}, which does not divide {count}"
-        )
+        problem = f"is {shared}, which does not divide {count}"
+        raise draft.refusal("attention.head_count_kv", problem)
     draft.recorded |= {"num_key_value_heads": shared, "head_dim": size}
 
 
