@@ -22,7 +22,7 @@ VALUES = Limit(330_000, "values in its header", SMALLER)  # a matrix takes 8
 MOST_SHARES = 4  # enough for a LoRA on each of 25,000 experts
 METADATA = "__metadata__"
 DTYPES = dict(DType.__members__)
-Entry = tuple[int, int, str, DType, list[int]]  # where it begins and ends, its name, type and shape
+HeaderEntry = tuple[int, int, str, DType, list[int]]  # its start, end, name, type and shape
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -77,7 +77,7 @@ def _listed(path: Path) -> tuple[int, dict[str, Any]]:
     return 8 + length, listed
 
 
-def _entry(path: Path, name: str, fields: Any) -> Entry:
+def _entry(path: Path, name: str, fields: Any) -> HeaderEntry:
     if len(name) > LONGEST_NAME:
         raise past_limit(path, LONGEST_NAME, "characters in a name", FETCH_AGAIN)
     try:

@@ -102,13 +102,13 @@ class _Search:
 
     def _module(self, module: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
         state = module.state
-        fleeting = state.get("_non_persistent_buffers_set", ())
+        unsaved = state.get("_non_persistent_buffers_set", ())
         own, children = state["_parameters"] | state["_buffers"], state["_modules"]
-        self._visit(depth, (1 + len(own)) * (1 + len(fleeting)) + len(children))
+        self._visit(depth, (1 + len(own)) * (1 + len(unsaved)) + len(children))
         if len(prefix) > LONGEST_NAME:
             raise past_limit(self._path, LONGEST_NAME, "characters in a name")
         self._visit(depth, sum(len(prefix) + len(name) for name in own) // 250)
-        yield from ((prefix + name, value) for name, value in own.items() if name not in fleeting)
+        yield from ((prefix + name, value) for name, value in own.items() if name not in unsaved)
         for name, child in children.items():
             if child is not None:
                 yield from self._module(child, prefix + name + ".", depth + 1)

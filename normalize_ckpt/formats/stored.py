@@ -53,7 +53,7 @@ def read_bytes(tensor: Stored, offset: int = 0, most: int | None = None) -> byte
 
 
 def is_zero(tensor: Stored) -> bool:
-    """Stops at the first sign of life, which a trained tensor gives at once."""
+    """Stops at the first byte that is not zero, which a trained tensor has at its start."""
     offset, step = 0, 256
     while offset < tensor.nbytes:
         if (data := read_bytes(tensor, offset, step)).count(0) < len(data):

@@ -43,7 +43,7 @@ NOT_WHOLE = {
 }
 
 
-class Storage(NamedTuple):
+class TorchStorage(NamedTuple):
     dtype: DType
     key: str
     elements: int
@@ -103,11 +103,11 @@ def dtype_named(path: Path, name: str, record: Record) -> DType:
     return DTYPES[record.name]
 
 
-def storage_of(path: Path, reference: Record) -> Storage:
+def storage_of(path: Path, reference: Record) -> TorchStorage:
     _, kind, key, _, elements, *window = reference.args[0][:6]
     if kind_of(kind) not in STORAGES or any(window):
         raise unsupported(path, f"it holds a {kind.name}, or a window on one")
-    return Storage(STORAGES[kind_of(kind)], name_of(key), *sizes_of([elements]))
+    return TorchStorage(STORAGES[kind_of(kind)], name_of(key), *sizes_of([elements]))
 
 
 def tensor_of(path: Path, name: str, value: Any, storages: Mapping[str, Extent]) -> Tensor:

@@ -14,7 +14,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 MOST_LAYERS = 10_000  # and experts: a damaged config must not make an endless table
 
 # An axis is so many units of some width. Both are settings or numbers, or sums or products of them.
-Spelling = tuple[str, str, str]
+AxisFormula = tuple[str, str, str]
 COMMON_AXES = {
     "hidden": ("hidden_size", "1", "hidden units"),
     "q": ("num_attention_heads", "head_dim", "attention heads"),
@@ -78,7 +78,7 @@ class Family(NamedTuple):
     layer: Mapping[str, Module] = {}
     defaults: Mapping[str, Any] = {}
     derived: Mapping[str, Derive] = {}
-    axes: Mapping[str, Spelling] = {}
+    axes: Mapping[str, AxisFormula] = {}
     varying: Callable[["Settings", int], Modules] | None = None
     spellings: Mapping[str, str] = {}
     top: Modules = TOP
@@ -196,8 +196,8 @@ class Architecture:
     def __init__(self, family: Family, model: Model) -> None:
         self.family, self.model, self.settings = family, model, Settings(family, model)
         self.layers = self.settings.number("num_hidden_layers", MOST_LAYERS)
-        self._places = list(self._find_places())
-        spelled = {module.axes for place in self._places for module in place.modules.values()}
+        self._groups = list(self._find_groups())
+        spelled = {module.axes for group in self._groups for module in group.modules.values()}
         used = {"head", "kv_unrepeated", *" ".join(spelled).replace("+", " ").split()}
         self.axes = {
             name: Axis(self.settings.total(units), self.settings.total(width), noun)
@@ -212,27 +212,27 @@ class Architecture:
 
     def rows(self, every_bias: bool = False) -> Iterator[Row]:
         """With `every_bias`, also the biases that this config switches off."""
-        for place in self._places:
-            for name, module in place.modules.items():
+        for group in self._groups:
+            for name, module in group.modules.items():
                 ends = {"" if module.bare else ".weight": tuple(module.axes.split())}
                 bias = module.bias
                 if bias is True or (bias and (every_bias or self.settings.get(bias))):
                     ends[".bias"] = (module.axes.split()[-module.inputs_first],)
                 for end, axes in ends.items():
-                    yield from self._rows_of(place, name + end, module, end, axes)
+                    yield from self._rows_of(group, name + end, module, end, axes)
         for name, weight in self.model.weights.items() if self.family.unlisted else ():
             if re.match(self.family.unlisted, name):
                 yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)
 
     def _rows_of(
-        self, place: ModuleGroup, name: str, module: Module, end: str, axes: tuple[str, ...]
+        self, group: ModuleGroup, name: str, module: Module, end: str, axes: tuple[str, ...]
     ) -> Iterator[Row]:
-        stem, shape, layer = place.prefix + name, tuple(map(self.size, axes)), place.layer
+        stem, shape, layer = group.prefix + name, tuple(map(self.size, axes)), group.layer
         own = stem.removeprefix(self._lacking).replace("{layer}", str(layer))
         gguf = module.gguf and f"blk.{layer}." * (layer is not None) + module.gguf + end
-        turned = module.inputs_first and len(axes) > 1
+        inputs_first = module.inputs_first and len(axes) > 1
         if "{expert}" not in name:
-            yield Row(own, gguf, axes, shape, stem, layer, None, place.visual, turned)
+            yield Row(own, gguf, axes, shape, stem, layer, None, group.visual, inputs_first)
             return
         for i in range(self.settings.number("num_experts", MOST_LAYERS)):
             names = own.replace("{expert}", str(i)), gguf.replace("{expert}", str(i))
@@ -244,9 +244,9 @@ class Architecture:
     def switches(self) -> dict[str, str]:
         """The setting that switches each optional bias on, by its GGUF name."""
         return {
-            f"blk.{place.layer}.{module.gguf}.bias": module.bias
-            for place in self._places
-            for module in place.modules.values()
+            f"blk.{group.layer}.{module.gguf}.bias": module.bias
+            for group in self._groups
+            for module in group.modules.values()
             if isinstance(module.bias, str)
         }
 
@@ -254,7 +254,7 @@ class Architecture:
     def _spare(self) -> str:
         return self.family.spare(self.settings) if self.family.spare else ""
 
-    def _find_places(self) -> Iterator[ModuleGroup]:
+    def _find_groups(self) -> Iterator[ModuleGroup]:
         family = self.family
         yield ModuleGroup(family.root, family.top)
         for i in range(self.layers):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from normalize_ckpt.layout import Piece, View
 
 
-class Axis(NamedTuple):
+class CopyAxis(NamedTuple):
     """`near` is the stride in the buffer, and `far` that in the tensor on the other side."""
 
     near: int
@@ -19,19 +19,19 @@ class Box(NamedTuple):
 
     near: int
     far: int
-    axes: tuple[Axis, ...]
+    axes: tuple[CopyAxis, ...]
 
     @property
     def width(self) -> int:
         return 1 + sum(axis.near * (axis.size - 1) for axis in self.axes)
 
-    def at(self, index: int, axis: Axis) -> "Box":
+    def at(self, index: int, axis: CopyAxis) -> "Box":
         return Box(self.near + index * axis.near, self.far + index * axis.far, self.axes)
 
 
 def _box(shape: tuple[int, ...], near: View, far: View) -> Box:
     shape, far, near = Piece(shape, far, near).simplified()
-    axes = () if shape == (1,) else tuple(map(Axis, near.strides, far.strides, shape))
+    axes = () if shape == (1,) else tuple(map(CopyAxis, near.strides, far.strides, shape))
     return Box(near.offset, far.offset, axes)
 
 
@@ -65,9 +65,9 @@ def _meet(a: Box, b: Box) -> Iterator[Piece]:
                     )
 
 
-def _in_steps(box: Box, stride: int) -> Iterator[tuple[Axis, Box]]:
+def _in_steps(box: Box, stride: int) -> Iterator[tuple[CopyAxis, Box]]:
     """The box as parts, each an axis of this stride over a box of shorter strides."""
-    once = Axis(stride, 0, 1)
+    once = CopyAxis(stride, 0, 1)
     if not box.axes or stride % box.axes[0].near:
         yield once, box
         return
@@ -79,6 +79,6 @@ def _in_steps(box: Box, stride: int) -> Iterator[tuple[Axis, Box]]:
         return box._replace(axes=(outer._replace(size=size), *rest) if size > 1 else rest)
 
     if steps:
-        yield Axis(stride, outer.far * group, steps), inner(group)
+        yield CopyAxis(stride, outer.far * group, steps), inner(group)
     if left:
         yield once, inner(left).at(steps * group, outer)

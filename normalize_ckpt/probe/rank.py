@@ -33,7 +33,7 @@ COMMON = (
 )
 
 
-class Rank(NamedTuple):
+class TracedRank(NamedTuple):
     layout: Layout
     steps: dict[str, tuple[Step, ...]]
     defaults: list[str]  # parameters that keep, in part or whole, what the constructor gave them
@@ -72,10 +72,12 @@ def configure(folder: str, dtype: str, parallel: Parallel) -> Any:
 
 
 @torch.no_grad()
-def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str, Header]) -> Rank:
+def trace_rank(
+    config: Any, parallel: Parallel, rank: int, weights: Mapping[str, Header]
+) -> TracedRank:
     recorder = Recorder()
     loader = resolve_name(f"{LOADERS}.default_loader:DefaultModelLoader")(config.load_config)
-    loader.get_all_weights = lambda *_: _hollow_weights(weights, recorder.memory)
+    loader.get_all_weights = lambda *_: _meta_weights(weights, recorder.memory)
     with (
         resolve_name("vllm.config:set_current_vllm_config")(config),
         resolve_name("vllm.utils.torch_utils:set_default_torch_dtype")(config.model_config.dtype),
@@ -94,7 +96,7 @@ def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str,
         raise UntraceableError(f"loading sets {some(changed)}, which rank files cannot do")
     _require_all_in(state, model, recorder.memory)
     transformers_backend = any(kind.__module__.startswith(BACK_END) for kind in type(model).__mro__)
-    result = Rank({}, {}, [], transformers_backend)
+    result = TracedRank({}, {}, [], transformers_backend)
     for name, tensor in state.items():
         result.layout[name], steps, complete = slot_of(name, tensor, recorder.memory, weights)
         result.steps.update({name: steps} if steps else {})
@@ -102,7 +104,7 @@ def trace_rank(config: Any, parallel: Parallel, rank: int, weights: Mapping[str,
     return result
 
 
-def _hollow_weights(weights: Mapping[str, Header], memory: Memory) -> Iterator[tuple[str, Tensor]]:
+def _meta_weights(weights: Mapping[str, Header], memory: Memory) -> Iterator[tuple[str, Tensor]]:
     for name, (dtype, shape) in sorted(weights.items()):
         tensor = torch.empty(shape, dtype=getattr(torch, dtype.label), device="meta")
         memory.fill(tensor, Weight(name))

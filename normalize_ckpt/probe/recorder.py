@@ -74,14 +74,14 @@ class Recorder(TorchDispatchMode):
         taken = next(filter(None, (weight_in(self.memory.writes(t)) for t in tensors)), None)
         if torch.Tag.data_dependent_output in func.tags or name == "nonzero":
             raise UntraceableError(f"it looks at the values of {taken or 'a tensor not yet set'}")
-        result = self._hollow_result(func, args, kwargs)
+        result = self._meta_result(func, args, kwargs)
         follows = isinstance(result, Tensor) and "out" not in kwargs
         if not follows or not self._follow(name, args, kwargs, result):
             for tensor in _tensors([result]) or tensors:
                 self.memory.fill(tensor, Opaque(name, taken))
         return result
 
-    def _hollow_result(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _meta_result(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func._opname.endswith("_") and torch.Tag.inplace_view not in func.tags:
             return args[0]
         if func._schema.is_mutable:

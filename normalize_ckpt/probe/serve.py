@@ -23,12 +23,12 @@ from typing import Any, NamedTuple, TextIO
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.probe import stage
 from normalize_ckpt.probe.memory import UntraceableError
-from normalize_ckpt.probe.rank import Rank, configure, preload, read_headers, trace_rank
-from normalize_ckpt.probe.whole import assemble
+from normalize_ckpt.probe.rank import TracedRank, configure, preload, read_headers, trace_rank
+from normalize_ckpt.probe.whole import joined_trace
 from normalize_ckpt.rank_record import encode
 from normalize_ckpt.trace import Header
 
-# Errors that come of the make-believe, and say nothing about the model.
+# Errors that come of tracing without a GPU or values, and say nothing about the model.
 OURS = (UntraceableError, ImportError, NotImplementedError, OSError, MemoryError, BrokenExecutor)
 OUR_WORDS = re.compile(
     r"\b(cuda|meta|(magic)?mock|deepgemm|triton|cutlass|flashinfer|tokenizer|inspected)\b|remote.code",
@@ -69,7 +69,7 @@ def _answer(folder: str, dtype: str, parallel: list[Any], gpus: list[str]) -> di
             tried = dict(zip(tasks, each(question.attempt, tasks), strict=True))
         # A rank that failed is run again here, for its error.
         ranks = [first, *(tried[task] or question.trace(*task) for task in tasks[: size - 1])]
-        trace = assemble(question.weights, question.parallel, ranks)
+        trace = joined_trace(question.weights, question.parallel, ranks)
     except Exception as error:
         traceback.print_exc()
         return _failure(error, folder)
@@ -90,12 +90,12 @@ class _Question(NamedTuple):
     parallel: Parallel
     weights: dict[str, Header]
 
-    def trace(self, gpu: str, rank: int) -> Rank:
+    def trace(self, gpu: str, rank: int) -> TracedRank:
         stage.become(gpu)
         config = configure(self.folder, self.dtype, self.parallel)
         return trace_rank(config, self.parallel, rank, self.weights)
 
-    def attempt(self, task: tuple[str, int]) -> Rank | None:
+    def attempt(self, task: tuple[str, int]) -> TracedRank | None:
         try:
             return self.trace(*task)
         except Exception:
@@ -103,7 +103,7 @@ class _Question(NamedTuple):
 
 
 @contextmanager
-def _mapper(parallel: bool) -> Iterator[Callable[..., Iterable[Rank | None]]]:
+def _mapper(parallel: bool) -> Iterator[Callable[..., Iterable[TracedRank | None]]]:
     if not parallel:
         yield map
         return

@@ -58,7 +58,7 @@ FACTS = {
 _capability = [9, 0]
 
 
-class Hollow(Loader):
+class StubFinder(Loader):
     """An import hook that gives these modules, and all within them, no content."""
 
     def __init__(self, names: list[str]) -> None:
@@ -96,7 +96,7 @@ def set_up() -> None:
     absent += ["vllm.tokenizers.mistral"] * ("mistral_common" in absent)
     if metadata.version("vllm").startswith(IMPORT_HUMMING) and not find_spec("humming"):
         absent.append("humming")
-    sys.meta_path.insert(0, Hollow([*BINARIES.split(), *absent]))
+    sys.meta_path.insert(0, StubFinder([*BINARIES.split(), *absent]))
     import_module("vllm.platforms").current_platform = _platform()  # type: ignore[attr-defined]
     torch.ops._C = Operators()  # type: ignore[attr-defined]
     stand_ins: dict[str, Any] = {

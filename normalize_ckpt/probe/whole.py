@@ -8,11 +8,13 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.layout import Shape, View
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.probe.memory import UntraceableError
-from normalize_ckpt.probe.rank import Rank
+from normalize_ckpt.probe.rank import TracedRank
 from normalize_ckpt.trace import Header, Step, Trace
 
 
-def assemble(weights: Mapping[str, Header], parallel: Parallel, ranks: Sequence[Rank]) -> Trace:
+def joined_trace(
+    weights: Mapping[str, Header], parallel: Parallel, ranks: Sequence[TracedRank]
+) -> Trace:
     steps: dict[str, tuple[Step, ...]] = {}
     read: defaultdict[str, set[tuple[Shape, View]]] = defaultdict(set)
     for rank in ranks:

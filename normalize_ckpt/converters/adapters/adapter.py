@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from normalize_ckpt.converters.adapters.settings import OTHER_KINDS, THROUGH_PEFT, Settings
+from normalize_ckpt.converters.adapters.settings import OTHER_KINDS, THROUGH_PEFT, AdapterSettings
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.model import Source
@@ -39,7 +39,7 @@ class Adapter:
     """
 
     source: Source
-    settings: Settings
+    settings: AdapterSettings
     weight: float = 1.0
     modules: dict[str, Factors] = field(default_factory=dict)
     whole: dict[str, Tensor] = field(default_factory=dict)

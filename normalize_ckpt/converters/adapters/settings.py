@@ -40,7 +40,7 @@ RESIDUAL_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 RESIDUAL_FIELDS = {"corda_config", "astra_config", "loftq_config", "lora_ga_config"}
 
 
-class Settings:
+class AdapterSettings:
     def __init__(self, path: Path, fields: Config) -> None:
         self.path, self.fields = path, {k: v for k, v in fields.items() if v is not None}
         for key, types in READ.items():

@@ -13,7 +13,7 @@ from normalize_ckpt.converters.adapters.adapter import (
     Adapter,
     role_of,
 )
-from normalize_ckpt.converters.adapters.settings import NAME, Settings
+from normalize_ckpt.converters.adapters.settings import NAME, AdapterSettings
 from normalize_ckpt.converters.hf.leftovers import subfolders
 from normalize_ckpt.converters.hf.side_files import other_weights, tokenizer_files
 from normalize_ckpt.converters.hf.weight_files import WeightFiles, find_weights, read_tensors
@@ -74,7 +74,7 @@ def declared_base(path: Path) -> Path:
         raise InputError(message, fix, "base-missing", [name]) from error
 
 
-def read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path) -> AdapterSettings:
     if not (folder / NAME).exists():
         raise InputError(
             f"{folder} has no {NAME}, and no tensor records the adapter's alpha",
@@ -84,7 +84,7 @@ def read_settings(folder: Path) -> Settings:
     for file in _settings_files(folder)[1:]:
         if not fields.get("lora_alpha"):  # verl used to export an alpha of 0
             fields["lora_alpha"] = read_object(file).get("lora_alpha")
-    return Settings(folder / NAME, fields)
+    return AdapterSettings(folder / NAME, fields)
 
 
 def _settings_files(folder: Path) -> list[Path]:
@@ -145,7 +145,7 @@ def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
         elif side:
             name = name.replace(".weight", f".lora_{side.upper()}.weight")
         tensors[name] = tensor
-    adapter = Adapter(source, Settings(path, fields), weight)
+    adapter = Adapter(source, AdapterSettings(path, fields), weight)
     adapter.add(tensors)
     return adapter
 

@@ -6,17 +6,17 @@ from normalize_ckpt.formats.gguf import Blocks, Gguf
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import FAMILIES
 from normalize_ckpt.mappings.gguf.dialects import dialects_of
-from normalize_ckpt.mappings.gguf.storage import Storage, halves_apart, module_of, rotary
+from normalize_ckpt.mappings.gguf.storage import Storage, halves_apart, module_of, rope_permuted
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor
 
 USE_PEFT = "use the PEFT folder that this adapter was made from"
-PERMUTED = Storage(rotary)
+PERMUTED = Storage(rope_permuted)
 
 
 def table_for(model: Model, adapter: Gguf) -> Architecture:
     dialects = dialects_of(adapter.path, adapter.metadata)
-    if not any(model.architecture in (d.architecture, *d.kin) for d in dialects):
+    if not any(model.architecture in (d.architecture, *d.siblings) for d in dialects):
         kind = adapter.metadata["general.architecture"]
         raise InputError(
             f"{adapter.path} is for the GGUF architecture {kind}, not for {model.architecture}",

@@ -1,4 +1,4 @@
-"""The config that --base supplies, held against what a GGUF file records."""
+"""The config that --base supplies, checked against what a GGUF file records."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddi
 
 def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
     base = read_description(folder, "base")
-    names, text = (dialect.architecture, *dialect.kin), base.text_config
+    names, text = (dialect.architecture, *dialect.siblings), base.text_config
     by_type = {FAMILIES[name].model_type: name for name in names}
     if text is not base.config and (name := by_type.get(str(text.get("model_type")))):
         message = f"took the text model of {base.architecture}, since the file holds no more"
@@ -33,7 +33,7 @@ def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
     return base
 
 
-def hold_against(base: Model, draft: Draft) -> Model:
+def check_against(base: Model, draft: Draft) -> Model:
     if differences := contradictions(draft):
         listed = (
             f"{name} is {_brief(ours)} in the file and {_brief(theirs)} in the base"

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
-from normalize_ckpt.converters.gguf.base import hold_against, read_base
+from normalize_ckpt.converters.gguf.base import check_against, read_base
 from normalize_ckpt.converters.gguf.blocks import floats_of
 from normalize_ckpt.converters.gguf.files import EMBEDDING, HEAD, require_model
 from normalize_ckpt.converters.gguf.tokenizer import add_tokenizer
@@ -37,7 +37,7 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     with coded("gguf-metadata-unusable"):
         extra_layers = config.fill(draft, dialect)
         table = config.table_of(draft, dialect, vocabulary=tensors[EMBEDDING].shape[0])
-    model = hold_against(original, draft) if original else _described(draft, dialect, table)
+    model = check_against(original, draft) if original else _described(draft, dialect, table)
     model.path, model.sources = path, [source, *model.sources]
     add_tokenizer(model, gguf)
     # Where a tied model's file has a head all the same, planning compares the two.

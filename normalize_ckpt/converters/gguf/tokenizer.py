@@ -1,4 +1,4 @@
-"""The tokenizer files of a GGUF model: rebuilt from it, or the base's held against it."""
+"""The tokenizer files of a GGUF model: rebuilt from it, or the base's checked against it."""
 
 import json
 import re

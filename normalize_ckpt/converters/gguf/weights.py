@@ -15,7 +15,7 @@ from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings.architectures import Architecture, Row, squeezed
 from normalize_ckpt.mappings.gguf.dialects import LOGARITHM, Dialect
 from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
-from normalize_ckpt.mappings.gguf.storage import Part, Storage, in_strips, module_of, transposes
+from normalize_ckpt.mappings.gguf.storage import GgufPart, Storage, in_strips, module_of, transposes
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Elementwise, Gathered, Tensor, cast, mapped
@@ -67,7 +67,7 @@ class Weights:
         storage = self._dialect.stored.get(module_of(row.gguf), Storage())
         parts = storage.parts(row, self._table)
         if row.gguf in self._tensors and all(part.name != row.gguf for part in parts):
-            parts = [Part(row.gguf, row.shape)]  # from before the converter took it apart
+            parts = [GgufPart(row.gguf, row.shape)]  # from before the converter took it apart
         if KEEP_FLOAT32.search(row.name):
             was_bfloat16 = self._was_bfloat16(row, storage)
             dtype = dtype if was_bfloat16 and dtype is DType.BF16 else DType.F32
@@ -83,7 +83,7 @@ class Weights:
             granule = max(granule, strips.granule)
         return Gathered(dtype, row.shape, tuple(pieces), granule)
 
-    def _values(self, row: Row, part: Part) -> Tensor:
+    def _values(self, row: Row, part: GgufPart) -> Tensor:
         name, shape, index, expert = self._locate(part)
         if not (blocks := self._tensors.get(name)):
             message = f"{self._model.path} lacks {row.name}, which GGUF calls {name}"
@@ -101,7 +101,7 @@ class Weights:
         values = values_of(slab(blocks, part.shape, index), part.pieces)
         return mapped(values, self._factor(name, expert, math.prod(shape[: -len(part.shape)])))
 
-    def _locate(self, part: Part) -> tuple[str, Shape, int, int]:
+    def _locate(self, part: GgufPart) -> tuple[str, Shape, int, int]:
         """The tensor that holds a part, its due shape, the part's index in it, and its expert."""
         if part.name in self._tensors or not (match := EXPERT.fullmatch(part.name)):
             return part.name, part.shape, 0, 0

@@ -1,4 +1,4 @@
-"""Holds the components of quantized weights against the table of their format."""
+"""Checks the components of quantized weights against the table of their format."""
 
 import re
 
@@ -14,7 +14,7 @@ CACHE_SCALE = re.compile(
 )
 
 
-def has_table(architecture: Architecture) -> bool:
+def fits_table(architecture: Architecture) -> bool:
     """Quantized weights keep their tool's names and stacks, which need not be the table's."""
     model, rows = architecture.model, list(stored_rows(architecture))
     if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):
@@ -22,8 +22,8 @@ def has_table(architecture: Architecture) -> bool:
     ours = {row.name.rpartition(".")[0] for row in rows}
     stored = (n for n in model.weights if not architecture.is_spare(n) and not is_cache_scale(n))
     theirs = {name.rpartition(".")[0] for name in stored}
-    turned = any(row.inputs_first for row in rows)
-    return not turned and not (ours - theirs and theirs - ours)
+    inputs_first = any(row.inputs_first for row in rows)
+    return not inputs_first and not (ours - theirs and theirs - ours)
 
 
 def is_cache_scale(name: str) -> bool:
@@ -37,7 +37,7 @@ def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> 
     model.log.refusals.append(InputError(message, fix, "tensor-missing", names))
 
 
-def hold_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
+def check_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
     model = architecture.model
     if missing := [row.name for row in rows if row.name not in model.weights]:
         fix = f"check that all the shards are there, and that {KEY} is this checkpoint's"

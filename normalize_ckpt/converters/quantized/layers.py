@@ -68,7 +68,7 @@ def find_layers(model: Model, declared: bool) -> dict[str, Names]:
     return quantized
 
 
-Part = TypeVar("Part", bound=Tensor)
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
 @dataclass
@@ -112,7 +112,7 @@ class Layer:
         stored = self.stored(part, dtypes)
         return stored, partial(read_bytes, stored)
 
-    def require(self, tensor: Part, part: str, *shapes: Shape) -> Part:
+    def require(self, tensor: AnyTensor, part: str, *shapes: Shape) -> AnyTensor:
         if tensor.shape not in shapes:
             raise self.refusal(f"its {part} is {list(tensor.shape)}, not {list(shapes[0])}")
         return tensor

@@ -15,7 +15,7 @@ from normalize_ckpt.converters.quantized.layers import Reader
 from normalize_ckpt.model import Config
 
 
-class Method(NamedTuple):
+class QuantMethod(NamedTuple):
     """`reader` checks the settings, and gives the function that reads a layer under them.
 
     With `activations`, a checkpoint may hold scales for those. `covers_weights` is false for
@@ -27,14 +27,15 @@ class Method(NamedTuple):
     covers_weights: Callable[[Config], object] = bool
 
 
-FP8 = Method(lambda _: fp8.read, activations=True)
-MODELOPT = Method(modelopt.reader, True, modelopt.algorithms)
+FP8 = QuantMethod(lambda _: fp8.read, activations=True)
+COMPRESSED = QuantMethod(compressed_tensors.reader, True, compressed_tensors.weight_groups)
+MODELOPT = QuantMethod(modelopt.reader, True, modelopt.algorithms)
 METHODS = {
-    **dict.fromkeys(gptq.FIELDS, Method(gptq.reader)),
-    "bitsandbytes": Method(lambda _: bitsandbytes.read),
+    **dict.fromkeys(gptq.FIELDS, QuantMethod(gptq.reader)),
+    "bitsandbytes": QuantMethod(lambda _: bitsandbytes.read),
     **dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), FP8),
-    "mxfp4": Method(lambda _: gpt_oss.read),
-    "compressed-tensors": Method(compressed_tensors.reader, True, compressed_tensors.weight_groups),
+    "mxfp4": QuantMethod(lambda _: gpt_oss.read),
+    "compressed-tensors": COMPRESSED,
     **dict.fromkeys(("modelopt", "modelopt_fp4"), MODELOPT),
 }
 # For a config that has lost its settings: the parts that give a method away.

@@ -10,7 +10,7 @@ from normalize_ckpt.model import DTYPE_KEYS, Config, Model
 
 ROPE = "rope_parameters"
 ROPE_OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # transformers 4 has them at the top level
-# Where rope differs by the kind of layer: transformers 4's key for each kind's theta.
+# Where RoPE differs by the kind of layer: transformers 4's key for each kind's theta.
 GEMMA_THETAS = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
 BERT_THETAS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 LAYER_THETAS = {
@@ -45,7 +45,7 @@ def _head_size(config: Config) -> int:
     return int(config["hidden_size"] // config["num_attention_heads"])
 
 
-def _rotary_size(config: Config) -> int:
+def _rope_dim(config: Config) -> int:
     return int(config["head_dim"] * config[ROPE].get("partial_rotary_factor", 1))
 
 
@@ -63,10 +63,10 @@ IMPLIED: dict[str, Config] = {
     },
     "glm4_moe_lite": {"first_k_dense_replace": _dense_layers},
     "lfm2": dict.fromkeys(("conv_dim", "block_dim"), itemgetter("hidden_size")),
-    "minimax_m2": {"rotary_dim": _rotary_size, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "minimax_m2": {"rotary_dim": _rope_dim, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},
 }
-BIASED_UNSAID = ("glm4v", "glm4v_text")
+IMPLIED_BIAS = ("glm4v", "glm4v_text")
 
 
 def conform_config(model: Model) -> None:
@@ -129,7 +129,7 @@ def _reconcile_rope(model: Model, config: Config) -> None:
 
 
 def _scaling_of(rope: Config) -> Config:
-    """Empty for plain rope."""
+    """Empty for RoPE without scaling."""
     kind = rope.get("rope_type", rope.get("type", "default"))
     rest = {k: v for k, v in rope.items() if k not in (*ROPE_OWN_KEYS, "rope_type", "type")}
     return rest | {"rope_type": kind} if kind not in ("default", "mrope") else rest
@@ -164,7 +164,7 @@ def _complete(model: Model) -> None:
     for key, value in (pair for kind in kinds for pair in IMPLIED.get(kind, {}).items()):
         with suppress(LookupError, TypeError, AttributeError, ArithmeticError, ValueError):
             implied[key] = value(config) if callable(value) else value  # if the config tells
-    if model.model_type in BIASED_UNSAID and any("q_proj.bias" in name for name in model.weights):
+    if model.model_type in IMPLIED_BIAS and any("q_proj.bias" in name for name in model.weights):
         implied["attention_bias"] = True
     if keys := [key for key in implied if key not in config and implied[key] is not None]:
         config |= {key: implied[key] for key in keys}

@@ -36,7 +36,7 @@ def restore_vendor_form(model: Model) -> None:
         _restore_prefixes(model)
         _restore_vision_level(model)
         _split_experts(model)
-        _turn_experts(model)
+        _transpose_experts(model)
 
 
 def _wanted_prefixes(model: Model, found: str) -> vendors.Prefixes | None:
@@ -127,11 +127,11 @@ def _split_experts(model: Model) -> None:
 
 def split_turned_experts(model: Model) -> None:
     """For stacks with their inputs first, in a model whose type now has one weight an expert."""
-    model.weights |= {name: _turned(model.weights[name]) for name in _fused(model)}
+    model.weights |= {name: _transposed(model.weights[name]) for name in _fused(model)}
     _split_experts(model)
 
 
-def _turn_experts(model: Model) -> None:
+def _transpose_experts(model: Model) -> None:
     """One of a layer's two stacks may be square, but never both."""
     if model.model_type not in vendors.INPUTS_FIRST:
         return
@@ -142,7 +142,7 @@ def _turn_experts(model: Model) -> None:
         up, down = (model.weights.get(f"{block}.{part}_proj") for part in ("gate_up", "down"))
         if up and down and up.shape[1:] == (2 * down.shape[2], down.shape[1]):
             swapped.append(name)
-    model.weights |= {name: _turned(model.weights[name]) for name in swapped}
+    model.weights |= {name: _transposed(model.weights[name]) for name in swapped}
     if swapped:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
         model.log.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
@@ -151,6 +151,6 @@ def _turn_experts(model: Model) -> None:
         model.log.warn("experts-square", message, square)
 
 
-def _turned(stack: Tensor) -> Tensor:
+def _transposed(stack: Tensor) -> Tensor:
     experts, rows, columns = stack.shape
     return strided(stack, (experts, columns, rows), (rows * columns, 1, columns))

@@ -1,4 +1,4 @@
-"""Holds a model's weights against its config, and against its table if it has one."""
+"""Checks a model's weights against its config, and against its table if it has one."""
 
 import glob
 import re
@@ -11,8 +11,8 @@ from itertools import accumulate
 from normalize_ckpt.converters.hf.vocabulary import repair_vocabulary
 from normalize_ckpt.converters.hf.weight_files import placeholders
 from normalize_ckpt.converters.quantized.components import (
-    has_table,
-    hold_components,
+    check_components,
+    fits_table,
     is_cache_scale,
     refuse_missing,
 )
@@ -52,7 +52,7 @@ def conform(model: Model, strict: bool) -> None:
     require_sound_fields(model)
     family = family_of(model)
     followed = strict or "auto_map" not in model.config
-    if family and followed and (not model.packed or has_table(Architecture(family, model))):
+    if family and followed and (not model.packed or fits_table(Architecture(family, model))):
         return _conform_to_table(model, family, strict)
     with model.log.refusals.kept():
         ties.require_head(model)
@@ -63,8 +63,8 @@ def conform(model: Model, strict: bool) -> None:
     towers = list(filter(vendors.TOWER.match, model.weights))
     plain = NOT_TEXT_ONLY.isdisjoint(model.config)
     alone = plain and (model.architecture or "").endswith("ForCausalLM")
-    rotary = list(filter(ROPE_CACHE.search, model.weights)) * ("auto_map" not in model.config)
-    return _settle_extras(model, rotary + towers * alone, strict)
+    rope_caches = list(filter(ROPE_CACHE.search, model.weights)) * ("auto_map" not in model.config)
+    return _settle_extras(model, rope_caches + towers * alone, strict)
 
 
 def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
@@ -75,10 +75,10 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
     absent = _unused_and_absent(model, architecture, rows)
     rows = [row for row in rows if row.name not in absent]
     shapes = {row.name: row.shape for row in rows if not row.part}
-    missing = _hold_against(model, shapes, architecture.head)
+    missing = _check_shapes(model, shapes, architecture.head)
     known = {row.name for row in rows}
     if packing := packing_of(model):
-        hold_components(architecture, packing, [row for row in rows if row.part])
+        check_components(architecture, packing, [row for row in rows if row.part])
         known.update(filter(is_cache_scale, model.packed))
     extras = [n for n in model.weights if n not in known and not architecture.is_spare(n)]
     _settle_extras(model, extras, strict, missing)
@@ -99,7 +99,7 @@ def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]
     return names
 
 
-def _hold_against(model: Model, shapes: dict[str, Shape], head: str) -> list[str]:
+def _check_shapes(model: Model, shapes: dict[str, Shape], head: str) -> list[str]:
     """Returns the names that are missing."""
     missing = [name for name in shapes if name not in model.weights]
     if missing == [head]:

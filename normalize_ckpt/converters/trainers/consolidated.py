@@ -13,7 +13,7 @@ from normalize_ckpt.converters.trainers.params import (
     overruled,
     recorded,
 )
-from normalize_ckpt.converters.trainers.translate import Part, translated
+from normalize_ckpt.converters.trainers.translate import StateDict, translated
 from normalize_ckpt.converters.trainers.vendor_names import QUERIES
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.jsonfile import read_object
@@ -49,7 +49,7 @@ def read_consolidated(folder: Path, config: Config | None) -> Checkpoint | None:
 
 def _read_parts(
     folder: Path, files: list[re.Match[str]], sizes: Config
-) -> tuple[list[Path], list[Part]]:
+) -> tuple[list[Path], list[StateDict]]:
     """`consolidated.NN` each have a slice of every weight; `-N-of-M` each have some weights."""
     forms = {re.sub(r"(?<=^consolidated[.-])\d+", "*", match[0]): match for match in files}
     if len(forms) > 1:
@@ -59,7 +59,7 @@ def _read_parts(
     if number is None:
         template = form.replace("*", f"{{:0{len(total or '')}}}")
         paths = rank_files(folder, template, int(total), first=1) if total else [folder / match[0]]
-        whole: Part = {}
+        whole: StateDict = {}
         for path in paths:
             if twice := sorted(whole.keys() & (part := read(path)).keys()):
                 raise misfit(folder, twice[0], "are in more than one file")
@@ -67,7 +67,7 @@ def _read_parts(
         return paths, [whole]
     template = form.replace("*", f"{{:0{len(number)}}}")
     paths = rank_files(folder, template, 1 + max(int(match[1]) for match in files))
-    parts: list[Part] = [dict(read(path)) for path in paths]
+    parts: list[StateDict] = [dict(read(path)) for path in paths]
     # Only the size of a slice shows that the last parts are missing.
     if (queries := parts[0].get(FIRST_QUERIES)) and queries.size:
         needed = sizes[QUERIES] * sizes["head_dim"] * sizes["hidden_size"] // queries.size
@@ -75,7 +75,7 @@ def _read_parts(
     return paths, parts
 
 
-def _measured(tensors: Part) -> Config:
+def _measured(tensors: StateDict) -> Config:
     embedding = tensors["model.embed_tokens.weight"]
     measured: Config = dict.fromkeys(DTYPE_KEYS, embedding.dtype.label)
     if gate := tensors.get("model.layers.0.mlp.gate_proj.weight"):

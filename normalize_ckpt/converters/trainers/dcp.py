@@ -33,7 +33,7 @@ LONGEST_PREAMBLE = 4096
 CONSOLIDATE = "consolidate it with `python -m torch.distributed.checkpoint.format_utils`"
 
 
-class Entry(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor of the model, under the `key` that the checkpoint gives it."""
 
     key: str
@@ -46,7 +46,7 @@ class ChunkExtent(NamedTuple):
 
     offset: int
     length: int
-    entry: Entry
+    entry: SavedTensor
     start: Shape
     shape: Shape
 
@@ -94,7 +94,7 @@ def _is_pickle(path: Path) -> bool:
 
 def _read_index(
     index: Path, budget: Budget
-) -> tuple[dict[str, Entry], dict[str, list[ChunkExtent]]]:
+) -> tuple[dict[str, SavedTensor], dict[str, list[ChunkExtent]]]:
     """The model's tensors by name, and their chunks by file."""
     sniff(index)
     with open_binary(index) as file:
@@ -107,7 +107,7 @@ def _read_index(
         properties = record.state["properties"].state
         dtype = properties["dtype"] if type(properties) is dict else properties[0]
         shape = sizes_of(record.state["size"])
-        entries[name] = entry = Entry(keys[record], dtype_named(index, name, dtype), shape)
+        entries[name] = entry = SavedTensor(keys[record], dtype_named(index, name, dtype), shape)
         listed = record.state.pop("chunks")
         sizes = ((sizes_of(c.state["offsets"]), sizes_of(c.state["sizes"])) for c in listed)
         boxes[entry.key] = entry, {start: box for start, box in sizes if 0 not in box}

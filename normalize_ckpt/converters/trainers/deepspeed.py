@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO: the weights are the optimizer's float32 copy, flattened and cut among ranks."""
+"""DeepSpeed ZeRO: the weights are the optimizer's float32 copy, flattened and sharded by rank."""
 
 import re
 from collections import defaultdict

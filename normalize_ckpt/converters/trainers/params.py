@@ -116,7 +116,7 @@ def config_of(path: Path, params: dict[str, Any], measured: Config) -> tuple[Con
     elif "sliding_window" in config:
         message = f"{path} has a sliding_window, which Llama's config has no place for"
         raise InputError(message, USE_BASE, "format-unsupported", ["sliding_window"])
-    usual = _llama_habits(config, params) if family == "llama" else _mistral_habits(config)
+    usual = _llama_defaults(config, params) if family == "llama" else _mistral_defaults(config)
     if params.get("use_scaled_rope"):
         usual["rope_scaling"] = _llama_3_scaling(config)
     assumed = {key: value for key, value in usual.items() if key not in config}
@@ -127,7 +127,7 @@ def config_of(path: Path, params: dict[str, Any], measured: Config) -> tuple[Con
     return config | assumed, findings
 
 
-def _mistral_habits(config: Config) -> Config:
+def _mistral_defaults(config: Config) -> Config:
     return {
         "rope_theta": 10_000.0 if config["sliding_window"] else 1_000_000.0,
         "max_position_embeddings": 32_768,
@@ -136,7 +136,7 @@ def _mistral_habits(config: Config) -> Config:
     }
 
 
-def _llama_habits(config: Config, params: dict[str, Any]) -> Config:
+def _llama_defaults(config: Config, params: dict[str, Any]) -> Config:
     third = config["vocab_size"] >= LLAMA_3_VOCABULARY
     lengths = {  # the first that holds
         131_072: params.get("use_scaled_rope"),  # Llama 3.1 and later

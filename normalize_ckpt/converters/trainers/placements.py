@@ -13,7 +13,7 @@ class UnknownPlacementError(Exception):
 
 
 class MeshSplit(NamedTuple):
-    """The tensor's `axis` is dealt out along `mesh_axis`. A strided cut is made after the cuts of
+    """The tensor's `axis` is sharded along `mesh_axis`. A strided split is made after those of
     the later mesh axes, which must have left `after` parts: so FSDP lies on tensor parallelism.
     """
 
@@ -22,7 +22,7 @@ class MeshSplit(NamedTuple):
     after: int | None
 
 
-class Box(NamedTuple):
+class ShardBox(NamedTuple):
     """`room` is the shape that the shard would have with its padding."""
 
     start: Shape
@@ -36,10 +36,10 @@ def fields_of(record: Any) -> Any:
     return state[1] if type(state) is tuple else state
 
 
-def cuts_of(spec: Any) -> tuple[MeshSplit, ...]:
+def splits_of(spec: Any) -> tuple[MeshSplit, ...]:
     if len(placements := spec.state["placements"]) > MOST_AXES:
         raise ValueError
-    cuts = []
+    splits = []
     for mesh_axis, placement in enumerate(placements):
         if (kind := kind_of(placement)) == "Replicate":
             continue
@@ -47,25 +47,25 @@ def cuts_of(spec: Any) -> tuple[MeshSplit, ...]:
             raise UnknownPlacementError(f"the placement {kind}")
         fields = placement.state
         axis, after = sizes_of((fields["dim"], fields.get("split_factor", 0)))
-        cuts.append(MeshSplit(axis, mesh_axis, after if kind == "_StridedShard" else None))
+        splits.append(MeshSplit(axis, mesh_axis, after if kind == "_StridedShard" else None))
     for entry in (spec.state.get("shard_order") or ())[:MOST_AXES]:
         order = sizes_of(entry.args[1])
-        if order != tuple(sorted(order)) and all(cut.after is None for cut in cuts):
+        if order != tuple(sorted(order)) and all(split.after is None for split in splits):
             raise UnknownPlacementError("an order of its own for its mesh axes")
-    return tuple(cuts)
+    return tuple(splits)
 
 
-def box_of(shape: Shape, cuts: tuple[MeshSplit, ...], place: Shape, mesh: Shape) -> Box:
+def box_of(shape: Shape, splits: tuple[MeshSplit, ...], place: Shape, mesh: Shape) -> ShardBox:
     """As torch.chunk cuts: all parts are of one size, but the last are short or empty."""
-    strided = [cut for cut in reversed(cuts) if cut.after is not None]
-    for cut in strided:
-        later = (c for c in cuts if c.axis == cut.axis and c.mesh_axis > cut.mesh_axis)
-        if cut.after != prod(mesh[c.mesh_axis] for c in later):
+    strided = [split for split in reversed(splits) if split.after is not None]
+    for split in strided:
+        later = (s for s in splits if s.axis == split.axis and s.mesh_axis > split.mesh_axis)
+        if split.after != prod(mesh[s.mesh_axis] for s in later):
             raise UnknownPlacementError("a strided placement that interleaves its shards")
     start, sizes, room = [0] * len(shape), list(shape), list(shape)
-    for axis, mesh_axis, _ in (*(cut for cut in cuts if cut.after is None), *strided):
+    for axis, mesh_axis, _ in (*(split for split in splits if split.after is None), *strided):
         room[axis] = step = -(-sizes[axis] // mesh[mesh_axis])
         skipped = min(sizes[axis], step * place[mesh_axis])
         start[axis] += skipped
         sizes[axis] = min(step, sizes[axis] - skipped)
-    return Box(tuple(start), tuple(sizes), tuple(room))
+    return ShardBox(tuple(start), tuple(sizes), tuple(room))

@@ -14,8 +14,8 @@ from normalize_ckpt.converters.trainers.placements import (
     MeshSplit,
     UnknownPlacementError,
     box_of,
-    cuts_of,
     fields_of,
+    splits_of,
 )
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.findings import Finding
@@ -62,10 +62,10 @@ def read_accelerate_ranks(folder: Path) -> Checkpoint | None:
     return Checkpoint("accelerate's shards", paths, tensors, folder, mostly_float32(tensors))
 
 
-class Dealt(NamedTuple):
+class DTensorShard(NamedTuple):
     """A DTensor's shard. Where it goes depends on the mesh, which all the ranks together show."""
 
-    cuts: tuple[MeshSplit, ...]
+    splits: tuple[MeshSplit, ...]
     place: Shape
     local: Chunk
 
@@ -77,7 +77,7 @@ class Sharded:
     dtype: DType
     shape: Shape
     chunks: list[Chunk] = field(default_factory=list)
-    dealt: list[Dealt] = field(default_factory=list)
+    placed: list[DTensorShard] = field(default_factory=list)
     sample: bytearray | None = None
 
 
@@ -113,11 +113,11 @@ def _collect(file: TorchFile, name: str, record: Any, found: dict[str, Sharded])
         # A rank that is not in the mesh, as under pipeline parallelism, holds nothing.
         if (place := spec.state["mesh"].state["_coordinate_on_dim"]) is not None:
             try:
-                cuts = _shared(cuts_of(spec))
+                splits = _shared(splits_of(spec))
             except UnknownPlacementError as error:
                 raise unsupported(file.path, f"{name} has {error}", GATHER) from None
-            dealt = Dealt(cuts, _shared(sizes_of(place)), chunk_of((), _shared(local.shape), local))
-            sharded.dealt.append(dealt)
+            chunk = chunk_of((), _shared(local.shape), local)
+            sharded.placed.append(DTensorShard(splits, _shared(sizes_of(place)), chunk))
     elif kind_of(value) == "ShardedTensor":
         shards, metadata, *_ = value.state
         if len(shards) > MOST_LOCAL_SHARDS:
@@ -144,10 +144,10 @@ def _add_replica(path: Path, name: str, sharded: Sharded, local: Tensor) -> None
 
 
 def _placed(folder: Path, name: str, sharded: Sharded) -> Iterator[Chunk]:
-    mesh = tuple(1 + max(axis) for axis in zip(*(d.place for d in sharded.dealt), strict=True))
-    for cuts, place, (_, held, data) in sharded.dealt:
+    mesh = tuple(1 + max(axis) for axis in zip(*(d.place for d in sharded.placed), strict=True))
+    for splits, place, (_, held, data) in sharded.placed:
         try:
-            start, shape, room = box_of(sharded.shape, cuts, place, mesh)
+            start, shape, room = box_of(sharded.shape, splits, place, mesh)
         except UnknownPlacementError as error:
             raise unsupported(folder, f"{name} has {error}", GATHER) from None
         if held == shape:

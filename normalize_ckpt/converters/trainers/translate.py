@@ -9,7 +9,7 @@ from normalize_ckpt.converters.trainers.vendor_names import (
     EMBEDDING,
     KEYS,
     ROPE_CACHE,
-    Weight,
+    VendorWeight,
     weight_named,
 )
 from normalize_ckpt.errors import InputError
@@ -17,10 +17,12 @@ from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.model import Config
 from normalize_ckpt.tensors import Tensor, reshaped, strided
 
-Part = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 
-def translated(folder: Path, parts: list[Part], sizes: Config) -> tuple[Part, list[Finding]]:
+def translated(
+    folder: Path, parts: list[StateDict], sizes: Config
+) -> tuple[StateDict, list[Finding]]:
     """Each part has a slice of every weight. `sizes` has the width and the heads."""
     stale = [name for name in parts[0] if ROPE_CACHE.fullmatch(name)]
     tensors = dict(_renamed(folder, parts, sizes, stale))
@@ -32,7 +34,7 @@ def translated(folder: Path, parts: list[Part], sizes: Config) -> tuple[Part, li
 
 
 def _renamed(
-    folder: Path, parts: list[Part], sizes: Config, stale: list[str]
+    folder: Path, parts: list[StateDict], sizes: Config, stale: list[str]
 ) -> Iterator[tuple[str, Tensor]]:
     names = [name for name in dict.fromkeys(n for part in parts for n in part) if name not in stale]
     if unknown := [name for name in names if not weight_named(name)]:
@@ -55,10 +57,10 @@ def _renamed(
         if heads and tensor.shape != (shape := (heads * sizes["head_dim"], sizes["hidden_size"])):
             message = f"{folder}: {name} is {list(tensor.shape)}, but its heads need {list(shape)}"
             raise InputError(message, "use this model's own params.json", "config-mismatch", [name])
-        yield weight.name, _halved(tensor, sizes[weight.heads]) if weight.paired else tensor
+        yield weight.name, _unpermuted(tensor, sizes[weight.heads]) if weight.paired else tensor
 
 
-def _joined(folder: Path, name: str, weight: Weight, slices: list[Tensor]) -> Tensor:
+def _joined(folder: Path, name: str, weight: VendorWeight, slices: list[Tensor]) -> Tensor:
     first, axis = slices[0], weight.axis
     if any((other.dtype, other.shape) != (first.dtype, first.shape) for other in slices):
         raise misfit(folder, name, "differ in type or shape")
@@ -73,7 +75,7 @@ def _joined(folder: Path, name: str, weight: Weight, slices: list[Tensor]) -> Te
     return assemble(folder, name, first.dtype, shape, chunks)
 
 
-def _halved(matrix: Tensor, heads: int) -> Tensor:
+def _unpermuted(matrix: Tensor, heads: int) -> Tensor:
     """In each head, the even rows and then the odd ones."""
     rows, width = matrix.shape
     half = rows // heads // 2

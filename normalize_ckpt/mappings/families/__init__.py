@@ -47,8 +47,8 @@ def _chatglm(model: Model) -> Family | None:
     if "ffn_hidden_size" not in config or config.get("quantization_bit") or not usual:
         return None
     tower = any(name.startswith(vision.GLM_TOWER) for name in model.weights)
-    sees = "vision_config" in model.config and (tower or not model.weights)
-    return vision.GLM_4V if sees else dense.CHATGLM
+    has_vision = "vision_config" in model.config and (tower or not model.weights)
+    return vision.GLM_4V if has_vision else dense.CHATGLM
 
 
 # Architectures whose table depends on more than the name.

@@ -1,4 +1,4 @@
-"""Families with experts."""
+"""Mixture-of-experts (MoE) families."""
 
 from collections.abc import Callable
 
@@ -62,7 +62,8 @@ QWEN3_MOE = Family(
     spellings=LOCAL_EXPERTS,
 )
 
-LATENT_ATTENTION = {
+# Multi-head latent attention, less the queries.
+MLA = {
     "self_attn.kv_a_proj_with_mqa": Module(
         "kv_rank+rope hidden", "attn_kv_a_mqa", "attention_bias"
     ),
@@ -71,7 +72,7 @@ LATENT_ATTENTION = {
     "self_attn.o_proj": Module("hidden v", "attn_output", "attention_bias"),
 }
 DIRECT_QUERIES = {"self_attn.q_proj": Module("q hidden", "attn_q")}
-LATENT_QUERIES = {
+LOW_RANK_QUERIES = {
     "self_attn.q_a_proj": Module("q_rank hidden", "attn_q_a", "attention_bias"),
     "self_attn.q_a_layernorm": Module("q_rank", "attn_q_a_norm"),
     "self_attn.q_b_proj": Module("q q_rank", "attn_q_b"),
@@ -81,17 +82,17 @@ ROUTER_BIAS = {"mlp.gate.e_score_correction_bias": Module("experts", "exp_probs_
 
 
 def _deepseek_layer(settings: Settings, layer: int) -> Modules:
-    latent = (LATENT_QUERIES if settings.get("q_lora_rank") else DIRECT_QUERIES) | LATENT_ATTENTION
+    mla = (LOW_RANK_QUERIES if settings.get("q_lora_rank") else DIRECT_QUERIES) | MLA
     first = settings.number("first_k_dense_replace", least=0)
     if layer < first or layer % settings.number("moe_layer_freq"):
-        return latent | mlp()
+        return mla | mlp()
     shared = SHARED_EXPERTS if settings.get("n_shared_experts") else {}
     bias = ROUTER_BIAS if settings.get("topk_method") == "noaux_tc" else {}
-    return latent | EXPERTS | shared | bias
+    return mla | EXPERTS | shared | bias
 
 
-def _draft_layers(settings: Settings) -> str:
-    """They follow the model's own, and only speculative decoding runs them."""
+def _mtp_layers(settings: Settings) -> str:
+    """Multi-token prediction layers follow the model's own. Only speculative decoding runs them."""
     first = settings.number("num_hidden_layers")
     extra = settings.number("num_nextn_predict_layers", MOST_LAYERS, least=0)
     return "|".join(rf"model\.layers\.{first + i}\." for i in range(extra))
@@ -113,7 +114,7 @@ DEEPSEEK_V2 = Family(
     },
     _deepseek_layer,
     {"num_experts": "n_routed_experts"},
-    spare=_draft_layers,
+    spare=_mtp_layers,
 )
 DEEPSEEK_V3 = DEEPSEEK_V2._replace(
     model_type="deepseek_v3",

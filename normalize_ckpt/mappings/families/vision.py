@@ -1,4 +1,4 @@
-"""Families that see: a language model of another family, and a tower."""
+"""Vision-language models: a language model of another family, and a vision tower."""
 
 from collections.abc import Mapping
 
@@ -6,9 +6,9 @@ from normalize_ckpt.mappings.architectures import Family, Module, Modules, Setti
 from normalize_ckpt.mappings.families import dense
 
 AXES = {
-    "seen": ("vision.hidden_size", "1", "hidden units of the tower"),
-    "seen_q": ("vision.num_attention_heads", "vision.head_size", "attention heads of the tower"),
-    "seen_ffn": ("vision.intermediate_size", "1", "MLP units of the tower"),
+    "vit": ("vision.hidden_size", "1", "hidden units of the tower"),
+    "vit_q": ("vision.num_attention_heads", "vision.head_size", "attention heads of the tower"),
+    "vit_ffn": ("vision.intermediate_size", "1", "MLP units of the tower"),
     "colours": ("vision.num_channels", "1", "colours"),
     "patch": ("vision.patch_size", "1", "pixels"),
     "patches": ("vision.patches", "1", "patches"),
@@ -46,7 +46,7 @@ def biased(modules: Mapping[str, str], prefix: str = "") -> dict[str, Module]:
     return {prefix + name: Module(axes, bias=True) for name, axes in modules.items()}
 
 
-def seeing(text: Family, own: Family) -> Family:
+def vision_language(text: Family, own: Family) -> Family:
     """`own` has the tower, and the settings and axes that it adds to the language model's."""
     return text._replace(
         model_type=own.model_type,
@@ -64,24 +64,24 @@ def seeing(text: Family, own: Family) -> Family:
 ENCODER = "vision_tower.vision_model."
 ENCODER_LAYER = biased(
     {
-        "layer_norm1": "seen",
-        "layer_norm2": "seen",
-        "self_attn.q_proj": "seen_q seen",
-        "self_attn.k_proj": "seen_q seen",
-        "self_attn.v_proj": "seen_q seen",
-        "self_attn.out_proj": "seen seen_q",
-        "mlp.fc1": "seen_ffn seen",
-        "mlp.fc2": "seen seen_ffn",
+        "layer_norm1": "vit",
+        "layer_norm2": "vit",
+        "self_attn.q_proj": "vit_q vit",
+        "self_attn.k_proj": "vit_q vit",
+        "self_attn.v_proj": "vit_q vit",
+        "self_attn.out_proj": "vit vit_q",
+        "mlp.fc1": "vit_ffn vit",
+        "mlp.fc2": "vit vit_ffn",
     }
 )
-CLIP = biased({"pre_layrnorm": "seen", "post_layernorm": "seen"}, ENCODER) | {
-    f"{ENCODER}embeddings.class_embedding": Module("seen", bare=True),
-    f"{ENCODER}embeddings.patch_embedding": Module("seen colours patch patch"),
-    f"{ENCODER}embeddings.position_embedding": Module("1+patches seen"),
+CLIP = biased({"pre_layrnorm": "vit", "post_layernorm": "vit"}, ENCODER) | {
+    f"{ENCODER}embeddings.class_embedding": Module("vit", bare=True),
+    f"{ENCODER}embeddings.patch_embedding": Module("vit colours patch patch"),
+    f"{ENCODER}embeddings.position_embedding": Module("1+patches vit"),
 }
 SIGLIP = biased(
-    {"post_layernorm": "seen", "embeddings.patch_embedding": "seen colours patch patch"}, ENCODER
-) | {f"{ENCODER}embeddings.position_embedding": Module("patches seen")}
+    {"post_layernorm": "vit", "embeddings.patch_embedding": "vit colours patch patch"}, ENCODER
+) | {f"{ENCODER}embeddings.position_embedding": Module("patches vit")}
 ENCODERS = {"clip_vision_model": (CLIP, 32), "siglip_vision_model": (SIGLIP, 16)}
 
 
@@ -119,29 +119,29 @@ def llava(text: Family, encoder: str) -> Family:
             "features": ("vision.features", "vision.hidden_size", "features"),
         },
     )
-    return seeing(text, _with_encoder(own, encoder, projector))
+    return vision_language(text, _with_encoder(own, encoder, projector))
 
 
 GEMMA3_PROJECTOR = {
-    "multi_modal_projector.mm_input_projection_weight": Module("seen hidden", bare=True),
-    "multi_modal_projector.mm_soft_emb_norm": Module("seen"),
+    "multi_modal_projector.mm_input_projection_weight": Module("vit hidden", bare=True),
+    "multi_modal_projector.mm_soft_emb_norm": Module("vit"),
 }
-GEMMA3 = seeing(
+GEMMA3 = vision_language(
     dense.GEMMA3, _with_encoder(Family("gemma3"), "siglip_vision_model", GEMMA3_PROJECTOR)
 )
 
-QWEN_EYES = Family(
+QWEN_VISION = Family(
     "qwen2_5_vl",
     tower=Tower(
         {
-            "visual.patch_embed.proj": Module("seen colours frames patch patch"),
-            "visual.merger.ln_q": Module("seen"),
+            "visual.patch_embed.proj": Module("vit colours frames patch patch"),
+            "visual.merger.ln_q": Module("vit"),
         }
         | biased({"0": "merging merged", "2": "hidden merging"}, "visual.merger.mlp."),
-        {"norm1": Module("seen"), "norm2": Module("seen")}
-        | biased({"qkv": "seen_q+seen_q+seen_q seen", "proj": "seen seen_q"}, "attn.")
-        | biased({"gate_proj": "seen_ffn seen", "up_proj": "seen_ffn seen"}, "mlp.")
-        | biased({"down_proj": "seen seen_ffn"}, "mlp."),
+        {"norm1": Module("vit"), "norm2": Module("vit")}
+        | biased({"qkv": "vit_q+vit_q+vit_q vit", "proj": "vit vit_q"}, "attn.")
+        | biased({"gate_proj": "vit_ffn vit", "up_proj": "vit_ffn vit"}, "mlp.")
+        | biased({"down_proj": "vit vit_ffn"}, "mlp."),
         "visual.blocks.{layer}.",
         "vision.depth",
     ),
@@ -168,19 +168,19 @@ QWEN_EYES = Family(
         "merging": ("vision.merged", "1", "units of the projector"),
     },
 )
-QWEN2_5_VL = seeing(dense.QWEN2, QWEN_EYES)
+QWEN2_5_VL = vision_language(dense.QWEN2, QWEN_VISION)
 
 GLM_TOWER = "transformer.vision."
-GLM_EYES = Family(
+GLM_VISION = Family(
     "chatglm",
     tower=Tower(
         {
             f"{GLM_TOWER}boi": Module("1 1 hidden", bare=True),
             f"{GLM_TOWER}eoi": Module("1 1 hidden", bare=True),
-            f"{GLM_TOWER}conv": Module("hidden seen 2 2", bias=True),
-            f"{GLM_TOWER}patch_embedding.cls_embedding": Module("1 seen", bare=True),
-            f"{GLM_TOWER}patch_embedding.position_embedding": Module("patches seen"),
-            f"{GLM_TOWER}patch_embedding.proj": Module("seen colours patch patch", bias=True),
+            f"{GLM_TOWER}conv": Module("hidden vit 2 2", bias=True),
+            f"{GLM_TOWER}patch_embedding.cls_embedding": Module("1 vit", bare=True),
+            f"{GLM_TOWER}patch_embedding.position_embedding": Module("patches vit"),
+            f"{GLM_TOWER}patch_embedding.proj": Module("vit colours patch patch", bias=True),
             f"{GLM_TOWER}linear_proj.linear_proj": Module("hidden hidden"),
             f"{GLM_TOWER}linear_proj.norm1": Module("hidden", bias=True),
             f"{GLM_TOWER}linear_proj.gate_proj": Module("ffn hidden"),
@@ -189,12 +189,12 @@ GLM_EYES = Family(
         },
         biased(
             {
-                "input_layernorm": "seen",
-                "post_attention_layernorm": "seen",
-                "attention.query_key_value": "seen_q+seen_q+seen_q seen",
-                "attention.dense": "seen seen_q",
-                "mlp.fc1": "seen_ffn seen",
-                "mlp.fc2": "seen seen_ffn",
+                "input_layernorm": "vit",
+                "post_attention_layernorm": "vit",
+                "attention.query_key_value": "vit_q+vit_q+vit_q vit",
+                "attention.dense": "vit vit_q",
+                "mlp.fc1": "vit_ffn vit",
+                "mlp.fc2": "vit vit_ffn",
             }
         ),
         GLM_TOWER + "transformer.layers.{layer}.",
@@ -205,7 +205,7 @@ GLM_EYES = Family(
         "vision.patches": "num_positions",
     },
 )
-GLM_4V = seeing(dense.CHATGLM, GLM_EYES)
+GLM_4V = vision_language(dense.CHATGLM, GLM_VISION)
 
 # Its image tokenizer has no layers in the usual sense, and is never split.
 CHAMELEON = Family(

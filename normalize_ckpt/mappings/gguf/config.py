@@ -7,7 +7,7 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import FAMILIES
 from normalize_ckpt.mappings.gguf.dialects import Dialect
 from normalize_ckpt.mappings.gguf.draft import SCALING, Draft
-from normalize_ckpt.mappings.gguf.rope import FACTOR, KIND, ORIGINAL, scaled
+from normalize_ckpt.mappings.gguf.rope import FACTOR, KIND, ORIGINAL, scaling_keys
 from normalize_ckpt.model import Config, Model
 
 # Keys that change no answer when they have the value given here. Any other unread key might.
@@ -25,7 +25,7 @@ HARMLESS = {
 DERIVED = ("head_dim", "num_key_value_heads", "n_inner", "layer_types", "mlp_only_layers")
 SYNONYMS = {"num_experts": "num_local_experts", "num_local_experts": "num_experts"}
 KINDS = {"su": "longrope"}
-SCALING_DEFAULTS = scaled(
+SCALING_DEFAULTS = scaling_keys(
     {"rope_type": "default", "beta_fast": 32, "beta_slow": 1, "truncate": True}
 )
 
@@ -72,7 +72,7 @@ def flattened(config: Config) -> Config:
     flat |= {ORIGINAL: original} if original else {}
     rope["rope_type"] = KINDS.get(kind, kind)
     rope[ORIGINAL] = original or flat.get("max_position_embeddings")
-    return flat | SCALING_DEFAULTS | scaled(rope)
+    return flat | SCALING_DEFAULTS | scaling_keys(rope)
 
 
 def _section(config: Config, key: str) -> Config:

@@ -16,7 +16,7 @@ class Dialect(NamedTuple):
     """`keys` maps each required GGUF key to its config key, and `steps` work out the others.
 
     `assumed` is what GGUF has no key for. `stored` lists, by module, the tensors that the converter
-    changed. A file is in this dialect only if it has the module `marker`. `kin` are other
+    changed. A file is in this dialect only if it has the module `marker`. `siblings` are other
     architectures that become the same file.
     """
 
@@ -26,13 +26,13 @@ class Dialect(NamedTuple):
     assumed: Config
     stored: Mapping[str, Storage] = {}
     marker: str = ""
-    kin: tuple[str, ...] = ()
+    siblings: tuple[str, ...] = ()
     always_tied: bool = False
     optional_biases: bool = True
 
     def but(self, architecture: str, **additions: Any) -> "Dialect":
-        """A sibling. Tables and tuples are added to, and other fields replaced."""
-        fields: dict[str, Any] = self._asdict() | {"architecture": architecture, "kin": ()}
+        """A variant. Tables and tuples are added to, and other fields replaced."""
+        fields: dict[str, Any] = self._asdict() | {"architecture": architecture, "siblings": ()}
         for name, value in additions.items():
             if isinstance(value, dict):
                 value = fields[name] | value
@@ -53,18 +53,20 @@ SIZES = {
 }
 KEYS = SIZES | {"attention.layer_norm_rms_epsilon": "rms_norm_eps"}
 SILU = {"hidden_act": "silu"}
-ROPE = (settings.heads, rope.whole_head, rope.scaling)
-PARTIAL_ROPE = (settings.heads, rope.part_of_head, rope.scaling)
+NO_WINDOW = SILU | {"sliding_window": None}
+ROPE = (settings.attention_heads, rope.whole_head, rope.scaling)
+PARTIAL_ROPE = (settings.attention_heads, rope.part_of_head, rope.scaling)
 LOCAL_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
-PERMUTED = _stored("attn_q attn_k", Storage(storage.rotary))
+PERMUTED = _stored("attn_q attn_k", Storage(storage.rope_permuted))
 LOGARITHM = Elementwise("log of negative")
 NORMS_PLUS_ONE = _stored(
     "attn_norm attn_q_norm attn_k_norm post_attention_norm ffn_norm post_ffw_norm output_norm",
     Storage(undo=Elementwise("add", -1)),
 )
 
-NO_WINDOW = SILU | {"sliding_window": None}
-LLAMA = Dialect("LlamaForCausalLM", KEYS, ROPE, NO_WINDOW, PERMUTED, kin=("MistralForCausalLM",))
+LLAMA = Dialect(
+    "LlamaForCausalLM", KEYS, ROPE, NO_WINDOW, PERMUTED, siblings=("MistralForCausalLM",)
+)
 MIXTRAL = LLAMA.but("MixtralForCausalLM", keys=LOCAL_EXPERTS, marker="ffn_gate_inp")
 MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
@@ -105,10 +107,10 @@ QWEN3_5 = Dialect(
 PHI3 = Dialect(
     "Phi3ForCausalLM",
     KEYS,
-    (settings.heads, rope.part_of_head, rope.longrope, settings.optional_window),
+    (settings.attention_heads, rope.part_of_head, rope.longrope, settings.optional_window),
     SILU,
 )
-GLM4 = Dialect("Glm4ForCausalLM", KEYS, (*PARTIAL_ROPE, settings.refuse_vision_rope), SILU)
+GLM4 = Dialect("Glm4ForCausalLM", KEYS, (*PARTIAL_ROPE, settings.refuse_mrope), SILU)
 
 GEMMA2 = Dialect(
     "Gemma2ForCausalLM",
@@ -120,7 +122,7 @@ GEMMA2 = Dialect(
 )
 GEMMA3 = GEMMA2._replace(architecture="Gemma3ForCausalLM", steps=(*ROPE, settings.gemma3))
 
-LATENT_AND_EXPERTS = {
+MLA_AND_MOE = {
     "attention.kv_lora_rank": "kv_lora_rank",
     "rope.dimension_count": "qk_rope_head_dim",
     "expert_count": "n_routed_experts",
@@ -130,8 +132,8 @@ LATENT_AND_EXPERTS = {
 }
 DEEPSEEK_V2 = Dialect(
     "DeepseekV2ForCausalLM",
-    KEYS | LATENT_AND_EXPERTS,
-    (settings.latent_attention, rope.scaling, settings.deepseek_yarn, settings.deepseek_router),
+    KEYS | MLA_AND_MOE,
+    (settings.mla, rope.scaling, settings.deepseek_yarn, settings.deepseek_router),
     SILU,
     {"attn_kv_b": Storage(storage.keys_and_values)},
 )

@@ -71,7 +71,7 @@ class Draft:
         return InputError(f"{self.path}: {self.prefix}{key} {problem}", fix)
 
     def config(self) -> Config:
-        """With the rope settings in the spelling that transformers 4 and 5 both read."""
+        """With the RoPE settings in the spelling that transformers 4 and 5 both read."""
         flat = self.assumed | self.recorded
         config = {name: value for name, value in flat.items() if not name.startswith(SCALING)}
         scaling = under(SCALING, flat)

@@ -15,7 +15,7 @@ LLAMA3_KEYS = ("low_freq_factor", "high_freq_factor", ORIGINAL)
 LLAMA3_PUBLISHED = [(1.0, 4.0, original) for original in (8192, 4096, 2048, 16384, 32768)]
 
 
-def scaled(settings: Mapping[str, Any]) -> Config:
+def scaling_keys(settings: Mapping[str, Any]) -> Config:
     return {SCALING + name: value for name, value in settings.items()}
 
 
@@ -79,7 +79,7 @@ def _llama3(draft: Draft) -> None:
     for factor, *settings in candidates:
         if _gives(divisors, draft["rope_theta"], draft["head_dim"] // 2, (factor, *settings)):
             draft.recorded |= {KIND: "llama3", FACTOR: factor}
-            draft.assumed |= scaled(dict(zip(LLAMA3_KEYS, settings, strict=True)))
+            draft.assumed |= scaling_keys(dict(zip(LLAMA3_KEYS, settings, strict=True)))
             return
     whose = "does not fit the base's" if draft.base else "fits no known"
     raise InputError(f"{draft.path}: {DIVISORS} {whose} rope scaling", USE_BASE)
@@ -112,10 +112,10 @@ def longrope(draft: Draft) -> None:
         if len(factors[key]) != steps or not all(0 < x < math.inf for x in factors[key]):
             problem = f"calls for {steps} values above 0 in {name}"
             raise draft.refusal("rope.dimension_count", problem)
-    draft.recorded |= scaled({"rope_type": "longrope"} | factors)
+    draft.recorded |= scaling_keys({"rope_type": "longrope"} | factors)
     original = max(2, draft[ORIGINAL])
     usual = math.sqrt(1 + math.log(max(1, context / original)) / math.log(original))
     factor = draft.number("rope.scaling.attn_factor", usual)
     if not math.isclose(factor, usual, rel_tol=1e-6):  # transformers reads the first, vLLM the rest
         keys = ("attention_factor", "short_mscale", "long_mscale")
-        draft.assumed |= scaled(dict.fromkeys(keys, factor))
+        draft.assumed |= scaling_keys(dict.fromkeys(keys, factor))

@@ -1,7 +1,7 @@
 """Config values that take more than a change of name."""
 
 from normalize_ckpt.mappings.gguf.draft import SCALING, Draft
-from normalize_ckpt.mappings.gguf.rope import KIND, scaled
+from normalize_ckpt.mappings.gguf.rope import KIND, scaling_keys
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 SCORING = {1: "softmax", 2: "sigmoid"}
@@ -9,7 +9,7 @@ SCORING = {1: "softmax", 2: "sigmoid"}
 PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 
 
-def heads(draft: Draft) -> None:
+def attention_heads(draft: Draft) -> None:
     count = draft["num_attention_heads"]
     size = draft.number("attention.key_length", draft["hidden_size"] // count)
     if (values := draft.number("attention.value_length", size)) != size:
@@ -65,7 +65,7 @@ def gemma3(draft: Draft) -> None:
 
 
 def _gemma3_of_ollama(draft: Draft) -> None:
-    """It has keys of its own, no rope scaling, and a soft cap that no published model has."""
+    """It has keys of its own, no RoPE scaling, and a soft cap that no published model has."""
     del draft.assumed["rope_theta"], draft.recorded["final_logit_softcapping"]
     draft.assumed["final_logit_softcapping"] = None
     draft.read("rope.global.freq_base", "rope_theta", assume=1e6)
@@ -73,7 +73,7 @@ def _gemma3_of_ollama(draft: Draft) -> None:
         draft.unread["rope.freq_base_swa"] = local
     if draft[KIND] == "default" and draft["max_position_embeddings"] >= 1 << 17:
         del draft.recorded[KIND]
-        draft.assumed |= scaled({"rope_type": "linear", "factor": 8.0})
+        draft.assumed |= scaling_keys({"rope_type": "linear", "factor": 8.0})
 
 
 def gpt_oss(draft: Draft) -> None:
@@ -91,7 +91,7 @@ def require_rope(draft: Draft) -> None:
         raise draft.refusal("rope.scaling.finetuned", "is false: the model has no rotary embedding")
 
 
-def refuse_vision_rope(draft: Draft) -> None:
+def refuse_mrope(draft: Draft) -> None:
     if "rope.dimension_sections" in draft.unread:
         raise draft.refusal("rope.dimension_sections", "marks the text half of a vision model")
 
@@ -119,11 +119,11 @@ def linear_attention(draft: Draft) -> None:
     for key in ("full_attention_interval", "attention.recurrent_layers"):  # the tensors told
         draft.unread.pop(key, None)
     if isinstance(sections := draft.unread.pop("rope.dimension_sections", None), list):
-        draft.assumed |= scaled({"mrope_section": sections[:3], "mrope_interleaved": True})
+        draft.assumed |= scaling_keys({"mrope_section": sections[:3], "mrope_interleaved": True})
 
 
-def latent_attention(draft: Draft) -> None:
-    """In newer files the plain keys describe the compressed cache, as one large head."""
+def mla(draft: Draft) -> None:
+    """In newer files the plain keys describe MLA's compressed KV cache, as one large head."""
     key, value = (draft.number(f"attention.{side}_length") for side in ("key", "value"))
     key = draft.number("attention.key_length_mla", 0, zero=True) or key
     value = draft.number("attention.value_length_mla", 0, zero=True) or value

@@ -24,7 +24,7 @@ def byte_level(use_regex: bool) -> Config:
     return step | {"use_regex": use_regex}
 
 
-def _in_turn(*patterns: str) -> list[Config]:
+def _split_by(*patterns: str) -> list[Config]:
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     return [*(split | {"pattern": {"Regex": pattern}} for pattern in patterns), byte_level(False)]
 
@@ -41,7 +41,7 @@ DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 def _by_letters(digits: str, letters: str = r"\p{L}") -> list[Config]:
     word = f"{letters}+" if letters == r"\p{L}" else f"[{letters}]+"
-    return _in_turn(
+    return _split_by(
         rf"{CONTRACTION}|{LEAD}{word}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
     )
 
@@ -100,14 +100,14 @@ SPLIT_RULES = {
         "stablelm2 hunyuan megrez": SplitRule(_by_letters(DIGIT)),
         "qwen2 deepseek-r1-qwen": SplitRule(_by_letters(DIGIT), nfc=True),
         "qwen35": SplitRule(_by_letters(DIGIT, r"\p{L}\p{M}"), nfc=True),
-        "gpt-4o llama4": SplitRule(_in_turn(_by_case(DIGITS, f"{CONTRACTION}?")), True),
-        "minimax-m2": SplitRule(_in_turn(_by_case(DIGITS, f"{CONTRACTION}?"))),
-        "tekken pixtral": SplitRule(_in_turn(_by_case(DIGIT)), True, True),
-        "kimi-k2": SplitRule(_in_turn(KIMI), True),
-        "deepseek-llm": SplitRule(_in_turn(*DEEPSEEK_LLM)),
-        "deepseek-coder": SplitRule(_in_turn(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, DIGIT)),
-        "deepseek-v3 hunyuan-dense": SplitRule(_in_turn(*DEEPSEEK_V3)),
-        "falcon": SplitRule(_in_turn(*FALCON)),
+        "gpt-4o llama4": SplitRule(_split_by(_by_case(DIGITS, f"{CONTRACTION}?")), True),
+        "minimax-m2": SplitRule(_split_by(_by_case(DIGITS, f"{CONTRACTION}?"))),
+        "tekken pixtral": SplitRule(_split_by(_by_case(DIGIT)), True, True),
+        "kimi-k2": SplitRule(_split_by(KIMI), True),
+        "deepseek-llm": SplitRule(_split_by(*DEEPSEEK_LLM)),
+        "deepseek-coder": SplitRule(_split_by(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, DIGIT)),
+        "deepseek-v3 hunyuan-dense": SplitRule(_split_by(*DEEPSEEK_V3)),
+        "falcon": SplitRule(_split_by(*FALCON)),
     }.items()
     for name in names.split()
 }

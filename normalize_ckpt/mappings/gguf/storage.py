@@ -9,7 +9,7 @@ from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.tensors import Elementwise
 
 
-class Part(NamedTuple):
+class GgufPart(NamedTuple):
     """A GGUF tensor, the shape it must have, and its place in a weight. No pieces: as it is."""
 
     name: str
@@ -17,14 +17,14 @@ class Part(NamedTuple):
     pieces: tuple[Piece, ...] = ()
 
 
-def as_it_is(row: Row, _: Architecture) -> list[Part]:
-    return [Part(row.gguf, row.shape)]
+def as_it_is(row: Row, _: Architecture) -> list[GgufPart]:
+    return [GgufPart(row.gguf, row.shape)]
 
 
 class Storage(NamedTuple):
     """Where a weight's values lie, and the map that restores each of them."""
 
-    parts: Callable[[Row, Architecture], list[Part]] = as_it_is
+    parts: Callable[[Row, Architecture], list[GgufPart]] = as_it_is
     undo: Elementwise | None = None
 
 
@@ -50,35 +50,35 @@ def halves_apart(shape: Shape, heads: int) -> tuple[Piece, ...]:
     return _swapped(shape, 0, 0, (heads, shape[0] // heads // 2, 2, 1))
 
 
-def rotary(row: Row, table: Architecture) -> list[Part]:
-    return [Part(row.gguf, row.shape, halves_apart(row.shape, table.axes[row.axes[0]].units))]
+def rope_permuted(row: Row, table: Architecture) -> list[GgufPart]:
+    return [GgufPart(row.gguf, row.shape, halves_apart(row.shape, table.axes[row.axes[0]].units))]
 
 
-def tiled(row: Row, table: Architecture) -> list[Part]:
+def tiled(row: Row, table: Architecture) -> list[GgufPart]:
     """Value heads take the key heads in turn, where transformers groups them by key head."""
     axis = next(i for i, name in enumerate(row.axes) if name.endswith(("values", "value_heads")))
     values, groups = table.axes[row.axes[axis].split("+")[-1]], table.axes["keys"].units
     sizes = 1, values.units // groups, groups, values.width
     start = row.shape[axis] - values.size
-    return [Part(row.gguf, row.shape, _swapped(row.shape, axis, start, sizes))]
+    return [GgufPart(row.gguf, row.shape, _swapped(row.shape, axis, start, sizes))]
 
 
-def _placed(name: str, shape: Shape, offset: int, strides: Shape) -> Part:
-    return Part(name, shape, (Piece(shape, View(0, dense(shape)), View(offset, strides)),))
+def _placed(name: str, shape: Shape, offset: int, strides: Shape) -> GgufPart:
+    return GgufPart(name, shape, (Piece(shape, View(0, dense(shape)), View(offset, strides)),))
 
 
 def _flipped(sizes: Shape) -> Shape:
     return *sizes[:-2], sizes[-1], sizes[-2]
 
 
-def inputs_first(row: Row, table: Architecture) -> list[Part]:
+def inputs_first(row: Row, table: Architecture) -> list[GgufPart]:
     """GGUF has every matrix as [outputs, inputs]."""
     if row.gguf.endswith(".bias"):
         return as_it_is(row, table)
     return [_placed(row.gguf, _flipped(row.shape), 0, _flipped(dense(row.shape)))]
 
 
-def gate_and_up(row: Row, _: Architecture) -> list[Part]:
+def gate_and_up(row: Row, _: Architecture) -> list[GgufPart]:
     """The outputs of gate and up alternate along the last axis."""
     shape, strides = (*row.shape[:-1], row.shape[-1] // 2), (*dense(row.shape)[:-1], 2)
     if not row.gguf.endswith(".bias"):
@@ -87,7 +87,7 @@ def gate_and_up(row: Row, _: Architecture) -> list[Part]:
     return [_placed(name, shape, offset, strides) for offset, name in enumerate(names)]
 
 
-def keys_and_values(row: Row, table: Architecture) -> list[Part]:
+def keys_and_values(row: Row, table: Architecture) -> list[GgufPart]:
     """Each head's key rows, then its value rows. GGUF keeps them apart, and the keys transposed."""
     (heads, both, _), value, rank = table.axes["keys_values"], table.axes["v"].width, row.shape[1]
     key, head = both - value, both * rank
@@ -97,7 +97,7 @@ def keys_and_values(row: Row, table: Architecture) -> list[Part]:
     ]
 
 
-def transposes(part: Part) -> bool:
+def transposes(part: GgufPart) -> bool:
     return any(piece.target.strides[-1] > min(piece.target.strides) for piece in part.pieces)
 
 
@@ -109,7 +109,7 @@ class Strips(NamedTuple):
     granule: int = 1
 
 
-def in_strips(part: Part, width: int) -> Strips:
+def in_strips(part: GgufPart, width: int) -> Strips:
     """A band of a transposed matrix takes a few columns of every row. With the blocks gathered
     into strips of columns first, only those are decoded. Other moves stay as they are.
     """

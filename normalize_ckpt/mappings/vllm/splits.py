@@ -48,7 +48,7 @@ def dealt(axis: Axis, rank: int, tp: int) -> Share | None:
 
 EACH_EXPERT = "each expert"  # the axis along which experts that are stored apart get stacked
 WITHIN_EXPERT = ("expert", "pairs")
-EVEN = "q heads kv_unrepeated keys_values v ffn shared seen_q seen_ffn projected merging"
+EVEN = "q heads kv_unrepeated keys_values v ffn shared vit_q vit_ffn projected merging"
 SPLITS: dict[str, Split] = {
     **dict.fromkeys(EVEN.split(), even),
     **dict.fromkeys(("kv", "kv_heads"), split_or_replicate),
