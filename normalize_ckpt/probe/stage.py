@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -57,7 +58,7 @@ FACTS = {
 _capability = [9, 0]
 
 
-class Hollow(Loader):
+class StubFinder(Loader):
     """An import hook that gives these modules, and all within them, no content."""
 
     def __init__(self, names: list[str]) -> None:
@@ -86,8 +87,6 @@ class Operators:
 
 
 def set_up() -> None:
-    from importlib.util import find_spec
-
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     absent = [name for name in OPTIONAL.split() if not find_spec(name)]
@@ -97,7 +96,7 @@ def set_up() -> None:
     absent += ["vllm.tokenizers.mistral"] * ("mistral_common" in absent)
     if metadata.version("vllm").startswith(IMPORT_HUMMING) and not find_spec("humming"):
         absent.append("humming")
-    sys.meta_path.insert(0, Hollow([*BINARIES.split(), *absent]))
+    sys.meta_path.insert(0, StubFinder([*BINARIES.split(), *absent]))
     import_module("vllm.platforms").current_platform = _platform()  # type: ignore[attr-defined]
     torch.ops._C = Operators()  # type: ignore[attr-defined]
     stand_ins: dict[str, Any] = {

@@ -14,11 +14,11 @@ import peft
 import torch
 import transformers
 from safetensors.torch import save_file
-
-from normalize_ckpt import convert
 from tests.check import test_engines, test_faults, test_side_files
 from tests.check.test_faults import EMBEDDING, HEAD, WEIGHTS, configured, respelled, without
 from tests.formats.test_trainers_consolidated import PARAMS, as_the_vendor_has_it
+
+from normalize_ckpt import convert
 from tests.support import FIXTURES, ROOT, families, gguf_files, models, packed, quantized, vlms
 from tests.support.adapters import adapted, lora
 from tests.support.models import edit_json, edit_tensors, with_tokenizer

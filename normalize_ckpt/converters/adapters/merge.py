@@ -45,9 +45,7 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) ->
 
 def _require_usable(adapter: Adapter, residual_base: bool) -> None:
     adapter.settings.require_mergeable(residual_base)
-    factors = {
-        f"{m} ({role})": t for m, roles in adapter.modules.items() for role, t in roles.items()
-    }
+    factors = {f"{m} ({role})": t for m, f in adapter.modules.items() for role, t in f.items()}
     if empty := [name for name, tensor in (factors | adapter.whole).items() if not tensor.size]:
         raise placeholders(adapter.path, empty)
     if not adapter.modules and not adapter.whole:
@@ -88,9 +86,8 @@ def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor]) -> list[st
             model.log.warn("replacement-unweighted", message, names)
     if adapter.files:
         adopt_tokenizer(model, adapter.files)
-        model.log.note(
-            "tokenizer-adopted", f"took {some(adapter.files)} from {name}", adapter.files
-        )
+        message = f"took {some(adapter.files)} from {name}"
+        model.log.note("tokenizer-adopted", message, adapter.files)
     if embedding and model.weights[embedding].shape[:1] != before:
         _follow_vocabulary(targets, embedding, before[0])
     return added + names

@@ -1,20 +1,20 @@
-"""Holds the components of quantized weights against the table of their format."""
+"""Checks the components of quantized weights against the table of their format."""
 
 import re
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.layout import Shape
-from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.mappings.architectures import Architecture, Row, squeezed
 from normalize_ckpt.mappings.packings import KEY, Packing, packing_of, stored_rows
 from normalize_ckpt.model import Model
+from normalize_ckpt.tensors import Tensor
 
 CACHE_SCALE = re.compile(
     r".*\.self_attn\.(([qkv]_proj\.)?(q|k|v|kv|prob|output|prob_output)_(scale|zero_point))"
 )
 
 
-def has_table(architecture: Architecture) -> bool:
+def fits_table(architecture: Architecture) -> bool:
     """Quantized weights keep their tool's names and stacks, which need not be the table's."""
     model, rows = architecture.model, list(stored_rows(architecture))
     if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):
@@ -22,8 +22,8 @@ def has_table(architecture: Architecture) -> bool:
     ours = {row.name.rpartition(".")[0] for row in rows}
     stored = (n for n in model.weights if not architecture.is_spare(n) and not is_cache_scale(n))
     theirs = {name.rpartition(".")[0] for name in stored}
-    turned = any(row.inputs_first for row in rows)
-    return not turned and not (ours - theirs and theirs - ours)
+    inputs_first = any(row.inputs_first for row in rows)
+    return not inputs_first and not (ours - theirs and theirs - ours)
 
 
 def is_cache_scale(name: str) -> bool:
@@ -37,21 +37,18 @@ def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> 
     model.log.refusals.append(InputError(message, fix, "tensor-missing", names))
 
 
-def hold_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
+def check_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
     model = architecture.model
     if missing := [row.name for row in rows if row.name not in model.weights]:
         fix = f"check that all the shards are there, and that {KEY} is this checkpoint's"
         refuse_missing(model, missing, f"its {KEY} calls for", fix)
-    wrong = [
-        row
-        for row in rows
-        if (weight := model.weights.get(row.name))
-        and (
-            _sides(weight.shape) != _sides(row.shape)
-            or weight.dtype not in packing.parts[row.part].dtypes
-        )
-    ]
-    if wrong:
+
+    def fits(row: Row, weight: Tensor) -> bool:
+        dtypes = packing.parts[row.part].dtypes
+        return squeezed(weight.shape) == squeezed(row.shape) and weight.dtype in dtypes
+
+    present = (row for row in rows if row.name in model.weights)
+    if wrong := [row for row in present if not fits(row, model.weights[row.name])]:
         first, weight = wrong[0], model.weights[wrong[0].name]
         wanted = packing.parts[first.part].dtypes[0]
         message = (
@@ -59,11 +56,5 @@ def hold_components(architecture: Architecture, packing: Packing, rows: list[Row
             f"but the config calls for {wanted.label}{list(first.shape)}"
         )
         fix = f"use the sizes and the {KEY} that these weights were quantized with"
-        model.log.refusals.append(
-            InputError(message, fix, "shape-wrong", [row.name for row in wrong])
-        )
-
-
-def _sides(shape: Shape) -> list[int]:
-    """Tools differ in whether they keep an axis of one item."""
-    return [size for size in shape if size != 1]
+        names = [row.name for row in wrong]
+        model.log.refusals.append(InputError(message, fix, "shape-wrong", names))
