@@ -10,7 +10,7 @@ from typing import Any
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.formats.access import open_binary, read_at
-from normalize_ckpt.formats.budget import Budget, Limit
+from normalize_ckpt.formats.budget import LONGEST_NAME, MOST_AXES, Budget, Limit
 from normalize_ckpt.formats.refusals import damaged, past_limit
 from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Slot
@@ -20,11 +20,9 @@ SMALLER = "save the model in more files"
 BYTES = Limit(8_000_000, "bytes in its header", SMALLER)  # a tensor takes about 150
 VALUES = Limit(330_000, "values in its header", SMALLER)  # a matrix takes 8
 MOST_SHARES = 4  # enough for a LoRA on each of 25,000 experts
-MOST_AXES = 16
-LONGEST_NAME = 1000
 METADATA = "__metadata__"
 DTYPES = dict(DType.__members__)
-Entry = tuple[int, int, str, DType, list[int]]  # where it begins and ends, its name, type and shape
+HeaderEntry = tuple[int, int, str, DType, list[int]]  # its start, end, name, type and shape
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -79,7 +77,7 @@ def _listed(path: Path) -> tuple[int, dict[str, Any]]:
     return 8 + length, listed
 
 
-def _entry(path: Path, name: str, fields: Any) -> Entry:
+def _entry(path: Path, name: str, fields: Any) -> HeaderEntry:
     if len(name) > LONGEST_NAME:
         raise past_limit(path, LONGEST_NAME, "characters in a name", FETCH_AGAIN)
     try:

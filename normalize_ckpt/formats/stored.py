@@ -1,5 +1,6 @@
 """Reads stored tensors into the caller's buffers. Mapped pages would count as resident memory."""
 
+from contextlib import closing
 from io import RawIOBase
 from pathlib import Path
 
@@ -44,17 +45,15 @@ class Reader:
 
 def read_bytes(tensor: Stored, offset: int = 0, most: int | None = None) -> bytearray:
     """For the small tensors that planning has to look at."""
-    left, reader = tensor.nbytes - offset, Reader()
+    left = tensor.nbytes - offset
     data = bytearray(left if most is None else min(most, left))
-    try:
+    with closing(Reader()) as reader:
         reader.read_into(tensor, offset, memoryview(data))
-    finally:
-        reader.close()
     return data
 
 
 def is_zero(tensor: Stored) -> bool:
-    """Stops at the first sign of life, which a trained tensor gives at once."""
+    """Stops at the first byte that is not zero, which a trained tensor has at its start."""
     offset, step = 0, 256
     while offset < tensor.nbytes:
         if (data := read_bytes(tensor, offset, step)).count(0) < len(data):

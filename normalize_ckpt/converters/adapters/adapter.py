@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from normalize_ckpt.converters.adapters.settings import OTHER_KINDS, THROUGH_PEFT, Settings
+from normalize_ckpt.converters.adapters.settings import OTHER_KINDS, THROUGH_PEFT, AdapterSettings
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.model import Source
@@ -26,7 +26,7 @@ ROLES = {
         "tokens": rf"(?:token_adapter\.)?trainable_tokens_delta{NAMED}",
     }.items()
 }
-TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?=\.)")
+TRAINED_COPY = re.compile(rf"\.modules_to_save{NAMED}(?=\.)")
 FROZEN = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
 Factors = dict[str, Tensor]  # by role
 
@@ -39,7 +39,7 @@ class Adapter:
     """
 
     source: Source
-    settings: Settings
+    settings: AdapterSettings
     weight: float = 1.0
     modules: dict[str, Factors] = field(default_factory=dict)
     whole: dict[str, Tensor] = field(default_factory=dict)
@@ -72,9 +72,8 @@ class Adapter:
                 self.whole[FROZEN.sub("", key)] = tensor
         if len(names := names - {None}) > 1:
             message = f"{self.path} holds several adapters: {some(sorted(names))}"
-            raise InputError(
-                message, "save each with PEFT's save_pretrained, and pass it to --lora"
-            )
+            fix = "save each with PEFT's save_pretrained, and pass it to --lora"
+            raise InputError(message, fix)
         self.modules |= modules
         self.whole |= trained
 

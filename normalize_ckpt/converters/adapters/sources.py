@@ -13,7 +13,7 @@ from normalize_ckpt.converters.adapters.adapter import (
     Adapter,
     role_of,
 )
-from normalize_ckpt.converters.adapters.settings import NAME, Settings
+from normalize_ckpt.converters.adapters.settings import NAME, AdapterSettings
 from normalize_ckpt.converters.hf.leftovers import subfolders
 from normalize_ckpt.converters.hf.side_files import other_weights, tokenizer_files
 from normalize_ckpt.converters.hf.weight_files import WeightFiles, find_weights, read_tensors
@@ -32,7 +32,12 @@ from normalize_ckpt.tensors import transposed
 WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 VERL_FOLDER, VERL_SETTINGS = "lora_adapter", "lora_train_meta.json"
 NEW_ROWS = "new_embeddings.safetensors"
+NOT_LORA = re.compile(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)")
 PASS_BASE = "pass --base with the model that it was trained on"
+
+
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def _weights_in(folder: Path) -> Path | None:
@@ -53,7 +58,7 @@ def is_adapter(path: Path, prefer: bool = False) -> bool:
 
 def declared_base(path: Path) -> Path:
     """A relative name may be meant from the trainer's folder, which is often above the adapter."""
-    settings = read_settings(path if path.is_dir() else path.parent)
+    settings = read_settings(_folder_of(path))
     if not (name := str(settings.get("base_model_name_or_path", ""))):
         message = f"{path} is an adapter, and does not name its base model"
         raise InputError(message, PASS_BASE, "base-missing")
@@ -69,7 +74,7 @@ def declared_base(path: Path) -> Path:
         raise InputError(message, fix, "base-missing", [name]) from error
 
 
-def read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path) -> AdapterSettings:
     if not (folder / NAME).exists():
         raise InputError(
             f"{folder} has no {NAME}, and no tensor records the adapter's alpha",
@@ -79,7 +84,7 @@ def read_settings(folder: Path) -> Settings:
     for file in _settings_files(folder)[1:]:
         if not fields.get("lora_alpha"):  # verl used to export an alpha of 0
             fields["lora_alpha"] = read_object(file).get("lora_alpha")
-    return Settings(folder / NAME, fields)
+    return AdapterSettings(folder / NAME, fields)
 
 
 def _settings_files(folder: Path) -> list[Path]:
@@ -88,7 +93,7 @@ def _settings_files(folder: Path) -> list[Path]:
 
 
 def weight_files_of(path: Path) -> WeightFiles:
-    folder = path if path.is_dir() else path.parent
+    folder = _folder_of(path)
     file = _weights_in(folder) if path.is_dir() else path
     if not (files := WeightFiles([file]) if file else find_weights(folder)):
         inner = f", such as {folder / names[-1]}" if (names := subfolders(folder)) else ""
@@ -102,19 +107,15 @@ def weight_files_of(path: Path) -> WeightFiles:
 def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
     if not path.is_dir() and sniff(path) == "gguf":
         return _read_gguf(path, weight, model)
-    folder, files = path if path.is_dir() else path.parent, weight_files_of(path)
+    folder, files = _folder_of(path), weight_files_of(path)
     tokenizer = tokenizer_files(folder)
     paths = [*files.paths, *tokenizer.values(), *_settings_files(folder)]
-    adapter = Adapter(
-        Source.of("adapter", path, paths), read_settings(folder), weight, files=tokenizer
-    )
+    source = Source.of("adapter", path, paths)
+    adapter = Adapter(source, read_settings(folder), weight, files=tokenizer)
     adapter.add(strip_wrappers(path, tensors := read_tensors(files)))
     adapter.keys = list(tensors)
-    beside = (
-        other_weights(folder, files.shards)
-        if path.is_dir() and not (folder / "config.json").exists()
-        else ()
-    )
+    alone = path.is_dir() and not (folder / "config.json").exists()
+    beside = other_weights(folder, files.shards) if alone else ()
     if others := [name for name in beside if name not in WEIGHT_NAMES]:
         message = f"left out {some(others)}, beside the adapter; it may hold trained weights"
         model.log.warn("files-left-out", message, others)
@@ -135,9 +136,8 @@ def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
         name, _, side = key.partition(".lora_")
         row = rows.get(name)
         permuted = row and side != "a" and blocks.shape[0] == row.shape[0]
-        tensor = gguf.decoded(
-            blocks, gguf.permuted_heads(file, architecture, name) if permuted else 0
-        )
+        heads = gguf.permuted_heads(file, architecture, name) if permuted else 0
+        tensor = gguf.decoded(blocks, heads)
         name = row.name if row else name
         if name == EMBEDDING and side:
             tensor = transposed(tensor) if side == "a" else tensor
@@ -145,28 +145,26 @@ def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
         elif side:
             name = name.replace(".weight", f".lora_{side.upper()}.weight")
         tensors[name] = tensor
-    adapter = Adapter(source, Settings(path, fields), weight)
+    adapter = Adapter(source, AdapterSettings(path, fields), weight)
     adapter.add(tensors)
     return adapter
 
 
 def find_within(model: Model, named: list[Path], already_merged: bool) -> list[Adapter]:
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
-    folder = model.path if model.path.is_dir() else model.path.parent
+    folder = _folder_of(model.path)
     if any(map(role_of, model.weights)):
-        model.log.repairable(
-            "adapter-unmerged", "the weights are PEFT's, with the adapter not yet merged"
-        )
+        wrong = "the weights are PEFT's, with the adapter not yet merged"
+        model.log.repairable("adapter-unmerged", wrong)
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
-    taken = {(path if path.is_dir() else path.parent).resolve() for path in named}
+    taken = {_folder_of(path).resolve() for path in named}
     places = [p for p in (folder, folder / VERL_FOLDER) if _weights_in(p) and model.path.is_dir()]
     if not (places := [place for place in places if place.resolve() not in taken]):
         return []
     if already_merged:
-        model.log.note(
-            "adapter-left-out", "left out the adapter in the folder, as it is merged already"
-        )
+        message = "left out the adapter in the folder, as it is merged already"
+        model.log.note("adapter-left-out", message)
         return []
     if places[0] == folder:
         quoted = shlex.quote(str(folder))
@@ -183,16 +181,14 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
 def _split_state_dict(model: Model, folder: Path) -> Adapter:
     places = (folder, folder / VERL_FOLDER, folder / "actor" / VERL_FOLDER)
     settings = read_settings(next((place for place in places if (place / NAME).exists()), folder))
-    adapter = Adapter(
-        Source.of("adapter", model.path, _settings_files(settings.path.parent)), settings
-    )
+    source = Source.of("adapter", model.path, _settings_files(settings.path.parent))
+    adapter = Adapter(source, settings)
     trained = [name for name in model.weights if role_of(name) or TRAINED_COPY.search(name)]
     adapter.add({name: model.weights.pop(name) for name in trained})
     _strip_peft_names(model)
     if not model.weights:
-        raise InputError(
-            f"{model.path} is an adapter", "give its base as the source, and it to --lora"
-        )
+        fix = "give its base as the source, and it to --lora"
+        raise InputError(f"{model.path} is an adapter", fix)
     return adapter
 
 
@@ -200,13 +196,10 @@ def _strip_peft_names(model: Model) -> None:
     names = {name: FROZEN.sub("", name.removeprefix(PREFIX)) for name in model.weights}
     if not (renamed := [old for old, new in names.items() if old != new]):
         return
-    if left := [
-        name for name in names if re.search(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)", name)
-    ]:
+    if left := list(filter(NOT_LORA.search, names)):
         message = f"{model.path}: {left[0]} belongs to an adapter that cannot be merged from here"
-        raise InputError(
-            message, "save the adapter with PEFT's save_pretrained, and pass it to --lora"
-        )
+        fix = "save the adapter with PEFT's save_pretrained, and pass it to --lora"
+        raise InputError(message, fix)
     if len(set(names.values())) < len(names):
         message = (
             f"{model.path} has {renamed[0]} or another tensor both with and without PEFT's names"

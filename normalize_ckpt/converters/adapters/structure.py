@@ -109,9 +109,8 @@ def replacements(targets: Targets, base: Mapping[str, Tensor]) -> dict[str, Tens
         old = model.weights[name]
         saved.add(name)
         if old.shape[name in growable :] != tensor.shape[name in growable :]:
-            raise targets.refusal(
-                f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
-            )
+            why = f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
+            raise targets.refusal(why)
         floats = old.dtype in FLOATS and tensor.dtype in FLOATS
         if floats and not appended and name in base:
             dtype = old.dtype if old.dtype is tensor.dtype else DType.F32
@@ -145,9 +144,8 @@ def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
     (height, width), places = old.shape, {token: i for i, token in enumerate(indices)}
     total = max(height, max(places) + 1)
     if total - height > sum(token >= height for token in places):
-        raise targets.refusal(
-            f"{name} has {height} rows, and nothing gives all those up to {total}"
-        )
+        why = f"{name} has {height} rows, and nothing gives all those up to {total}"
+        raise targets.refusal(why)
 
     def run(source: int, target: int, length: int) -> Piece:
         return Piece((length * width,), View(source * width, (1,)), View(target * width, (1,)))
@@ -156,12 +154,9 @@ def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
     edges = pairwise([-1, *sorted(token for token in places if token < height), height])
     kept = [(old, run(low + 1, low + 1, high - low - 1)) for low, high in edges if high > low + 1]
     trained = [(new, run(i, token, 1)) for token, i in places.items()]
-    tied = model.tie and model.tie.certain and name == model.tie.embedding
-    names = list(model.tie[:2]) if tied and model.tie else [name]
-    names = [
-        n
-        for n in names
-        if n == name or model.weights[n] is old or settings.get("ensure_weight_tying")
-    ]
+    names, tie = [name], model.tie
+    tied = tie and tie.certain and name == tie.embedding
+    if tie and tied and (model.weights[tie.head] is old or settings.get("ensure_weight_tying")):
+        names.append(tie.head)
     model.weights |= dict.fromkeys(names, Gathered(old.dtype, (total, width), (*kept, *trained)))
     return names

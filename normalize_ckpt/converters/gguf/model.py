@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
-from normalize_ckpt.converters.gguf.base import hold_against, read_base
+from normalize_ckpt.converters.gguf.base import check_against, read_base
 from normalize_ckpt.converters.gguf.blocks import floats_of
 from normalize_ckpt.converters.gguf.files import EMBEDDING, HEAD, require_model
 from normalize_ckpt.converters.gguf.tokenizer import add_tokenizer
@@ -37,7 +37,7 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     with coded("gguf-metadata-unusable"):
         extra_layers = config.fill(draft, dialect)
         table = config.table_of(draft, dialect, vocabulary=tensors[EMBEDDING].shape[0])
-    model = hold_against(original, draft) if original else _described(draft, dialect, table)
+    model = check_against(original, draft) if original else _described(draft, dialect, table)
     model.path, model.format, model.sources = path, "gguf", [source, *model.sources]
     add_tokenizer(model, gguf)
     # Where a tied model's file has a head all the same, planning compares the two.
@@ -47,9 +47,8 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     Weights(model, tensors, dialect, table).add(dtype, extra_layers)
     if (rows := table.size("vocab")) != model.config.get("vocab_size"):  # only a base can differ
         set_vocabulary(model, rows)
-        model.log.note(
-            "vocab-size-set", f"set vocab_size to the file's {rows} rows", ["vocab_size"]
-        )
+        message = f"set vocab_size to the file's {rows} rows"
+        model.log.note("vocab-size-set", message, ["vocab_size"])
     found = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
     model.log.note("gguf-decoded", f"decoded the GGUF file's matrices: {found}")
     return model
@@ -66,9 +65,8 @@ def _described(draft: Draft, dialect: Dialect, table: Architecture) -> Model:
     names = {"architectures": [dialect.architecture], "model_type": table.family.model_type}
     # Config classes have default ids of their own, which may lie outside this vocabulary.
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    model = Model(
-        draft.path, names | draft.config() | ids | {"vocab_size": table.size("vocab")}, {}
-    )
+    rebuilt = names | draft.config() | ids | {"vocab_size": table.size("vocab")}
+    model = Model(draft.path, rebuilt, {})
     model.log.note("config-rebuilt", "rebuilt the config from the GGUF metadata", ["config.json"])
     values = ", ".join(f"{name} = {_shown(value)}" for name, value in draft.assumed.items())
     message = f"GGUF does not record these, so assumed {values}; --base would supply them"

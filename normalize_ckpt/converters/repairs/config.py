@@ -10,7 +10,7 @@ from normalize_ckpt.model import DTYPE_KEYS, Config, Model
 
 ROPE = "rope_parameters"
 ROPE_OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # transformers 4 has them at the top level
-# Where rope differs by the kind of layer: transformers 4's key for each kind's theta.
+# Where RoPE differs by the kind of layer: transformers 4's key for each kind's theta.
 GEMMA_THETAS = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
 BERT_THETAS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 LAYER_THETAS = {
@@ -20,16 +20,8 @@ LAYER_THETAS = {
     "modernbert-decoder": BERT_THETAS,
     "olmo3": {"full_attention": "rope_theta"},
 }
-THETA_10000_BY_DEFAULT = (
-    "llama",
-    "mistral",
-    "granite",
-    "qwen2",
-    "qwen3",
-    "gemma",
-    "gemma2",
-    "phi3",
-)
+# The model types whose config class has that by default.
+THETA_IS_10000 = ("llama", "mistral", "granite", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
 # By model type: the key of transformers 5, and that of 4.
 EXPERT_COUNT = {"num_local_experts": "num_experts"}
 NEOX_ROPE = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
@@ -53,7 +45,7 @@ def _head_size(config: Config) -> int:
     return int(config["hidden_size"] // config["num_attention_heads"])
 
 
-def _rotary_size(config: Config) -> int:
+def _rope_dim(config: Config) -> int:
     return int(config["head_dim"] * config[ROPE].get("partial_rotary_factor", 1))
 
 
@@ -71,10 +63,10 @@ IMPLIED: dict[str, Config] = {
     },
     "glm4_moe_lite": {"first_k_dense_replace": _dense_layers},
     "lfm2": dict.fromkeys(("conv_dim", "block_dim"), itemgetter("hidden_size")),
-    "minimax_m2": {"rotary_dim": _rotary_size, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "minimax_m2": {"rotary_dim": _rope_dim, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},
 }
-BIASED_UNSAID = ("glm4v", "glm4v_text")
+IMPLIED_BIAS = ("glm4v", "glm4v_text")
 
 
 def conform_config(model: Model) -> None:
@@ -86,7 +78,7 @@ def conform_config(model: Model) -> None:
             if (bare := _bare_floats(value)) != value:
                 config[key] = bare
                 needed.append(key)
-        default = config.get("model_type") in THETA_10000_BY_DEFAULT
+        default = config.get("model_type") in THETA_IS_10000
         rope = _older_rope(config)
         for key, value in (rope | _older_keys(config | rope)).items():
             if config.get(key) is None or (key in ROPE_OWN_KEYS and config[key] != value):
@@ -128,9 +120,8 @@ def _reconcile_rope(model: Model, config: Config) -> None:
         message = f"{model.path}: {ROPE} contradicts rope_scaling or rope_theta in the config"
         fix = "make both spellings say the same, or remove the one that is out of date"
         raise InputError(message, fix, "rope-contradicts", [ROPE, "rope_scaling"])
-    config[ROPE] = (
-        {k: v for k, v in rope.items() if k in ROPE_OWN_KEYS} | scaling if not own else rope
-    )
+    if not own:
+        config[ROPE] = {k: v for k, v in rope.items() if k in ROPE_OWN_KEYS} | scaling
     if theta is None:
         config["rope_theta"] = theta = rope["rope_theta"]
         wrong = f"rope_scaling hides the theta of {ROPE}, so loaders take a default for {theta}"
@@ -138,7 +129,7 @@ def _reconcile_rope(model: Model, config: Config) -> None:
 
 
 def _scaling_of(rope: Config) -> Config:
-    """Empty for plain rope."""
+    """Empty for RoPE without scaling."""
     kind = rope.get("rope_type", rope.get("type", "default"))
     rest = {k: v for k, v in rope.items() if k not in (*ROPE_OWN_KEYS, "rope_type", "type")}
     return rest | {"rope_type": kind} if kind not in ("default", "mrope") else rest
@@ -173,7 +164,7 @@ def _complete(model: Model) -> None:
     for key, value in (pair for kind in kinds for pair in IMPLIED.get(kind, {}).items()):
         with suppress(LookupError, TypeError, AttributeError, ArithmeticError, ValueError):
             implied[key] = value(config) if callable(value) else value  # if the config tells
-    if model.model_type in BIASED_UNSAID and any("q_proj.bias" in name for name in model.weights):
+    if model.model_type in IMPLIED_BIAS and any("q_proj.bias" in name for name in model.weights):
         implied["attention_bias"] = True
     if keys := [key for key in implied if key not in config and implied[key] is not None]:
         config |= {key: implied[key] for key in keys}

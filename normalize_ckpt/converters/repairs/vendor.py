@@ -15,19 +15,15 @@ TRL_PREFIX = "pretrained_model."
 def settle_training_parts(model: Model) -> None:
     """A reward model's head is its output, and is kept: only a generator's value head goes."""
     if prefix := [name for name in model.weights if "prefix_encoder." in name]:
-        raise InputError(
-            f"{model.path}: {prefix[0]} is a tuned prefix, which is no part of the weights",
-            "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model",
-            "prefix-tuned",
-            prefix,
-        )
+        message = f"{model.path}: {prefix[0]} is a tuned prefix, which is no part of the weights"
+        fix = "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model"
+        raise InputError(message, fix, "prefix-tuned", prefix)
     generator = generates(model) and "auto_map" not in model.config
     if generator and (names := list(filter(VALUE_HEAD.match, model.weights))):
         model.weights = {n: w for n, w in model.weights.items() if n not in names}
         wrong = f"{model.architecture} has no place for the value head {some(names)}"
-        model.log.repair(
-            "value-head-dropped", wrong, f"dropped the value head {some(names)}", names
-        )
+        done = f"dropped the value head {some(names)}"
+        model.log.repair("value-head-dropped", wrong, done, names)
     if any(name.startswith(TRL_PREFIX) for name in model.weights):
         names = rename_all(model, lambda n: n.removeprefix(TRL_PREFIX), f"without {TRL_PREFIX}")
         wrong = f"training left {TRL_PREFIX} before {count(len(names), 'name')}"
@@ -40,7 +36,7 @@ def restore_vendor_form(model: Model) -> None:
         _restore_prefixes(model)
         _restore_vision_level(model)
         _split_experts(model)
-        _turn_experts(model)
+        _transpose_experts(model)
 
 
 def _wanted_prefixes(model: Model, found: str) -> vendors.Prefixes | None:
@@ -111,9 +107,8 @@ def _split_experts(model: Model) -> None:
         parts = (vendor.gate, vendor.up) if name.endswith("gate_up_proj") else (vendor.down,)
         if rows % len(parts) or hidden not in (None, columns if len(parts) == 2 else rows):
             message = f"{model.path}: {name} is {list(stack.shape)}, not [experts, out, in]"
-            raise InputError(
-                message, "use the config that it was trained with", "shape-wrong", [name]
-            )
+            fix = "use the config that it was trained with"
+            raise InputError(message, fix, "shape-wrong", [name])
         shape = (rows // len(parts), columns)
         for i in range(experts * len(parts)):
             new = f"{name.rpartition('.')[0]}.{i // len(parts)}.{parts[i % len(parts)]}.weight"
@@ -125,30 +120,29 @@ def _split_experts(model: Model) -> None:
     block = f".{vendor.block}."
     moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
     wrong = f"the experts are fused, as in {fused[0]}"
-    done = (
-        f"split {count(len(fused), 'stack')} of experts into {len(split):,} weights, as published"
-    )
+    stacks = count(len(fused), "stack")
+    done = f"split {stacks} of experts into {len(split):,} weights, as published"
     model.log.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
 def split_turned_experts(model: Model) -> None:
     """For stacks with their inputs first, in a model whose type now has one weight an expert."""
-    model.weights |= {name: _turned(model.weights[name]) for name in _fused(model)}
+    model.weights |= {name: _transposed(model.weights[name]) for name in _fused(model)}
     _split_experts(model)
 
 
-def _turn_experts(model: Model) -> None:
+def _transpose_experts(model: Model) -> None:
     """One of a layer's two stacks may be square, but never both."""
     if model.model_type not in vendors.INPUTS_FIRST:
         return
     fused = _fused(model)
-    blocks = {name: name.rpartition(".")[0] for name in fused}
     swapped = []
-    for name, block in blocks.items():
+    for name in fused:
+        block = name.rpartition(".")[0]
         up, down = (model.weights.get(f"{block}.{part}_proj") for part in ("gate_up", "down"))
         if up and down and up.shape[1:] == (2 * down.shape[2], down.shape[1]):
             swapped.append(name)
-    model.weights |= {name: _turned(model.weights[name]) for name in swapped}
+    model.weights |= {name: _transposed(model.weights[name]) for name in swapped}
     if swapped:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
         model.log.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
@@ -157,6 +151,6 @@ def _turn_experts(model: Model) -> None:
         model.log.warn("experts-square", message, square)
 
 
-def _turned(stack: Tensor) -> Tensor:
+def _transposed(stack: Tensor) -> Tensor:
     experts, rows, columns = stack.shape
     return strided(stack, (experts, columns, rows), (rows * columns, 1, columns))

@@ -20,15 +20,11 @@ class SplitRule(NamedTuple):
 
 def byte_level(use_regex: bool) -> Config:
     """With `use_regex` it also splits as GPT-2 does."""
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    return step | {"use_regex": use_regex}
 
 
-def _in_turn(*patterns: str) -> list[Config]:
+def _split_by(*patterns: str) -> list[Config]:
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     return [*(split | {"pattern": {"Regex": pattern}} for pattern in patterns), byte_level(False)]
 
@@ -45,16 +41,14 @@ DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 def _by_letters(digits: str, letters: str = r"\p{L}") -> list[Config]:
     word = f"{letters}+" if letters == r"\p{L}" else f"[{letters}]+"
-    return _in_turn(
+    return _split_by(
         rf"{CONTRACTION}|{LEAD}{word}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
     )
 
 
 def _by_case(digits: str, ending: str = "", after_signs: str = "/", but: str = "") -> str:
-    upper, lower = (
-        rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
-        rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
-    )
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     words = f"{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}"
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{SPACES}"
 
@@ -106,14 +100,14 @@ SPLIT_RULES = {
         "stablelm2 hunyuan megrez": SplitRule(_by_letters(DIGIT)),
         "qwen2 deepseek-r1-qwen": SplitRule(_by_letters(DIGIT), nfc=True),
         "qwen35": SplitRule(_by_letters(DIGIT, r"\p{L}\p{M}"), nfc=True),
-        "gpt-4o llama4": SplitRule(_in_turn(_by_case(DIGITS, f"{CONTRACTION}?")), True),
-        "minimax-m2": SplitRule(_in_turn(_by_case(DIGITS, f"{CONTRACTION}?"))),
-        "tekken pixtral": SplitRule(_in_turn(_by_case(DIGIT)), True, True),
-        "kimi-k2": SplitRule(_in_turn(KIMI), True),
-        "deepseek-llm": SplitRule(_in_turn(*DEEPSEEK_LLM)),
-        "deepseek-coder": SplitRule(_in_turn(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, DIGIT)),
-        "deepseek-v3 hunyuan-dense": SplitRule(_in_turn(*DEEPSEEK_V3)),
-        "falcon": SplitRule(_in_turn(*FALCON)),
+        "gpt-4o llama4": SplitRule(_split_by(_by_case(DIGITS, f"{CONTRACTION}?")), True),
+        "minimax-m2": SplitRule(_split_by(_by_case(DIGITS, f"{CONTRACTION}?"))),
+        "tekken pixtral": SplitRule(_split_by(_by_case(DIGIT)), True, True),
+        "kimi-k2": SplitRule(_split_by(KIMI), True),
+        "deepseek-llm": SplitRule(_split_by(*DEEPSEEK_LLM)),
+        "deepseek-coder": SplitRule(_split_by(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, DIGIT)),
+        "deepseek-v3 hunyuan-dense": SplitRule(_split_by(*DEEPSEEK_V3)),
+        "falcon": SplitRule(_split_by(*FALCON)),
     }.items()
     for name in names.split()
 }
