@@ -7,6 +7,7 @@ import ast
 import json
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -15,10 +16,8 @@ from pathlib import Path
 from scripts import wheels
 
 ROOT = Path(__file__).parents[1]
-OUTPUT, CACHE = (
-    ROOT / "normalize_ckpt" / "mappings" / "vllm" / "releases.py",
-    ROOT / "build" / "wheels",
-)
+OUTPUT = ROOT / "normalize_ckpt" / "mappings" / "vllm" / "releases.py"
+CACHE = ROOT / "build" / "wheels"
 OLDEST = (0, 4, 1)
 WANTED = r"vllm/(model_executor|models|lora|config|transformers_utils).*\.py|.*\.dist-info/METADATA"
 REGISTRY = r"vllm/model_executor/models/(registry|__init__)\.py"
@@ -135,17 +134,27 @@ def spans(found, table, name):
 
 
 def module(found):
+    def rows(*tables):
+        for name in sorted({name for own in found.values() for name in own[tables[0]]}):
+            cells = ", ".join(f'"{spans(found, table, name)}"' for table in tables)
+            yield f'    "{name}": ({cells}),' if tables[1:] else f'    "{name}": {cells},'
+
+    versions, indent = "".join(f'"{version}", ' for version in found), " " * 4
     lines = [
         '"""What each vLLM release has. Written by scripts/engine_tables.py: do not edit.\n',
         'A value lists the first and last release of each run; an open run goes on.\n"""\n',
         "RELEASES = (",
-        *(f'    "{version}",' for version in found),
-        ")",
+        *textwrap.wrap(versions, 100, initial_indent=indent, subsequent_indent=indent),
+        ")  # fmt: skip",
+        "# The releases that have an architecture, and those that have LoRA for it.",
+        "_CLASSES = {",
+        *rows("ARCHITECTURES", "WITH_LORA"),
+        "}",
+        "ARCHITECTURES = {name: releases for name, (releases, _) in _CLASSES.items()}",
+        "WITH_LORA = {name: releases for name, (_, releases) in _CLASSES.items() if releases}",
     ]
-    for table in next(iter(found.values())):
-        names = sorted({name for tables in found.values() for name in tables[table]})
-        rows = (f'    "{name}": "{spans(found, table, name)}",' for name in names)
-        lines += [f"{table} = {{", *rows, "}"]
+    for table in ("QUANTIZATIONS", "WITHOUT_FLOAT16", "TRAITS"):
+        lines += [f"{table} = {{", *rows(table), "}"]
     return "\n".join(lines) + "\n"
 
 
