@@ -49,7 +49,7 @@ def judge_ranks(path: Path, options: Options, sizes: Mapping[str, Any], engine: 
         model.log.repairable("format-unsupported", f"{engine.title} does not load rank files")
     elif files:
         _compare_sizes(judged, sizes)
-        if origin and origin.record and engine.name not in origin.record.versions:
+        if origin and not origin.is_for(engine.name):
             wrong = f"the rank files are for another engine than {engine.title}"
             model.log.repairable("engine-mismatch", wrong, [model.path.name])
         elif origin:

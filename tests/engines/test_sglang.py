@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 from click.testing import CliRunner
+from safetensors.torch import load, save
 
 from normalize_ckpt import UsageError, batch, check, convert
 from normalize_ckpt.cli import commands
@@ -143,6 +144,13 @@ def test_rank_files_fit_one_engine(base, out, made, other):
     result = check(out, target=made)
     assert (result.exit_code, result.command) == (0, report.command)
     assert [p.code for p in check(out, target=other).findings] == ["engine-mismatch"]
+
+
+def test_files_that_vllm_saved_beside_an_old_record_are_vllms(base, out):
+    convert(with_tokenizer(base), out, tp=2)
+    for file in out.glob("*.safetensors"):
+        file.write_bytes(save(load(file.read_bytes())))  # without our metadata
+    assert [p.code for p in check(out, **SGLANG).findings] == ["engine-mismatch"]
 
 
 def test_stages_are_not_taken_for_ranks(base, out):

@@ -39,6 +39,10 @@ class Origin(NamedTuple):
     rearranged: Orders = MappingProxyType({})
     spare: tuple[str, ...] = ()
 
+    def is_for(self, engine: str) -> bool:
+        """Files without a record were matched with vLLM's tables."""
+        return engine in self.record.versions if self.record else engine == "vllm"
+
 
 def find_origin(model: Model, files: RankFiles, source_engine: saved.SourceEngine | None) -> Origin:
     record = _own_record(model, files)
