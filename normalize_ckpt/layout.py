@@ -44,9 +44,8 @@ class Piece(NamedTuple):
     def transposes(self) -> bool:
         """Whether the axis that runs fastest in the target is not the one in the source."""
         axes = [axis for axis, size in enumerate(self.shape) if size > 1]
-        return (
-            bool(axes) and len({min(axes, key=view.strides.__getitem__) for view in self[1:]}) > 1
-        )
+        fastest = {min(axes, key=view.strides.__getitem__) for view in self[1:] if axes}
+        return len(fastest) > 1
 
     def moved(self, distance: int) -> "Piece":
         return self._replace(target=View(self.target.offset + distance, self.target.strides))
@@ -54,9 +53,8 @@ class Piece(NamedTuple):
     def simplified(self) -> "Piece":
         """The same copy in the fewest axes, in the target's order."""
         axes: list[tuple[int, int, int]] = []
-        for target, source, size in sorted(
-            zip(self.target.strides, self.source.strides, self.shape, strict=True)
-        ):
+        given = zip(self.target.strides, self.source.strides, self.shape, strict=True)
+        for target, source, size in sorted(given):
             if axes and (target, source) == (axes[-1][0] * axes[-1][2], axes[-1][1] * axes[-1][2]):
                 axes[-1] = (*axes[-1][:2], axes[-1][2] * size)
             elif size > 1:

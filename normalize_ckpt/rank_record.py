@@ -53,10 +53,9 @@ def read_record(fields: Json) -> Record:
     """Raises ValueError, as `decode` does."""
     trace = decode(fields)
     match fields:
-        case {"versions": dict(versions), "gpu_archs": [_, *_], "config_sha256": str(digest)} if {
-            type(version) for version in versions.values()
-        } == {str}:
-            return Record(trace, versions, tuple(map(str, fields["gpu_archs"])), digest)
+        case {"versions": dict(versions), "gpu_archs": [_, *_], "config_sha256": str(digest)}:
+            if {type(version) for version in versions.values()} == {str}:
+                return Record(trace, versions, tuple(map(str, fields["gpu_archs"])), digest)
     raise ValueError("it does not say what it was made for")
 
 

@@ -204,9 +204,8 @@ def reshaped(tensor: Tensor, shape: Shape, offset: int = 0) -> Gathered:
     """The elements from `offset` on, under a new shape."""
     if isinstance(tensor, Gathered) and tensor.size == prod(shape):
         return replace(tensor, shape=shape)
-    for source, part in (
-        tensor.overlapping(offset, offset + 1) if isinstance(tensor, Gathered) else ()
-    ):
+    first = tensor.overlapping(offset, offset + 1) if isinstance(tensor, Gathered) else []
+    for source, part in first:
         exact = source.shape == shape and part.span("target") == (offset, offset + source.size)
         if exact and part.is_dense():  # one expert of a stack must not drag the others along
             tensor, offset = source, 0

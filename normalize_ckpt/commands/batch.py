@@ -42,20 +42,18 @@ def run_batch(entries: Sequence[Entry], ray: str | None, progress: Progress | No
 
     with writer_for(ray if sizes else None) as writer:
 
-        def work(indexes: Iterator[int]) -> dict[str, None]:
+        def work(indexes: Iterator[int]) -> None:
             for index in indexes:
                 with isolated(index):
                     reports[index] = conversions.pop(index).finish(writer, _counted_by(pool))
-            return {}
 
         pool.run(JOBS_ON_A_CLUSTER if ray else 1, list(conversions), work)
     failures = {index: error_fields(error) for index, error in errors.items()}
-    return Batch(
-        tuple(
-            Outcome(source, destination, reports.get(index), failures.get(index))
-            for index, (source, destination, _) in enumerate(entries)
-        )
+    outcomes = (
+        Outcome(source, destination, reports.get(index), failures.get(index))
+        for index, (source, destination, _) in enumerate(entries)
     )
+    return Batch(tuple(outcomes))
 
 
 def _counted_by(pool: WorkerPool) -> Progress:

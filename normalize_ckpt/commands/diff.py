@@ -27,9 +27,7 @@ def load_side(source: str, base: str | None, source_engine: SourceEngine | None)
 
 def compare_weights(a: Model, b: Model, atol: float, progress: Progress | None) -> Comparison:
     pairs = _paired(a, b)
-    unlike = [
-        name for name, other in pairs.items() if a.weights[name].shape != b.weights[other].shape
-    ]
+    unlike = [name for name in pairs if a.weights[name].shape != b.weights[pairs[name]].shape]
     groups = {
         "only-in-a": (f"only {a.path} has", sorted(a.weights.keys() - pairs.keys())),
         "only-in-b": (f"only {b.path} has", sorted(b.weights.keys() - pairs.values())),
@@ -60,6 +58,4 @@ def _paired(a: Model, b: Model) -> dict[str, str]:
     for side, model in enumerate((a, b)):
         for name in model.weights.keys() - pairs.keys():
             left[canonical_name(name, model.model_type)][side].append(name)
-    return pairs | {
-        ours[0]: theirs[0] for ours, theirs in left.values() if len(ours) == len(theirs) == 1
-    }
+    return pairs | {x[0]: y[0] for x, y in left.values() if len(x) == len(y) == 1}

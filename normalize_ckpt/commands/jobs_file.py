@@ -81,9 +81,8 @@ def _entries(folder: Path, given: dict[str, Any]) -> Iterator[Entry]:
     given["lora"] = [(anchored(text, folder), weight) for text, weight in weighted]
     given["base"] = given["base"] and anchored(path_text("base", given["base"]), folder)
     if "/" in str(given["engine_python"]):  # a bare name is a command
-        given["engine_python"] = folder / expanded(
-            path_text("engine-python", given["engine_python"])
-        )
+        python = path_text("engine-python", given["engine_python"])
+        given["engine_python"] = folder / expanded(python)
     options = check_options(given)
     for found, name in _matches(folder, source) or [(source, _name(PurePath(source).name))]:
         target = destination.replace(PLACEHOLDER, name)

@@ -30,9 +30,7 @@ def verify_folder(folder: Path, threads: int | None, progress: Progress | None) 
         what = f"has no {checksums.NAME}" if folder.is_dir() else "is not a folder"
         fix = f"give a folder with a {checksums.NAME}, or a snapshot in the Hugging Face cache"
         raise InputError(f"{folder} {what}", fix)
-    present = {
-        folder / name: digest for name, digest in expected.items() if (folder / name).is_file()
-    }
+    present = {folder / n: digest for n, digest in expected.items() if (folder / n).is_file()}
     changed = differing(present, threads, progress)
     names = (
         {name for name in expected if folder / name not in present},

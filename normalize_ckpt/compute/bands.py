@@ -60,7 +60,7 @@ def naming_tensor(model: Model, name: str) -> Iterator[None]:
         raise InputError(message, "use a checkpoint from before the training diverged") from None
 
 
-class Held(NamedTuple):
+class Cached(NamedTuple):
     """Elements, or columns, [start, stop) of a tensor."""
 
     tensor: Tensor | None = None
@@ -84,8 +84,8 @@ class BandReader:
     ) -> None:
         self._make_device, self._reader = make_device, reader or Reader()
         self._memory = Cpu()  # for bytes that no kernel sees
-        self._held = self._matrix = Held()
-        self._panels: dict[int, Held] = {}
+        self._cached = self._matrix = Cached()
+        self._panels: dict[int, Cached] = {}
         self._prepared: dict[str, tuple[object, Floats]] = {}
 
     @cached_property
@@ -121,7 +121,7 @@ class BandReader:
             return self._window(tensor)[1]
         source, piece = here[0]
         window = self._sources._window(source)[1]
-        if prod(piece.shape) > window and piece.transposes() and not _is_holdable(source):
+        if prod(piece.shape) > window and piece.transposes() and not _fits_cache(source):
             # Each step reads all of the source.
             return min(PANEL_BYTES // tensor.dtype.size, piece.span("target")[1] - start)
         lines = window // piece.source.strides[0] * piece.target.strides[0]
@@ -147,25 +147,23 @@ class BandReader:
             if low <= start and stop <= high and piece.is_dense():  # no copy is needed
                 shift = piece.source.offset - low
                 return self._sources.read(source, start + shift, stop + shift)
-        if not self._held.covers(tensor, start, stop):
-            self._held = Held()
-            self._held = self._produce(tensor, start, stop)
-        size, first = tensor.dtype.size, self._held.start
-        return self._held.data[(start - first) * size : (stop - first) * size]
+        if not self._cached.covers(tensor, start, stop):
+            self._cached = Cached()
+            self._cached = self._produce(tensor, start, stop)
+        size, first = tensor.dtype.size, self._cached.start
+        return self._cached.data[(start - first) * size : (stop - first) * size]
 
-    def _produce(self, tensor: Tensor, start: int, stop: int) -> Held:
+    def _produce(self, tensor: Tensor, start: int, stop: int) -> Cached:
         if isinstance(tensor, Supplied):
-            inputs = (
-                self._operands.fill(t, 0, np.empty(t.nbytes, np.uint8)) for t in tensor.inputs
-            )
-            made = tensor.make(*(data.data for data in inputs))
-            return Held(tensor, 0, tensor.size, np.frombuffer(made, np.uint8))
+            buffers = ((t, np.empty(t.nbytes, np.uint8)) for t in tensor.inputs)
+            made = tensor.make(*(self._operands.fill(t, 0, out).data for t, out in buffers))
+            return Cached(tensor, 0, tensor.size, np.frombuffer(made, np.uint8))
         unit = self._window(tensor)[0]
         start, stop = start - start % unit, min(tensor.size, stop + -stop % unit)
         if isinstance(tensor, Computed):
-            return Held(tensor, start, stop, self._device.run(self._band(tensor, start, stop)))
+            return Cached(tensor, start, stop, self._device.run(self._band(tensor, start, stop)))
         out = self._memory.staging("stored", (stop - start) * tensor.dtype.size)
-        return Held(tensor, start, stop, self.fill(tensor, start, out))
+        return Cached(tensor, start, stop, self.fill(tensor, start, out))
 
     def fill(self, tensor: Tensor, start: int, out: Bytes) -> Bytes:
         """Fill `out`, of any length, with the elements from `start` on."""
@@ -191,7 +189,7 @@ class BandReader:
         for source, piece, part in parts:
             (low, high), (unit, window) = part.span("source"), self._sources._window(source)
             scattered = high - low > max(window, 2 * prod(part.shape)) and piece.transposes()
-            read = self._from_matrix if scattered and _is_holdable(source) else self._sources.read
+            read = self._from_matrix if scattered and _fits_cache(source) else self._sources.read
             for first in range(low - low % unit, high, window):
                 for bit in part.clip("source", first, first + window):
                     data = read(source, *bit.span("source"))
@@ -204,8 +202,8 @@ class BandReader:
         if (first := start - start % each) + each < stop:
             return self._sources.read(stack, start, stop)
         if not self._matrix.covers(stack, start, stop):
-            self._matrix, out = Held(), self._memory.staging("matrix", each * size)
-            self._matrix = Held(stack, first, first + each, self._sources.fill(stack, first, out))
+            self._matrix, out = Cached(), self._memory.staging("matrix", each * size)
+            self._matrix = Cached(stack, first, first + each, self._sources.fill(stack, first, out))
         return self._matrix.data[(start - first) * size : (stop - first) * size]
 
     def _band(self, tensor: Computed, start: int, stop: int) -> Band:
@@ -242,20 +240,20 @@ class BandReader:
         out = self._device.staging(f"part {index}", lines * (last - first) * size)
         if not by_column:
             return self._operands.fill(tensor, first, out)
-        if not self._panels.get(index, Held()).covers(tensor, first, last):
+        if not self._panels.get(index, Cached()).covers(tensor, first, last):
             self._panels[index] = self._panel(index, tensor, first, last - first)
         panel = self._panels[index]
         wanted = slice((first - panel.start) * size, (last - panel.start) * size)
         out.reshape(lines, -1)[...] = panel.data[:, wanted]
         return out
 
-    def _panel(self, index: int, matrix: Tensor, first: int, step: int) -> Held:
+    def _panel(self, index: int, matrix: Tensor, first: int, step: int) -> Cached:
         (lines, width), size = matrix.shape, matrix.dtype.size
         last = min(width, first + max(1, PANEL_BYTES // (lines * step * size)) * step)
         data = self._memory.staging(f"panel {index}", lines * (last - first) * size)
         for i, line in enumerate(data.reshape(1 if last - first == width else lines, -1)):
             self._operands.fill(matrix, i * width + first, line)
-        return Held(matrix, first, last, data.reshape(lines, -1))
+        return Cached(matrix, first, last, data.reshape(lines, -1))
 
     def _update(self, index: int, delta: Delta, top: int, bottom: int) -> Update:
         rank = delta.down.shape[0]
@@ -310,10 +308,11 @@ def each_tensor(
         with closing(BandReader()) as reader, np.errstate(all="ignore"):
             return {name: work(name, reader, pool) for name in names}
 
-    return pool.run(usable_cores(), sorted(tensors, key=lambda n: -tensors[n].nbytes), thread)
+    found = pool.run(usable_cores(), sorted(tensors, key=lambda n: -tensors[n].nbytes), thread)
+    return {name: value for own in found for name, value in own.items()}
 
 
-def _is_holdable(stack: Tensor) -> bool:
+def _fits_cache(stack: Tensor) -> bool:
     return prod(stack.shape[-2:]) * stack.dtype.size <= MATRIX_BYTES
 
 

@@ -15,7 +15,7 @@ from normalize_ckpt.tensors import Tensor
 def distance(
     reader: BandReader, a: Tensor, b: Tensor, pool: WorkerPool
 ) -> tuple[float | None, float | None]:
-    """The largest difference, and the length of all of them over the length of `a`."""
+    """The largest absolute difference, and the L2 norm of `a - b` over that of `a`."""
     largest = squares = length = 0.0
     for ours, theirs in _side_by_side(reader, a, b):
         pool.advance(len(ours))

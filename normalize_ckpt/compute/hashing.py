@@ -31,8 +31,8 @@ def differing(
     sizes = {file: file.stat().st_size for file in expected}
     pool = WorkerPool(sum(sizes.values()), progress)
 
-    def work(files: Iterator[Path]) -> dict[str, str]:
-        buffer, digests = memoryview(bytearray(CHUNK_BYTES)), {}
+    def work(files: Iterator[Path]) -> set[Path]:
+        buffer, changed = memoryview(bytearray(CHUNK_BYTES)), set()
         for path in files:
             in_git = len(expected[path]) == GIT_ID_LENGTH
             digest = hashlib.sha1(b"blob %d\0" % sizes[path]) if in_git else hashlib.sha256()
@@ -40,9 +40,9 @@ def differing(
                 while got := file.readinto(buffer):
                     digest.update(buffer[:got])
                     pool.advance(got)
-            digests[str(path)] = digest.hexdigest()
-        return digests
+            if digest.hexdigest() != expected[path]:
+                changed.add(path)
+        return changed
 
     threads = max(1, min(threads or 2 * usable_cores(), usable_descriptors()))
-    found = pool.run(threads, sorted(sizes, key=lambda file: -sizes[file]), work)
-    return {file for file, digest in expected.items() if found[str(file)] != digest}
+    return set().union(*pool.run(threads, sorted(sizes, key=lambda file: -sizes[file]), work))

@@ -1,4 +1,4 @@
-"""Shows that a merge took: how large the change is, and how much of it rounding leaves."""
+"""Measures a LoRA merge: how large the change is, and how much of it rounding leaves."""
 
 from contextlib import closing
 
@@ -35,7 +35,7 @@ def measure_merge(model: Model) -> Merge | None:
 
         def survived(dtype: DType) -> float:
             before, after = _rounded(both, dtype)
-            return max(0.0, 1 - _length(after - before - change) / _length(change))
+            return max(0.0, 1 - _norm(after - before - change) / _norm(change))
 
         dtype = model.weights[names[0]].dtype
         if (kept := survived(dtype)) < ENOUGH:
@@ -45,7 +45,7 @@ def measure_merge(model: Model) -> Merge | None:
                 f"only {kept:.0%} of the adapter's change survives rounding to {dtype.label}; "
                 f"--dtype {better.label} would keep {survived(better):.0%}",
             )
-    relative = _length(change) / (_length(both[0]) or 1)
+    relative = _norm(change) / (_norm(both[0]) or 1)
     return Merge(len(names), float(f"{relative:.3g}"), round(kept, 3))
 
 
@@ -53,9 +53,8 @@ def _sample(band_reader: BandReader, weight: Tensor) -> Floats:
     """Values from the middle, in float32 and not yet rounded."""
     exact = weight if isinstance(weight, Stored) else cast(weight, DType.F32)
     size = min(weight.size, SAMPLED_VALUES)
-    data = band_reader.fill(
-        exact, (weight.size - size) // 2, np.empty(size * exact.dtype.size, np.uint8)
-    )
+    out = np.empty(size * exact.dtype.size, np.uint8)
+    data = band_reader.fill(exact, (weight.size - size) // 2, out)
     return numbers(data, exact.dtype).astype(np.float32)
 
 
@@ -67,5 +66,5 @@ def _rounded(values: Floats, dtype: DType) -> Floats:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
 
 
-def _length(values: Floats) -> float:
+def _norm(values: Floats) -> float:
     return float(np.sqrt(np.square(values, dtype=np.float64).sum()))

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -32,22 +33,17 @@ class WorkerPool:
         self._counts[thread] = self._counts.get(thread, 0) + nbytes
 
     def run(
-        self,
-        threads: int,
-        tasks: Sequence[Task],
-        work: Callable[[Iterator[Task]], dict[str, Value]],
-    ) -> dict[str, Value]:
-        """Each thread calls `work` once, with an iterator of tasks. Their results are joined."""
+        self, threads: int, tasks: Sequence[Task], work: Callable[[Iterator[Task]], Value]
+    ) -> list[Value]:
+        """Each thread calls `work` once, with an iterator of tasks, and gives one result."""
         queue: SimpleQueue[Task] = SimpleQueue()
         for task in tasks:
             queue.put(task)
 
         def take() -> Iterator[Task]:
-            try:
+            with suppress(Empty):
                 while not self._stop.is_set():
                     yield queue.get_nowait()
-            except Empty:
-                return
 
         with ThreadPoolExecutor(threads) as pool:
             try:
@@ -63,4 +59,4 @@ class WorkerPool:
                 self._stop.set()
         if self._progress:
             self._progress(self._total, self._total)
-        return {name: value for future in futures for name, value in future.result().items()}
+        return [future.result() for future in futures]

@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """The model's `refusals` say whether it is fit for use. `adapters` are merged into it."""
+    """The model is fit for use unless its log has refusals. `adapters` are merged into it."""
 
     model: Model
     adapters: list[adapters.Adapter]
@@ -54,22 +54,22 @@ def load_model(source: str, request: Request) -> Loaded:
     merges = [(locate(name), weight) for name, weight in request.lora]
     model, merged = Model(path, {}, {}), list[adapters.Adapter]()
     log = model.log
-    with model.log.refusals.kept():
+    with log.refusals.kept():
         role = "source"
         if adapters.is_adapter(path, prefer=base is not None and not request.already_merged):
             wrong = f"{path} is an adapter, and an engine needs a whole model"
-            model.log.repairable("adapter-as-model", wrong, [path.name])
+            log.repairable("adapter-as-model", wrong, [path.name])
             merges.insert(0, (path, 1.0))
             path, base, role = base or adapters.declared_base(path), None, "base"
         model = read_source(path, role, base, request.source_engine)
         model.log = log.extend(model.log)
-    with model.log.refusals.kept():
+    with log.refusals.kept():
         if model.weights:
             merged = _settle_weights(model, request, merges)
     if model.config:
-        with model.log.refusals.kept():
+        with log.refusals.kept():
             conform_config(model)
-        with model.log.refusals.kept():
+        with log.refusals.kept():
             reencode_side_files(model)
             conform_side_files(model)
     return Loaded(model, merged)
@@ -85,12 +85,10 @@ def _settle_weights(
     require_values(model)
     vendor.settle_training_parts(model)
     with coded("adapter-unusable"):
-        named, merged = [path for path, _ in merges], request.already_merged
-        found = (
-            []
-            if model.model_type in PUBLISHED_WITH_LORA
-            else adapters.find_within(model, named, merged)
-        )
+        found = []
+        if model.model_type not in PUBLISHED_WITH_LORA:
+            named = [path for path, _ in merges]
+            found = adapters.find_within(model, named, request.already_merged)
     settle_quantization(model, request.dequantize, request.keep_undecodable)
     vendor.restore_vendor_form(model)
     ties.find_tie(model)

@@ -37,4 +37,5 @@ READERS = (RANKS, GGUF, HF)
 
 
 def find_reader(path: Path, *preferred: Reader) -> tuple[Reader, Path]:
-    return next((each, found) for each in (*preferred, *READERS) if (found := each.detect(path)))
+    readers = dict.fromkeys((*preferred, *READERS))  # on the Hub, a second look is a request
+    return next((each, found) for each in readers if (found := each.detect(path)))

@@ -76,9 +76,8 @@ class Engine:
 
     def require_paddable_heads(self, architecture: Architecture) -> str | None:
         """Raises unless it obeys head_dim, which padded heads need. May return a warning."""
-        raise UnpaddableError(
-            f"{architecture.model.architecture} of {self} is not known to obey head_dim"
-        )
+        name = architecture.model.architecture
+        raise UnpaddableError(f"{name} of {self} is not known to obey head_dim")
 
     def rank_layout(self, model: Model, options: Options) -> RankLayout:
         raise NoRanksError(f"no rank layout of {self} is known")
@@ -125,7 +124,7 @@ class Engine:
         message = f"{model.model_type} overflows in float16, and then answers with nothing or noise"
         if options.dtype is DType.F16:
             raise InputError(f"{model.path}: {message}", "use --dtype bfloat16", "float16-unstable")
-        if (options.dtype or model.declared_dtype) is DType.F16:
+        if not options.dtype and model.declared_dtype is DType.F16:
             fix = "serve or convert it with --dtype bfloat16"
             if self.avoids_float16(model.model_type):
                 model.log.warn("float16-unstable", f"{message}; {fix}", ["dtype"])

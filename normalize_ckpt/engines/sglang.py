@@ -46,9 +46,8 @@ class Sglang(Engine):
         if self.version < RELEASE:
             raise NoRanksError(f"no rank layout is known for releases before {KNOWN}")
         if model.packed:
-            raise NoRanksError(
-                f"it is quantized, and {KNOWN} would need it in a GPU kernel's format"
-            )
+            why = f"it is quantized, and {KNOWN} would need it in a GPU kernel's format"
+            raise NoRanksError(why)
         if is_pooled(model):
             raise NoRanksError("it is an embedding model")
         if not own or not architecture:
@@ -69,7 +68,7 @@ class Sglang(Engine):
         return RankLayout(trace, {self.name: self.label}, GPUS, findings)
 
     def rank_file(self, parallel: Parallel, gpu: int, part: int) -> str:
-        """The stages' ranks are numbered through."""
+        """Its files are numbered by global rank, across pipeline stages."""
         return super().rank_file(Parallel(parallel.size), gpu, part)
 
     def parallel_flags(self, parallel: Parallel) -> Flags:
@@ -81,20 +80,15 @@ class Sglang(Engine):
         return {**super().rank_flags(model), **(own.flags if (own := _class_of(model)) else {})}
 
     def _unjudged(self, model: Model, options: Options) -> None:
+        skipped = model.log.skipped
         if not self.is_known:
-            model.log.skipped("engine-unjudged", f"{self} is not known, so it is taken for {KNOWN}")
+            skipped("engine-unjudged", f"{self} is not known, so it is taken for {KNOWN}")
         if (name := model.architecture) and not _class_of(model):
-            model.log.skipped(
-                "architecture-unjudged", f"whether {self} loads {name} is not known", [name]
-            )
+            skipped("architecture-unjudged", f"whether {self} loads {name} is not known", [name])
         if model.packed:
-            model.log.skipped(
-                "quantization-unjudged", f"which quantizations {self} loads is not known"
-            )
+            skipped("quantization-unjudged", f"which quantizations {self} loads is not known")
         if model.format == "gguf":
-            model.log.skipped(
-                "gguf-unjudged", f"{self} reads only some GGUF files, and which is not known"
-            )
+            skipped("gguf-unjudged", f"{self} reads only some GGUF files, and which is not known")
 
 
 KNOWN = Sglang(RELEASE)
@@ -127,9 +121,8 @@ def _class_fits(model: Model, options: Options) -> None:
 def _tied_head(model: Model, options: Options) -> None:
     if not (tie := model.tie) or not (own := _class_of(model)):
         return
-    if own.model_class.ties == "cannot" or (
-        options.parallel.pp > 1 and own.staged and not own.across
-    ):
+    split_by_pp = options.parallel.pp > 1 and own.staged and not own.across
+    if own.model_class.ties == "cannot" or split_by_pp:
         model.tie, model.config[TIED] = None, False
         wrong = f"{KNOWN} would not take the head from the embedding at {options.parallel}"
         model.log.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])

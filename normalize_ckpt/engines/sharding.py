@@ -27,7 +27,7 @@ def tp_refusal(model: Model, parallel: Parallel, series: Series) -> InputError |
     if parallel == Parallel():
         return None
     architecture = architecture_of(model)
-    for axis, wrong in _faults(_axes(model), Quantized.of(architecture), parallel, series):
+    for axis, wrong in _bad_splits(_axes(model), Quantized.of(architecture), parallel, series):
         fix = f"use --tp {one_of(valid_sizes(model, parallel, series))}"
         message = f"{model.path}: TP {parallel.tp} {wrong}"
         return InputError(message, fix, "tp-indivisible", [axis.noun])
@@ -48,7 +48,7 @@ def require_pp_and_ep(model: Model, parallel: Parallel) -> None:
         raise InputError(message, "leave out --ep", "ep-without-experts", ["experts"])
 
 
-def _faults(
+def _bad_splits(
     axes: dict[str, Axis], quantized: Quantized | None, parallel: Parallel, series: Series
 ) -> Iterator[tuple[Axis, str]]:
     for axis in indivisible(axes, parallel):
@@ -63,10 +63,10 @@ def _names_experts(model: Model) -> bool:
 
 
 def valid_sizes(model: Model, parallel: Parallel, series: Series) -> tuple[int, ...]:
-    """For TP, beside the other sizes of `parallel`. None, if the config does not tell."""
+    """For TP, beside the other sizes of `parallel`. Empty if the config does not tell."""
     axes, quantized = _axes(model), Quantized.of(architecture_of(model))
     tried = (parallel._replace(tp=tp) for tp in range(1, LARGEST_LISTED_TP + 1) if axes)
-    return tuple(own.tp for own in tried if not any(_faults(axes, quantized, own, series)))
+    return tuple(own.tp for own in tried if not any(_bad_splits(axes, quantized, own, series)))
 
 
 def bytes_per_gpu(model: Model, parallel: Parallel) -> int:

@@ -38,10 +38,8 @@ def _runs(table: Table, name: str) -> Iterator[list[str]]:
 
 
 def releases_with(table: Table, name: str) -> str:
-    runs = (
-        f"{first} to {last}" if last else f"{first} and later" for first, last in _runs(table, name)
-    )
-    return ", ".join(runs)
+    runs = _runs(table, name)
+    return ", ".join(f"{first} to {last}" if last else f"{first} and later" for first, last in runs)
 
 
 class Release(NamedTuple):

@@ -1,4 +1,4 @@
-"""A source held against an engine. `check` and `convert` share this, so they cannot disagree."""
+"""Loads a source and applies an engine's rules, for `check` and `convert` alike, so they agree."""
 
 from normalize_ckpt.converters.load import load_model
 from normalize_ckpt.engines.base import Engine

@@ -1,4 +1,4 @@
-"""Holds a model against its TP size, and with --pad-for-tp grows it until that divides."""
+"""Checks that the TP size divides a model, and with --pad-for-tp pads it until it does."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,11 +11,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import one_of
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.vllm.padded_sizes import (
-    VOCABULARY,
-    PaddedSizes,
-    UnpaddableError,
-)
+from normalize_ckpt.mappings.vllm.padded_sizes import VOCABULARY, PaddedSizes, UnpaddableError
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.sizes import show_size
@@ -39,14 +35,16 @@ def fit_to_parallel(model: Model, options: Options, engine: Engine) -> Model:
             obstacle = caught
     if error := sharding.tp_refusal(model, options.parallel, engine.vllm_series):
         if obstacle:
-            raise _unpaddable(model, options, engine, error, obstacle)
+            raise _padding_refusal(model, options, engine, error, obstacle)
         sound = model.weights and all(refusal.flags for refusal in model.log.refusals)
-        raise _offering(model, options, engine, error) if sound else error
+        raise _with_padding_advice(model, options, engine, error) if sound else error
     sharding.require_pp_and_ep(model, options.parallel)
     return model
 
 
-def _offering(model: Model, options: Options, engine: Engine, error: InputError) -> InputError:
+def _with_padding_advice(
+    model: Model, options: Options, engine: Engine, error: InputError
+) -> InputError:
     """The flag is advised only where it would work."""
     try:
         trial = _padded(model, options, engine, shapes_only=True)
@@ -60,7 +58,7 @@ def _offering(model: Model, options: Options, engine: Engine, error: InputError)
     return InputError(error.message, _either(offer, error.fix), error.code, error.subjects, [FLAG])
 
 
-def _unpaddable(
+def _padding_refusal(
     model: Model, options: Options, engine: Engine, error: InputError, obstacle: UnpaddableError
 ) -> InputError:
     others = []

@@ -59,12 +59,7 @@ def hf_tasks(layout: Layout, max_shard_size: int) -> tuple[list[PartTask], dict[
     if len(groups := _groups(layout, 1, max_shard_size)) == 1:
         return [PartTask({SINGLE: {name: layout[name] for name in groups[0]}})], {}
     files = {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
-    tasks = [
-        PartTask({file: {name: layout[name] for name in names}}) for file, names in files.items()
-    ]
-    places = sorted((name, file) for file, names in files.items() for name in names)
-    index = {
-        "metadata": {"total_size": sum(task.nbytes for task in tasks)},
-        "weight_map": dict(places),
-    }
-    return tasks, {INDEX: json_bytes(index)}
+    tasks = [PartTask({file: {name: layout[name] for name in files[file]}}) for file in files]
+    weight_map = dict(sorted((name, file) for file, names in files.items() for name in names))
+    metadata = {"total_size": sum(task.nbytes for task in tasks)}
+    return tasks, {INDEX: json_bytes({"metadata": metadata, "weight_map": weight_map})}

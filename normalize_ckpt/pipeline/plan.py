@@ -69,11 +69,11 @@ def make_plan(source: str, options: Options) -> Plan:
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
     files = dict(model.files)
-    if ranks and model.packed:
-        list_modules(model)
-    if ranks and ranks.transformers_backend:
-        disable_remote_code(model)
     if ranks:
+        if model.packed:
+            list_modules(model)
+        if ranks.transformers_backend:
+            disable_remote_code(model)
         layouts, more = ranks.apply(model)
         tasks = rank_tasks(layouts, options.parallel, engine.rank_file, options.max_shard_size)
     else:
@@ -119,9 +119,8 @@ def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
         _cast_all(model, options.dtype)
     tasks = [PartTask({WEIGHT_NAMES[0]: _slots(model, model.weights)})]
     files: dict[str, Path | bytes] = {ADAPTER_CONFIG: json_bytes(config)}
-    return Plan(
-        model, options, engine, "adapter", flags, None, tasks, files | engine.serve_file(flags)
-    )
+    files |= engine.serve_file(flags)
+    return Plan(model, options, engine, "adapter", flags, None, tasks, files)
 
 
 def _slots(model: Model, names: Iterable[str]) -> Layout:
@@ -142,14 +141,8 @@ def _cast_all(model: Model, dtype: DType, kept: set[str] | None = None) -> None:
     if kept is None:
         wide = (name for name, weight in model.weights.items() if weight.dtype is DType.F32)
         kept = set(filter(KEEP_FLOAT32.search, wide))
-    changed = [
-        name
-        for name, weight in model.weights.items()
-        if weight.dtype in FLOATS
-        and weight.dtype is not dtype
-        and name not in model.packed
-        and name not in kept
-    ]
+    floats = (n for n, w in model.weights.items() if w.dtype in FLOATS and w.dtype is not dtype)
+    changed = [name for name in floats if name not in model.packed and name not in kept]
     model.weights |= {name: cast(model.weights[name], dtype) for name in changed}
     model.declare_dtype(dtype)
     if dtype is not DType.F16:

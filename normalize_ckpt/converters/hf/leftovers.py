@@ -55,10 +55,8 @@ def judge_folder(model: Model, files: WeightFiles, nested: bool) -> None:
         _compare_consolidated(model)
     elif not files.stale:
         _judge_choice(model, files, nested)
-    others = other_weights(folder, files.shards)
-    if others := [
-        name for name in others if not name.startswith(("adapter_model", "lora_adapter"))
-    ]:
+    unused = other_weights(folder, files.shards)
+    if others := [n for n in unused if not n.startswith(("adapter_model", "lora_adapter"))]:
         model.log.warn("files-left-out", f"left out {some(others)}: not part of this model", others)
     heavy = (e for e in sorted(folder.iterdir()) if e.is_dir() or WEIGHTS.fullmatch(e.name))
     if names := [entry.name for entry in heavy if TRAINING.fullmatch(entry.name)]:

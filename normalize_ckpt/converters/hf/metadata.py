@@ -6,13 +6,7 @@ from normalize_ckpt.converters.hf import side_files
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.jsonfile import foreign_encoding, read_object, read_text
-from normalize_ckpt.mappings.files import (
-    CONFIG,
-    LOADED_JSON,
-    PROCESSORS,
-    TEMPLATE,
-    VOCABULARIES,
-)
+from normalize_ckpt.mappings.files import CONFIG, LOADED_JSON, PROCESSORS, TEMPLATE, VOCABULARIES
 from normalize_ckpt.model import Config, Model, Source
 
 NEEDED = {CONFIG, TEMPLATE, *PROCESSORS, *VOCABULARIES}
@@ -68,9 +62,8 @@ def _take_own_files(model: Model, own: dict[str, Path], config_from_base: bool) 
         needed = [name for name in taken if name in NEEDED or name.endswith(".py")]
         done = f"took {some(taken)} from the base"
         if needed:
-            model.log.repair(
-                "files-from-base", f"it lacks {some(needed)}, which the base has", done, taken
-            )
+            wrong = f"it lacks {some(needed)}, which the base has"
+            model.log.repair("files-from-base", wrong, done, taken)
         else:
             model.log.note("files-from-base", done, taken)
 

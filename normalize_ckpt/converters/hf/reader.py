@@ -6,7 +6,6 @@ from normalize_ckpt.converters import trainers
 from normalize_ckpt.converters.hf import leftovers
 from normalize_ckpt.converters.hf.metadata import CHOSEN_WEIGHTS, describe
 from normalize_ckpt.converters.hf.weight_files import (
-    WeightFiles,
     find_pickle,
     find_weights,
     placeholders,
@@ -16,10 +15,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import Refusals
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.jsonfile import read_object
-from normalize_ckpt.mappings.files import (
-    CONFIG,
-    PICKLES,
-)
+from normalize_ckpt.mappings.files import CONFIG, PICKLES
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Config, Model, Source
 from normalize_ckpt.tensors import cast
@@ -34,11 +30,8 @@ def read_hf(path: Path, role: str, base: Path | None, bare: bool = False) -> Mod
     home, own_config, master_copy = path if path.is_dir() else path.parent, None, False
     with model.log.refusals.kept("weights-missing"):
         if checkpoint := _read_weights(model, base):
-            home, own_config, master_copy = (
-                checkpoint.home,
-                checkpoint.config,
-                checkpoint.master_copy,
-            )
+            home, own_config = checkpoint.home, checkpoint.config
+            master_copy = checkpoint.master_copy
     if not model.weights and not any((f / CONFIG).exists() for f in (home, base) if f):
         return model  # it is no checkpoint, and one refusal says so
     if not describe(model, home, base, own_config) and not bare:
@@ -48,7 +41,7 @@ def read_hf(path: Path, role: str, base: Path | None, bare: bool = False) -> Mod
     return model
 
 
-def _peek(folder: Path | None) -> Config | None:
+def _config_if_readable(folder: Path | None) -> Config | None:
     """What is wrong with the config is told when it is read in earnest."""
     with Refusals().kept():
         return read_object(folder / CONFIG) if folder else None
@@ -57,7 +50,7 @@ def _peek(folder: Path | None) -> Config | None:
 
 def _read_weights(model: Model, base: Path | None) -> trainers.Checkpoint | None:
     path, source = model.path, model.sources[0]
-    config = _peek(path) if path.is_dir() else None
+    config = _config_if_readable(path) if path.is_dir() else None
     chosen = (config or {}).get(CHOSEN_WEIGHTS)
     files = find_weights(path / inside(path / CONFIG, chosen) if type(chosen) is str else path)
     nested: set[Path] = set()
@@ -66,34 +59,29 @@ def _read_weights(model: Model, base: Path | None) -> trainers.Checkpoint | None
         model.weights = read_tensors(files, nested)
     gathered = model.weights and all(w.size for n, w in model.weights.items() if "weight" in n)
     if not gathered and path.is_dir():
-        if checkpoint := trainers.read_checkpoint(path, config or _peek(base)):
+        if checkpoint := trainers.read_checkpoint(path, config or _config_if_readable(base)):
             source.add(checkpoint.paths)
-            return _adopt(model, checkpoint)
+            return _take_checkpoint(model, checkpoint)
         if not files and (files := find_pickle(path)):
             source.add(files.paths)
             model.weights = read_tensors(files, nested)
     if not files:
         raise leftovers.no_weights(path)
-    _note_files(model, files, nested)
-    return None
-
-
-def _note_files(model: Model, files: WeightFiles, nested: set[Path]) -> None:
     if not model.weights:
         raise placeholders(files.shards[0], [])
     model.format = "pytorch" if files.shards[0].suffix in PICKLES else "safetensors"
     leftovers.judge_folder(model, files, bool(nested))
+    return None
 
 
-def _adopt(model: Model, checkpoint: trainers.Checkpoint) -> trainers.Checkpoint:
+def _take_checkpoint(model: Model, checkpoint: trainers.Checkpoint) -> trainers.Checkpoint:
     model.weights, model.format = checkpoint.tensors, checkpoint.what
     model.log.findings += checkpoint.findings
     names, done = [path.name for path in checkpoint.paths], f"read {checkpoint.what}"
     if (model.path / "params.json").exists() and any(n.endswith(".safetensors") for n in names):
         model.log.note("format-converted", done, names)
-        model.log.skipped(
-            "format-unjudged", "engines read Mistral's own format by rules not checked here"
-        )
+        message = "engines read Mistral's own format by rules not checked here"
+        model.log.skipped("format-unjudged", message)
     else:
         model.log.repair("format-converted", f"no engine loads {checkpoint.what}", done, names)
     return checkpoint

@@ -54,15 +54,10 @@ def require_arrived(files: Mapping[str, Path]) -> None:
 
 def other_weights(folder: Path, used: list[Path]) -> list[str]:
     """The files and subfolders with weights that are neither used nor a copy of what is."""
-    known = {
-        *_modules(folder),
-        *BUILT_IN_ADAPTERS,
-        *(file.relative_to(folder).parts[0] for file in used),
-    }
-    others = (e for e in _visible(folder) if e.name not in known and not COPIES.fullmatch(e.name))
-    return [
-        e.name for e in others if (_has_weights(e) if e.is_dir() else WEIGHTS.fullmatch(e.name))
-    ]
+    tops = (file.relative_to(folder).parts[0] for file in used)
+    known = {*_modules(folder), *BUILT_IN_ADAPTERS, *tops}
+    rest = (e for e in _visible(folder) if e.name not in known and not COPIES.fullmatch(e.name))
+    return [e.name for e in rest if (_has_weights(e) if e.is_dir() else WEIGHTS.fullmatch(e.name))]
 
 
 def _modules(folder: Path) -> list[str]:

@@ -18,6 +18,8 @@ from normalize_ckpt.mappings.vllm.files import RANK_FILE
 from normalize_ckpt.tensors import Tensor
 
 SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)(\.\w+)")
+# Files that stand for their whole folder.
+PARTS = (CONFIG, "params.json", "consolidated", "model-rank-", "model-pp-")
 
 
 class WeightFiles(NamedTuple):
@@ -52,9 +54,8 @@ def has_ranks(path: Path) -> bool:
     if not path.is_dir() or not any(RANK_FILE.fullmatch(file.name) for file in path.iterdir()):
         return False
     stems = tuple(Path(name).stem for name in USUAL_NAMES)
-    return not any(
-        file.name.startswith(stems) for file in _candidates(path, (".safetensors", ".bin"))
-    )
+    others = _candidates(path, (".safetensors", ".bin"))
+    return not any(file.name.startswith(stems) for file in others)
 
 
 def find_pickle(folder: Path) -> WeightFiles | None:
@@ -89,12 +90,9 @@ def _weights_named(single: Path) -> WeightFiles | None:
 
 def _several(folder: Path, found: list[Path]) -> InputError:
     names = [file.name for file in found]
-    return InputError(
-        f"{folder} holds {len(found)} sets of weights: {some(names, 8)}",
-        f"give the one that you mean as the source, such as {found[-1]}",
-        "several-weight-sets",
-        names,
-    )
+    message = f"{folder} holds {len(found)} sets of weights: {some(names, 8)}"
+    fix = f"give the one that you mean as the source, such as {found[-1]}"
+    return InputError(message, fix, "several-weight-sets", names)
 
 
 def _listed(index: Path) -> list[Path]:
@@ -131,12 +129,10 @@ def _numbered(files: Iterable[Path], required: bool = True) -> WeightFiles | Non
         return WeightFiles(complete[0]) if complete else None
     (stem, total), shards = max(series.items(), key=lambda item: len(item[1]))
     first = next(iter(shards.values()))
-    raise InputError(
-        f"{first.parent} lacks some of the shards named {stem}-*-of-{total}: it has {len(shards)}",
-        "wait if it is still being written, else copy the missing shards",
-        "file-missing",
-        [f"{stem}-*-of-{total}{first.suffix}"],
-    )
+    pattern = f"{stem}-*-of-{total}"
+    message = f"{first.parent} lacks some of the shards named {pattern}: it has {len(shards)}"
+    fix = "wait if it is still being written, else copy the missing shards"
+    raise InputError(message, fix, "file-missing", [pattern + first.suffix])
 
 
 def read_file(path: Path, nested: set[Path] | None = None) -> dict[str, Tensor]:
@@ -177,10 +173,6 @@ def placeholders(path: Path, names: Iterable[str]) -> InputError:
         "placeholders",
         names,
     )
-
-
-# Files that stand for their whole folder.
-PARTS = (CONFIG, "params.json", "consolidated", "model-rank-", "model-pp-")
 
 
 def whole(path: Path) -> Path:

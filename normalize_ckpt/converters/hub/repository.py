@@ -157,10 +157,9 @@ class HubFile:
         self.download()
         # A download by commit leaves the cache unaware of the branch, which offline runs go by.
         if (revision := self._id.revision or "main") != self._commit:
+            ref = self._id.cache / "refs" / revision
             with suppress(OSError):
-                (ref := self._id.cache / "refs" / revision).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                ref.parent.mkdir(parents=True, exist_ok=True)
                 if not ref.is_file() or ref.read_text() != self._commit:
                     ref.write_text(self._commit)
 
@@ -188,12 +187,9 @@ class HubFile:
         """None if the server would send the whole file."""
         url = huggingface_hub.hf_hub_url(self._id.repo, self._name, revision=self._commit)
         span = f"{offset}-{offset + length - 1}"
-        headers = utils.build_hf_headers() | {
-            "Range": f"bytes={span}",
-            "Accept-Encoding": "identity",
-        }
+        headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         session: Any = utils.get_session()
-        settings = {"headers": headers, "timeout": TIMEOUT_SECONDS}
+        settings = {"headers": utils.build_hf_headers() | headers, "timeout": TIMEOUT_SECONDS}
         if before_httpx := not callable(session.stream):  # huggingface_hub 0.x
             request = session.get(url, stream=True, **settings)
         else:
@@ -242,10 +238,8 @@ class _Ranges(io.RawIOBase):
 @contextmanager
 def _without_bars() -> Iterator[None]:
     """The API prints nothing. A user who has set the library's own variable gets their way."""
-    shown = (
-        constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not utils.are_progress_bars_disabled()
-    )
-    if shown:
+    unset = constants.HF_HUB_DISABLE_PROGRESS_BARS is None
+    if shown := unset and not utils.are_progress_bars_disabled():
         utils.disable_progress_bars()
     try:
         yield

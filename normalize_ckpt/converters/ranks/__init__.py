@@ -67,16 +67,14 @@ def read_ranks(
         inverse.require_consistent()
         known = _packed_shapes(model, origin.trace) | _groups_in_order(model, origin.trace)
         model.weights = inverse.weights(known)
-        _tell(model, origin, inverse.rounded)
+        _log_joined(model, origin, inverse.rounded)
     restore_remote_code(model)
     return model
 
 
 def _packed_shapes(model: Model, trace: Trace) -> dict[str, Tensor]:
     """compressed-tensors notes each weight's shape, and vLLM overwrites one note with the next."""
-    notes = {
-        name: header for name, header in trace.weights.items() if name.endswith(".weight_shape")
-    }
+    notes = {name: own for name, own in trace.weights.items() if name.endswith(".weight_shape")}
     if not notes or not (architecture := architecture_of(outline(model, trace))):
         return {}
     shapes = ((f"{row.name}_shape", row.shape) for row in architecture.rows())
@@ -110,10 +108,9 @@ def outline(model: Model, trace: Trace) -> Model:
     return Model(model.path, deepcopy(model.config), weights)
 
 
-def _tell(model: Model, origin: Origin, rounded: list[str]) -> None:
-    model.log.note(
-        "ranks-joined", f"joined the files for {origin.trace.parallel}, {origin.authority}"
-    )
+def _log_joined(model: Model, origin: Origin, rounded: list[str]) -> None:
+    message = f"joined the files for {origin.trace.parallel}, {origin.authority}"
+    model.log.note("ranks-joined", message)
     if rounded:
         message = f"the rank files have {some(rounded)} only as vLLM rounded them"
         model.log.warn("scales-rounded", message, rounded)

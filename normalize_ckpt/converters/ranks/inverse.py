@@ -49,15 +49,15 @@ class Inverse:
         self._files, self._trace = files, origin.trace
         self._found: defaultdict[str, Found] = defaultdict(list)
         self.rounded: list[str] = []
-        self._cuts: dict[tuple[int, ...], Join] = {}
+        self._joins: dict[tuple[int, ...], Join] = {}
         for gpu, layout in enumerate(origin.trace.ranks):
             for name, slot in layout.items():
                 tensor: Tensor = (stored := files.ranks[gpu][name])
                 if order := origin.rearranged.get((name, slot.shape)):
                     tensor = Gathered(slot.dtype, slot.shape, tuple((stored, p) for p in order))
-                place = RankTensor(gpu, name, stored, tensor)
+                held = RankTensor(gpu, name, stored, tensor)
                 for weight, piece in slot.pieces:
-                    self._found[weight].append((place, piece))
+                    self._found[weight].append((held, piece))
 
     def weights(self, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those that the files have, and those that are `known` without them."""
@@ -71,12 +71,12 @@ class Inverse:
             groups[pair[0].name].append(pair)
         why = "they do not hold all of its values"
         for own in (*groups.values(), found):
-            kinds = {(place.name, place.stored.dtype) for place, _ in own}
+            kinds = {(held.name, held.stored.dtype) for held, _ in own}
             needed = own[0][0].stored.dtype if SCALE.search(name) else dtype
             if losses := list(filter(None, (self._loss(needed, *kind) for kind in kinds))):
                 why = min(losses)
-            elif len({kept for _, kept in kinds}) == 1 and (cut := self._cut(shape, own)).whole:
-                pieces = tuple((own[i][0].tensor, piece) for i, piece in cut.pieces)
+            elif len({kept for _, kept in kinds}) == 1 and (join := self._join(shape, own)).whole:
+                pieces = tuple((own[i][0].tensor, piece) for i, piece in join.pieces)
                 self.rounded += [name] * (not holds(needed, dtype))
                 return cast(Gathered(pieces[0][0].dtype, shape, pieces), dtype)
         message = f"{self._files.folder}: {name} cannot be had back from the rank files: {why}"
@@ -90,18 +90,18 @@ class Inverse:
         narrower = (t for t in (*(step.dtype for step in steps), kept) if not holds(t, dtype))
         return next((f"{name} has it rounded to {t.label}" for t in narrower), "")
 
-    def _cut(self, shape: Shape, found: Found) -> Join:
+    def _join(self, shape: Shape, found: Found) -> Join:
         """Layers share their pieces, so a large MoE has few different joins."""
         key = (prod(shape), *[id(piece) for _, piece in found])
-        if key not in self._cuts:
-            self._cuts[key] = _cut(key[0], [piece for _, piece in found])
-        return self._cuts[key]
+        if key not in self._joins:
+            self._joins[key] = _join(key[0], [piece for _, piece in found])
+        return self._joins[key]
 
     def require_consistent(self) -> None:
         """By samples: copies must agree, and padding must be zero."""
         taken: Counter[int] = Counter()
         for name, found in self._found.items():
-            for i, j in self._cut(self._trace.weights[name].shape, found).copies:
+            for i, j in self._join(self._trace.weights[name].shape, found).copies:
                 (one, piece), (other, copy) = found[i], found[j]
                 if taken[other.gpu] < SAMPLES and self._comparable(one, other):
                     taken[other.gpu] += 1
@@ -117,10 +117,8 @@ class Inverse:
                     raise _inconsistent(why, "use the config that they were saved with", name)
 
     def _comparable(self, one: RankTensor, other: RankTensor) -> bool:
-        steps = self._trace.steps
-        alike = one.stored.dtype is other.stored.dtype and steps.get(one.name) == steps.get(
-            other.name
-        )
+        ours, theirs = (self._trace.steps.get(tensor.name) for tensor in (one, other))
+        alike = one.stored.dtype is other.stored.dtype and ours == theirs
         return alike and one.tensor is one.stored and other.tensor is other.stored
 
 
@@ -128,7 +126,7 @@ def _inconsistent(why: str, fix: str, name: str) -> InputError:
     return InputError(why, f"{fix}, or {FROM_SOURCE}", "ranks-inconsistent", [name])
 
 
-def _cut(size: int, pieces: Sequence[Piece]) -> Join:
+def _join(size: int, pieces: Sequence[Piece]) -> Join:
     first: dict[int, int] = {}
     kept, copies = [], []
     for i, (shape, source, target) in enumerate(pieces):
@@ -147,9 +145,8 @@ def _count_elements(views: frozenset[tuple[Shape, View]]) -> int:
     """Ranks share a scale where their border runs through its block, so views may overlap."""
     seen: set[int] = set()
     for shape, (offset, strides) in views:
-        steps = (
-            [i * stride for i in range(size)] for size, stride in zip(shape, strides, strict=True)
-        )
+        axes = zip(shape, strides, strict=True)
+        steps = ([i * stride for i in range(size)] for size, stride in axes)
         seen.update(map(sum, product([offset], *steps)))
     return len(seen)
 

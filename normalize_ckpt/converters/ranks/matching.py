@@ -59,9 +59,7 @@ class Matcher:
 
     def weights(self, tied: bool) -> dict[str, Header]:
         rows, head = self.architecture.rows(), self.architecture.head if tied else None
-        return {
-            row.name: Header(self._dtype_of(row), row.shape) for row in rows if row.name != head
-        }
+        return {r.name: Header(self._dtype_of(r), r.shape) for r in rows if r.name != head}
 
     def _dtype_of(self, row: Row) -> DType:
         """Nothing says that what vLLM keeps in float32 was ever narrower."""
@@ -94,9 +92,8 @@ class Matcher:
         if all(indivisible(self.architecture.axes, parallel) for parallel in self._parallels()):
             message = f"{files.folder} has files for {files.parallel}, which the config rules out"
             raise MisfitError(message, f"copy the missing files, or {FROM_SOURCE}", "ranks-wrong")
-        raise unknown(
-            files, f"no rank layout is known for this model on {release or 'any release'}"
-        )
+        why = f"no rank layout is known for this model on {release or 'any release'}"
+        raise unknown(files, why)
 
     def _all_series(self) -> list[Series]:
         first = first_series(self._files.parallel)
@@ -112,8 +109,6 @@ class Matcher:
         usable = [p for p in self._parallels() if not indivisible(self.architecture.axes, p)]
         for each, parallel, gpu in product(series, usable, GPUS):
             with suppress(NoRanksError):
-                serving = Deployment(self.architecture, parallel, self.dtype, tied).serving(
-                    each, gpu
-                )
-                found.setdefault(serving, each)
+                deployment = Deployment(self.architecture, parallel, self.dtype, tied)
+                found.setdefault(deployment.serving(each, gpu), each)
         return found

@@ -63,7 +63,7 @@ def _own_record(model: Model, files: RankFiles) -> Record | None:
 
 def _recorded(files: RankFiles, record: Record) -> Origin:
     there, wanted = files.parallel, record.trace.parallel
-    if sglang.NAME in record.versions:  # its stages' ranks are numbered through
+    if sglang.NAME in record.versions:  # its files are numbered by global rank
         wanted = Parallel(wanted.size)
     if there.tp > wanted.tp or there.pp > wanted.pp:
         message = f"{files.folder} has files for {there}, but {RANK_RECORD} is for {wanted}"
@@ -77,24 +77,21 @@ def _recorded(files: RankFiles, record: Record) -> Origin:
 
 def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine | None) -> Origin:
     matcher = Matcher(model, files)
-    matches, architecture = (
-        matcher.matches(source_engine and source_engine.release),
-        matcher.architecture,
-    )
+    matches = matcher.matches(source_engine and source_engine.release)
+    architecture = matcher.architecture
     if source_engine and source_engine.release.series > NEWEST_LAYOUT:
         message = f"{source_engine.release} is newer than any known; its files were read as"
         model.log.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
     if model.declared_dtype is not matcher.dtype:
         model.declare_dtype(matcher.dtype)
-        model.log.note(
-            "dtype-declared", f"set the config's dtype to the files' {matcher.dtype.label}"
-        )
+        message = f"set the config's dtype to the files' {matcher.dtype.label}"
+        model.log.note("dtype-declared", message)
     trace = Trace(matcher.weights(matches[0].tied), matches[0].parallel, matches[0].layouts, {})
-    drafts = architecture.settings.get("num_nextn_predict_layers")
+    mtp_layers = architecture.settings.get("num_nextn_predict_layers")
     origin = Origin(
         trace,
         f"as vLLM {source_engine} saves them" if source_engine else "as vLLM saves them",
-        spare=(f"model.layers.{architecture.layers}.*",) * bool(drafts),
+        spare=(f"model.layers.{architecture.layers}.*",) * bool(mtp_layers),
     )
     try:
         if not source_engine:

@@ -59,7 +59,7 @@ def _require_described(model: Model, rows: Mapping[str, Row]) -> None:
 
 
 def _rows(architecture: Architecture) -> Iterator[tuple[str, Row]]:
-    """Spare weights, such as those of a draft layer, follow the same config as their namesakes."""
+    """Spare weights, such as those of an MTP layer, follow the same config as their namesakes."""
     rows, weights = list(stored_rows(architecture)), architecture.model.weights
     yield from ((row.name, row) for row in rows)
     namesakes = {(*row.name.split(".")[-3:], row.shape): row for row in rows}

@@ -25,7 +25,7 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
         return
     bias = head and head.removesuffix("weight") + "bias"
     names = [name for name in (embedding, head, bias) if name and name in model.weights]
-    if architecture := architecture_of(model):  # a draft layer has its own embedding and head
+    if architecture := architecture_of(model):  # an MTP layer has its own embedding and head
         spare = filter(architecture.is_spare, model.weights)
         names += [n for n in spare if model.weights[n].shape == model.weights[embedding].shape]
     _require_paddable(model, names, rows)
@@ -33,7 +33,9 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
     for name in names:
         if id(weight := model.weights[name]) not in made:
             with naming_tensor(model, name):
-                mean = _blank_row(weight) if shapes_only else _mean_row(weight)
+                mean = (
+                    Gathered(weight.dtype, weight.shape[1:]) if shapes_only else _mean_row(weight)
+                )
             made[id(weight)] = joined([weight, *[mean] * extra], (rows + extra, *weight.shape[1:]))
     model.weights |= {name: made[id(model.weights[name])] for name in names}
     set_vocabulary(model, rows + extra)
@@ -53,10 +55,6 @@ def _require_paddable(model: Model, names: list[str], rows: int) -> None:
 
 def _refusal(model: Model, why: str, fix: str = "leave out --pad-vocab") -> InputError:
     return InputError(f"{model.path}: its vocabulary cannot be padded: {why}", fix)
-
-
-def _blank_row(weight: Tensor) -> Tensor:
-    return Gathered(weight.dtype, weight.shape[1:])
 
 
 def _mean_row(weight: Tensor) -> Tensor:

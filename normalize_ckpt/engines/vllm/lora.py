@@ -32,6 +32,8 @@ PROJECTION = re.compile(
     r".*layers\.\d+\.(self_attn|mlp)\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj\.weight"
 )
 REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
+# The settings that change the scale, and the trait that a release needs to obey each.
+NEEDS = {"use_rslora": "rsLoRA", "rank_pattern": "LoRA patterns", "alpha_pattern": "LoRA patterns"}
 
 
 def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded, Flags]:
@@ -50,15 +52,12 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
         model.log.repairable(NEEDS_MERGE, wrong, subjects)
     rank = rank_of(model)
     flags["max-lora-rank"] = next((allowed for allowed in RANKS if allowed >= rank), rank)
-    ends = {embedding_of(model), head_of(model)}
-    if ends & model.unmerged.keys() and release.does("LoRA embeddings by flag"):
+    embeddings = {embedding_of(model), head_of(model)}
+    if embeddings & model.unmerged.keys() and release.does("LoRA embeddings by flag"):
         flags["enable-lora-embedding-modules"] = True
-    if odd := [
-        name for name in model.unmerged if name not in ends and not PROJECTION.fullmatch(name)
-    ]:
-        model.log.skipped(
-            "lora-unjudged", f"whether vLLM applies LoRA to {some(odd)} is not known", odd
-        )
+    if odd := [n for n in model.unmerged if n not in embeddings and not PROJECTION.fullmatch(n)]:
+        message = f"whether vLLM applies LoRA to {some(odd)} is not known"
+        model.log.skipped("lora-unjudged", message, odd)
     return loaded, flags
 
 
@@ -67,14 +66,11 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
     if not release.has(WITH_LORA, name):
         others = releases_with(WITH_LORA, name)
         if release.has(ARCHITECTURES, name) or not release.does("falls back to transformers"):
-            yield (
-                f"{release} has no LoRA for {name}" + f" ({others} have it)" * bool(others),
-                [name],
-            )
+            wrong = f"{release} has no LoRA for {name}" + f" ({others} have it)" * bool(others)
+            yield wrong, [name]
         else:
-            model.log.skipped(
-                "lora-unjudged", f"whether {release} has LoRA for {name} is not known", [name]
-            )
+            message = f"whether {release} has LoRA for {name} is not known"
+            model.log.skipped("lora-unjudged", message, [name])
     for adapter in loaded.adapters:
         if adapter.settings.kind != "LORA":
             yield f"vLLM applies only LoRA, not {adapter.settings.kind}", ["peft_type"]
@@ -104,15 +100,9 @@ def judge_adapter(source: str, options: Options, engine: Engine) -> tuple[Model,
             model.log.repairable("lora-unreadable", wrong, subjects)
         _judge_names(model, adapters[0], release)
         settings = adapters[0].settings
-        needs = {
-            "use_rslora": "rsLoRA",
-            "rank_pattern": "LoRA patterns",
-            "alpha_pattern": "LoRA patterns",
-        }
-        if keys := [k for k, trait in needs.items() if settings.get(k) and not release.does(trait)]:
-            model.log.repairable(
-                "lora-misscaled", f"{release} ignores or refuses {some(keys)}", keys
-            )
+        if keys := [key for key in NEEDS if settings.get(key) and not release.does(NEEDS[key])]:
+            wrong = f"{release} ignores or refuses {some(keys)}"
+            model.log.repairable("lora-misscaled", wrong, keys)
     return model, flags
 
 
@@ -140,16 +130,13 @@ def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
     spellings = {"reads nested VLM names": vendors.NESTED_TEXT, "LoRA of the text model": "model."}
     understood = [start for trait, start in spellings.items() if prefixes and release.does(trait)]
 
-    def lands(key: str) -> bool:
+    def is_applied(key: str) -> bool:
         path = key.removeprefix(PREFIX).rpartition(".lora_")[0] + ".weight"
-        moved = (
-            prefixes.text + path.removeprefix(s)
-            for s in understood
-            if prefixes and path.startswith(s)
-        )
+        starts = filter(path.startswith, understood)
+        moved = (prefixes.text + path.removeprefix(start) for start in starts if prefixes)
         return any(name in model.unmerged for name in (path, *moved)) or path == "lm_head.weight"
 
-    if lost := [key for key in adapter.keys if ".lora_" in key and not lands(key)]:
+    if lost := [key for key in adapter.keys if ".lora_" in key and not is_applied(key)]:
         wrong = f"vLLM would load {some(lost, 1)} and never apply it: the base has other paths"
         model.log.repairable("lora-not-applied", wrong, lost)
 

@@ -1,6 +1,7 @@
 """Would this release of vLLM serve this model? Each rule is a function in `RULES`."""
 
 import re
+from collections.abc import Iterable
 
 from normalize_ckpt.converters.quantized.listing import IN_BLOCK, exempted, list_modules, unexempted
 from normalize_ckpt.converters.quantized.settings import read_settings
@@ -11,11 +12,7 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, releases_with
 from normalize_ckpt.mappings.vllm.classes import ModelClass, class_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
-from normalize_ckpt.mappings.vllm.releases import (
-    ARCHITECTURES,
-    QUANTIZATIONS,
-    TRAITS,
-)
+from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES, QUANTIZATIONS, TRAITS
 from normalize_ckpt.model import TIED, Config, Model
 from normalize_ckpt.options import Options
 
@@ -40,13 +37,10 @@ def _architecture(model: Model, options: Options, release: Release) -> None:
         model.log.skipped("engine-unjudged", f"{release} is not among the releases known, {known}")
     if (name := model.architecture) and not served_architecture(model, release):
         others = releases_with(ARCHITECTURES, name)
-        wrong, fix = (
-            f"{release} has no {name}",
-            f"use vLLM {others}" if others else "use transformers",
-        )
-        if release.does("falls back to transformers") and not (
-            name == CHAMELEON and options.tp > 1
-        ):
+        wrong = f"{release} has no {name}"
+        fix = f"use vLLM {others}" if others else "use transformers"
+        split_chameleon = name == CHAMELEON and options.tp > 1
+        if release.does("falls back to transformers") and not split_chameleon:
             message = f"{wrong} of its own, and whether transformers' class would do is not known"
             model.log.skipped("architecture-unjudged", f"{message}; if not, {fix}", [name])
         else:
@@ -54,11 +48,8 @@ def _architecture(model: Model, options: Options, release: Release) -> None:
 
 
 def _chameleon(model: Model, options: Options, release: Release) -> None:
-    if (
-        model.model_type == "chameleon"
-        and options.tp > 1
-        and release.version < CHAMELEON_SPLITS_SINCE
-    ):
+    fixed = release.version >= CHAMELEON_SPLITS_SINCE
+    if model.model_type == "chameleon" and options.tp > 1 and not fixed:
         last = releases_with(ARCHITECTURES, CHAMELEON).partition(" to ")[2]
         model.log.unrepairable(
             "engine-bug",
@@ -91,35 +82,33 @@ def _glm_vision(model: Model, options: Options, release: Release) -> None:
     elif model.architecture != GLM_VISION and release.has(ARCHITECTURES, GLM_VISION):
         wrong = f"{model.architecture} has no place for the vision tower"
         model.config["architectures"] = [GLM_VISION]
-        model.log.repair(
-            "architecture-renamed", wrong, f"made it a {GLM_VISION}", ["architectures"]
-        )
+        done = f"made it a {GLM_VISION}"
+        model.log.repair("architecture-renamed", wrong, done, ["architectures"])
 
 
 def _quantization(model: Model, options: Options, release: Release) -> None:
     if model.packed and (why := _unserved(model, read_settings(model), options.tp, release)):
-        fix = "pass --dequantize, which gives plain 16-bit weights"
-        message, subjects = f"{model.path}: {release} {why}", ["quantization_config"]
-        raise InputError(message, fix, "quantization-unsupported", subjects, ["--dequantize"])
+        raise _needs_dequantize(model, f"{release} {why}", ["quantization_config"])
+
+
+def _needs_dequantize(model: Model, why: str, subjects: Iterable[str]) -> InputError:
+    message, fix = f"{model.path}: {why}", "pass --dequantize, which gives plain 16-bit weights"
+    return InputError(message, fix, "quantization-unsupported", subjects, ["--dequantize"])
 
 
 def _unserved(model: Model, settings: Config, tp: int, release: Release) -> str | None:
     if not (method := str(settings.get("quant_method") or "").lower()):
         return None
-    if not any(
-        release.has(QUANTIZATIONS, name) for name in (method, METHOD_ALIASES.get(method, ""))
-    ):
+    if not any(release.has(QUANTIZATIONS, n) for n in (method, METHOD_ALIASES.get(method, ""))):
         others = releases_with(QUANTIZATIONS, method)
         return f"has no {method} quantization" + f" ({others} have it)" * bool(others)
     if method == "bitsandbytes" and tp > 1 and release.does("refuses split bitsandbytes"):
         return "cannot split weights that bitsandbytes has quantized"
-    ordered = settings.get("desc_act") and settings.get("group_size") != -1
-    if ordered and release.does("refuses activation order"):
-        return "refuses GPTQ with activation order (desc_act)"
-    if any(name.endswith("weight_g_idx") for name in model.packed) and release.does(
-        "refuses activation order"
-    ):
-        return "refuses groups in activation order (actorder)"
+    if release.does("refuses activation order"):
+        if settings.get("desc_act") and settings.get("group_size") != -1:
+            return "refuses GPTQ with activation order (desc_act)"
+        if any(name.endswith("weight_g_idx") for name in model.packed):
+            return "refuses groups in activation order (actorder)"
     usual = settings.get("bits") in (4, 8) and settings.get("sym") is not False
     if method == "gptq" and not usual and not release.does("GPTQ of any kind"):
         return "has GPTQ only with symmetric codes of 4 or 8 bits"
@@ -140,15 +129,13 @@ def _gguf(model: Model, options: Options, release: Release) -> None:
     if not release.has(QUANTIZATIONS, "gguf"):
         model.log.repairable("gguf-unsupported", f"{release} does not read GGUF", [model.path.name])
     elif options.tp > 1 and rows % 64 and not release.does("pads GGUF"):
-        sizes = (
-            f"{rows // options.tp} rows a rank, where it needs {(rows + -rows % 64) // options.tp}"
-        )
+        padded = rows + -rows % 64
+        sizes = f"{rows // options.tp} rows a rank, where it needs {padded // options.tp}"
         wrong = f"{release} does not pad a GGUF file's vocabulary: it would get {sizes}"
         model.log.repairable("gguf-unpadded", wrong, ["token_embd.weight"])
     else:
-        model.log.skipped(
-            "gguf-unjudged", f"{release} reads only some GGUF files, and which is not known"
-        )
+        message = f"{release} reads only some GGUF files, and which is not known"
+        model.log.skipped("gguf-unjudged", message)
 
 
 def engine_class(model: Model, release: Release) -> tuple[Architecture, ModelClass] | None:
@@ -171,9 +158,8 @@ def _tied_head(model: Model, options: Options, release: Release) -> None:
 
 
 def _class_fits(model: Model, options: Options, release: Release) -> None:
-    if (known := engine_class(model, release)) and (
-        why := known[1].misfit(known[0], bool(model.tie))
-    ):
+    known = engine_class(model, release)
+    if known and (why := known[1].misfit(known[0], bool(model.tie))):
         wrong = f"{model.architecture} of {release} {why}"
         fix = "serve it with --model-impl transformers"
         model.log.unrepairable("engine-differs", wrong, fix, [str(model.architecture)])
@@ -183,18 +169,12 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
     if not (known := engine_class(model, release)) or not (quantized := Quantized.of(known[0])):
         return
     if pair := quantized.mixed(known[1]):
-        raise InputError(
-            f"{model.path}: {release} fuses {pair[0]} with {pair[1]}, and only one is quantized",
-            "pass --dequantize, which gives plain 16-bit weights",
-            "quantization-unsupported",
-            pair,
-            ["--dequantize"],
-        )
+        why = f"{release} fuses {pair[0]} with {pair[1]}, and only one is quantized"
+        raise _needs_dequantize(model, why, pair)
     if modules := exempted(model):
         wrong = f"quantization_config exempts {some(modules)}, whose weights are quantized"
-        model.log.unrepairable(
-            "quantization-exempted", wrong, "correct it, or pass --dequantize", modules
-        )
+        fix = "correct it, or pass --dequantize"
+        model.log.unrepairable("quantization-exempted", wrong, fix, modules)
     elif modules := unexempted(model, quantized.expected()):
         wrong = f"{release} would take {some(modules)} for quantized, as the config does not say"
         model.log.repairable("modules-listed", f"{wrong} otherwise", modules)

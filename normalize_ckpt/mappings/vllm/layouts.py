@@ -1,4 +1,4 @@
-"""The tensors of each GPU's files, from an architecture's table and a scheme."""
+"""The tensors of each GPU's files, from an architecture's table and vLLM's model class."""
 
 import re
 import struct
@@ -69,9 +69,8 @@ def _stages(
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
             return row.layer in stages[stage]
-        if (row.visual and model_class.tower_everywhere) or re.match(
-            model_class.everywhere, row.stem
-        ):
+        replicated_tower = row.visual and model_class.tower_everywhere
+        if replicated_tower or re.match(model_class.everywhere, row.stem):
             return True
         return stage == (0 if row.visual or re.search(AT_THE_START, row.stem) else last)
 
@@ -81,9 +80,8 @@ def _stages(
         for row in rows:
             if is_on(row, stage):
                 stacks[renamed(row.stem).replace("{layer}", str(row.layer))].append(row)
-        if serving.tied and (
-            names := {renamed(embedding.stem), renamed(head.stem)} & stacks.keys()
-        ):
+        names = {renamed(embedding.stem), renamed(head.stem)} & stacks.keys()
+        if serving.tied and names:
             first, *others = sorted(names)  # a tensor with two names is stored under the first
             stacks[first] = [embedding]
             for name in others:
@@ -160,11 +158,11 @@ class Rank:
         self, parts: tuple[Row, ...]
     ) -> tuple[Shape, dict[tuple[str, int | None], list[Piece]]]:
         """The tensor's shape, and the pieces that each part of each expert has in it."""
-        cuts = [[self._items(row, axis) for axis in range(len(row.axes))] for row in parts]
+        shards = [[self._axis_shard(row, axis) for axis in range(len(row.axes))] for row in parts]
         order, along = list(range(len(parts[0].axes))), parts[0].outputs
         if parts[0].inputs_first:
             order[-2:] = order[:-3:-1]
-        rooms = [[own[axis].room for axis in order] for own in cuts]
+        rooms = [[own[axis].room for axis in order] for own in shards]
         tops = list(accumulate((room[along] for room in rooms), initial=0))
         shape = (*rooms[0][:along], tops[-1], *rooms[0][along + 1 :])
         experts: Sequence[int | None] = [None]
@@ -172,7 +170,7 @@ class Rank:
             start, size, _ = self._shares[EACH_EXPERT]
             experts = range(start, start + size)
         places = {}
-        for row, own, top in zip(parts, cuts, tops, strict=False):
+        for row, own, top in zip(parts, shards, tops, strict=False):
             pieces = list(_pieces(row.shape, own, order, shape))
             for i, expert in enumerate(experts):
                 shift = i * prod(shape) + top * dense(shape)[along]
@@ -181,9 +179,9 @@ class Rank:
             return shape, places
         return (len(experts), *(shape if shape != (1,) else ())), places
 
-    def _items(self, row: Row, axis: int) -> AxisShard:
+    def _axis_shard(self, row: Row, axis: int) -> AxisShard:
         """Where this rank's items along one axis of a weight or a component go."""
-        shares, holding = self._cut(row, row.axes[axis]), self._serving.holding
+        shares, holding = self._shares_along(row, row.axes[axis]), self._serving.holding
         divisor = row.divisors[axis] if row.divisors else 1
         if divisor == WHOLE:  # fused outputs get one each, even if the checkpoint has one for all
             return AxisShard([Run(0, 1, i) for i in range(len(shares))], len(shares))
@@ -199,7 +197,7 @@ class Rank:
             room += -(-share.room // unit)
         return AxisShard(runs, room)
 
-    def _cut(self, row: Row, spelled: str) -> list[Share]:
+    def _shares_along(self, row: Row, spelled: str) -> list[Share]:
         """This rank's shares of an axis that may be several, one after the other."""
         size, names = self._architecture.size, outputs_of(spelled)
         if re.search(self._serving.model_class.unsplit, row.stem):
@@ -214,10 +212,10 @@ class Rank:
 
 
 def _pieces(
-    weight: Shape, cuts: list[AxisShard], order: list[int], tensor: Shape
+    weight: Shape, shards: list[AxisShard], order: list[int], tensor: Shape
 ) -> Iterator[Piece]:
     """`order` has the weight's axis for each of the tensor's."""
-    for box in product(*(cut.runs for cut in cuts)):
+    for box in product(*(shard.runs for shard in shards)):
         runs = [box[axis] for axis in order]
         source = corner(weight, [run.start for run in box])
         target = corner(tensor, [run.at for run in runs])

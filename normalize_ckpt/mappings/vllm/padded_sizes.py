@@ -19,7 +19,7 @@ from normalize_ckpt.mappings.vllm.remote import has_own_model
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
 from normalize_ckpt.parallel import Parallel
 
-HEADS, GROUPS, HEAD_SIZE = "num_attention_heads", "num_key_value_heads", "head_dim"
+HEADS, KV_HEADS, HEAD_SIZE = "num_attention_heads", "num_key_value_heads", "head_dim"
 VOCABULARY = "vocab_size"
 WIDTHS = (
     "intermediate_size",
@@ -60,14 +60,14 @@ class PaddedSizes:
 
     def needs_heads(self) -> bool:
         """Raises if it does, and the model itself rules that out."""
-        if needed := self._cuts({}, HEADS, GROUPS):
-            self._require_free_heads()
+        if needed := self._splits_badly({}, HEADS, KV_HEADS):
+            self._require_paddable_heads()
         return needed
 
     def sizes(self, vocabulary_step: int = 1) -> Sizes:
         """The settings that have to change."""
         sizes = self._heads() if self.needs_heads() else {}
-        for key in (key for key in WIDTHS if self._cuts({}, key)):
+        for key in (key for key in WIDTHS if self._splits_badly({}, key)):
             sizes[key] = self._width(key, ALIGNMENT * self._parallel.tp)
         if (rows := self._width(VOCABULARY, vocabulary_step)) > self._number(VOCABULARY):
             sizes[VOCABULARY] = rows
@@ -90,7 +90,7 @@ class PaddedSizes:
         spelled = self._spellings.items()
         return [name for name, (units, *_) in spelled if set(keys) & set(re.split("[*+]", units))]
 
-    def _cuts(self, sizes: Sizes, *keys: str) -> bool:
+    def _splits_badly(self, sizes: Sizes, *keys: str) -> bool:
         axes = self._axes(sizes)
         shares = shares_of(axes, self._parallel, 0)
 
@@ -104,7 +104,7 @@ class PaddedSizes:
 
     def _width(self, key: str, step: int) -> int:
         widths = count((width := self._number(key)) + -width % step, step)
-        return next(width for width in widths if not self._cuts({key: width}, key))
+        return next(width for width in widths if not self._splits_badly({key: width}, key))
 
     def _heads(self) -> Sizes:
         """The cheapest for a GPU, which holds at least one key/value head."""
@@ -116,11 +116,12 @@ class PaddedSizes:
         shapes = product(range(groups, 2 * groups + tp + 1), self._group_sizes(heads // groups))
         pairs = [(n * each, n) for n, each in shapes if not n * each % tp]
         pairs.sort(key=lambda pair: (pair[0] + max(pair[1], tp), pair[1]))
-        choices = ({HEADS: total, GROUPS: n} | pinned for total, n in pairs)
+        choices = ({HEADS: total, KV_HEADS: n} | pinned for total, n in pairs)
         hidden, text = self._number("hidden_size"), self._architecture.model.text_config
         strict = text.get("model_type", "llama") in HEADS_DIVIDE_HIDDEN
         for sizes in choices:
-            if not (strict and hidden % sizes[HEADS]) and not self._cuts(sizes, HEADS, GROUPS):
+            refused = strict and hidden % sizes[HEADS]
+            if not refused and not self._splits_badly(sizes, HEADS, KV_HEADS):
                 return sizes
         rule = f"its config class takes only numbers of heads that divide the hidden size, {hidden}"
         raise UnpaddableError(rule if strict else "no number of heads near its own would do")
@@ -129,17 +130,14 @@ class PaddedSizes:
         """A head in an old group sees its values, so the output's weights for it must be zero."""
         yield each
         axes, multiple = self._architecture.axes, self._multiples.get("q", 1)
-        if (
-            "kv" in axes
-            and blank_inputs(self._architecture.model)
-            and not each * axes["q"].width % multiple
-        ):
+        model = self._architecture.model
+        if "kv" in axes and blank_inputs(model) and not each * axes["q"].width % multiple:
             larger = range(each + 1, 2 * each + self._parallel.tp + 1)
             yield from (n for n in larger if not n * axes["q"].width % multiple)
 
-    def _require_free_heads(self) -> None:
+    def _require_paddable_heads(self) -> None:
         architecture = self._architecture
-        spanning = {(axis,) for axis in self._following(HEADS, GROUPS)}
+        spanning = {(axis,) for axis in self._following(HEADS, KV_HEADS)}
         for row in architecture.rows():
             if row.axes in spanning and row.name.endswith(".weight"):
                 raise UnpaddableError(f"{row.name} is a norm across all heads")
@@ -152,9 +150,8 @@ def require_head_dim_obeyed(architecture: Architecture, release: Release) -> str
     name, since = architecture.model.architecture, _obeyed_since(architecture)
     if not (model_class := class_of(architecture, release.series)):
         raise UnpaddableError(f"whether {name} of {release} obeys {HEAD_SIZE} is not known")
-    if uses_transformers_backend(architecture, release.series) and has_own_model(
-        architecture.model
-    ):
+    transformers_backend = uses_transformers_backend(architecture, release.series)
+    if transformers_backend and has_own_model(architecture.model):
         raise UnpaddableError(
             f"{release} would run the code in its auto_map, which may ignore {HEAD_SIZE}",
             "if that code is the same as transformers', remove auto_map and pass --pad-for-tp",

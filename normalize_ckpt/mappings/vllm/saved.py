@@ -40,6 +40,5 @@ def gate_then_up(shape: Shape, backend: str) -> tuple[Piece, Piece] | None:
     if half % run:
         return None
     box, saved, loaded = (experts, half // run, run), (2 * half, 2 * run, 1), (2 * half, run, 1)
-    return Piece(box, View(run, saved), View(0, loaded)), Piece(
-        box, View(0, saved), View(half, loaded)
-    )
+    gate = Piece(box, View(run, saved), View(0, loaded))
+    return gate, Piece(box, View(0, saved), View(half, loaded))

@@ -29,6 +29,7 @@ def even(axis: Axis, rank: int, tp: int) -> Share | None:
 
 
 def split_or_replicate(axis: Axis, rank: int, tp: int) -> Share | None:
+    """KV heads under GQA: where ranks outnumber them, several ranks hold a copy of each."""
     if tp <= axis.units:
         return even(axis, rank, tp)
     return None if tp % axis.units else even(axis, rank // (tp // axis.units), axis.units)
@@ -39,7 +40,7 @@ def padded(axis: Axis, rank: int, tp: int) -> Share | None:
     return share and share._replace(size=max(0, min(share.room, axis.size - share.start)))
 
 
-def dealt(axis: Axis, rank: int, tp: int) -> Share | None:
+def uneven(axis: Axis, rank: int, tp: int) -> Share | None:
     """The first ranks take one more."""
     each, more = divmod(axis.units, tp)
     size = each + (rank < more)
@@ -62,15 +63,10 @@ def outputs_of(spelled: str) -> list[str]:
     return names if SPLITS.keys() & names else [spelled]
 
 
-def splits_for(parallel: Parallel) -> dict[str, Split]:
-    if parallel.ep:
-        return SPLITS | {EACH_EXPERT: dealt, "stack": even}
-    return SPLITS | dict.fromkeys(WITHIN_EXPERT, even)
-
-
 def shares_of(axes: Mapping[str, Axis], parallel: Parallel, rank: int) -> dict[str, Share | None]:
     """None stands for an axis that cannot be split so."""
-    splits = splits_for(parallel)
+    with_ep: dict[str, Split] = {EACH_EXPERT: uneven, "stack": even}
+    splits = SPLITS | (with_ep if parallel.ep else dict.fromkeys(WITHIN_EXPERT, even))
     return {name: splits.get(name, whole)(axis, rank, parallel.tp) for name, axis in _all(axes)}
 
 

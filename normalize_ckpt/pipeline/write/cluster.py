@@ -148,8 +148,8 @@ def _survey(sources: list[Source], store: PartStore, progress: Progress | None, 
             reference = asked.remote(Path.cwd(), sources, store, __version__)
             names[reference] = f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
     answers = _results(dict.fromkeys(names, 0), progress, total)
-    if blind := sorted(f"{names[asked]} {obstacle}" for asked, obstacle in answers if obstacle):
-        raise EnvironmentFailure(f"Ray node {some(blind)}", f"{SHARE}, and {INSTALL}")
+    if unfit := sorted(f"{names[asked]} {obstacle}" for asked, obstacle in answers if obstacle):
+        raise EnvironmentFailure(f"Ray node {some(unfit)}", f"{SHARE}, and {INSTALL}")
 
 
 def _results(

@@ -32,12 +32,11 @@ def write_parts(
     """On this machine's threads."""
     pool = WorkerPool(sum(task.nbytes for task in tasks), progress)
 
-    def work(mine: Iterator[PartTask]) -> dict[str, None]:
+    def work(mine: Iterator[PartTask]) -> None:
         with os_failures(store.folder), closing(BandReader(resources.make_device)) as band_reader:
             for task in mine:
                 with store.attempt(task) as (folder, digests):
                     digests |= _write_task(model, task, folder, band_reader, pool)
-        return {}
 
     pool.run(resources.threads, tasks, work)
 
@@ -52,13 +51,13 @@ def _write_task(
             output.write(header_bytes(layout))
         for name, first in layouts[0].items():
             slots = [layout[name] for layout in layouts]
-            tensors = (_bound(slot, model.weights) for slot in slots)
+            tensors = (_tensor_for(slot, model.weights) for slot in slots)
             streams = dict(zip(outputs, map(band_reader.stream, tensors), strict=True))
             # In turns, so that ranks that share a band find it still there.
-            abreast = len(slots) if _overlap(first, slots[1 % len(slots)]) else 1
+            at_once = len(slots) if _overlap(first, slots[1 % len(slots)]) else 1
             with naming_tensor(model, some(dict.fromkeys(weight for weight, _ in first.pieces))):
                 while streams:
-                    for output, stream in list(streams.items())[:abreast]:
+                    for output, stream in list(streams.items())[:at_once]:
                         if (band := next(stream, None)) is None:
                             del streams[output]
                         else:
@@ -74,7 +73,7 @@ def _overlap(ours: Slot, theirs: Slot) -> bool:
     return any(low < stop and start < high for (low, high), (start, stop) in pairs)
 
 
-def _bound(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
+def _tensor_for(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
     if slot.constant:
         return constant(slot.dtype, slot.shape, slot.constant)
     return Gathered(slot.dtype, slot.shape, tuple((weights[n], piece) for n, piece in slot.pieces))

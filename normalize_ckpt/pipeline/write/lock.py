@@ -17,9 +17,8 @@ def claimed(folder: Path) -> Iterator[bool]:
     with ExitStack() as stack:
         with suppress(FileNotFoundError):  # another run has just removed the folder or the lock
             file = stack.enter_context((folder / LOCK).open("ab"))
-            ours = _take(file.fileno()) and os.path.samestat(
-                os.fstat(file.fileno()), (folder / LOCK).stat()
-            )
+            fd = file.fileno()
+            ours = _take(fd) and os.path.samestat(os.fstat(fd), (folder / LOCK).stat())
         try:
             yield ours
         finally:

@@ -1,4 +1,4 @@
-"""The destination: whether it may be written, and how it becomes whole at one stroke.
+"""The destination: whether it may be written, and how it is published atomically.
 
 A new folder is staged beside its place and renamed. An existing one may be a mount point, so it
 is staged inside; config.json, without which nothing loads, goes first and comes back last.
@@ -29,7 +29,7 @@ from normalize_ckpt.sizes import show_size
 STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
 OUTPUT = "output"
 OLDER = "pass --force to replace it"  # convert.mk does so where it reads these words
-KEYSTONES = {CONFIG, ADAPTER_CONFIG}
+CONFIGS = {CONFIG, ADAPTER_CONFIG}
 
 
 class Staging(NamedTuple):
@@ -87,9 +87,8 @@ class Destination:
             if edited := self._edited(present):
                 message = f"{self.shown} has changes to {some(edited)} since it was written"
                 raise InputError(message, "move it away to keep them, or pass --force to lose them")
-            raise InputError(
-                f"{self.shown} holds the output of another job, or a part of one", OLDER
-            )
+            message = f"{self.shown} holds the output of another job, or a part of one"
+            raise InputError(message, OLDER)
 
     def _edited(self, present: set[str]) -> list[str]:
         """A copy has other times too, so files with other times are hashed."""
@@ -161,9 +160,8 @@ class Destination:
 
     def _publish(self, folder: Path, job: str, force: bool) -> None:
         names = visible_files(folder)
-        _write_state(
-            folder / STATE, job, file_stamps(folder, names), _digest(folder / checksums.NAME)
-        )
+        stamps = file_stamps(folder, names)
+        _write_state(folder / STATE, job, stamps, _digest(folder / checksums.NAME))
         _sync_folders(folder, names)
         self._require_still_writable(force)
         if self.path.exists():
@@ -176,20 +174,20 @@ class Destination:
     def _replace_contents(self, staging: Path, names: set[str]) -> None:
         old = visible_files(self.path) & self._our_files()
         _write_state(journal := staging / ".journal", None, dict.fromkeys(old | names))
-        for name in KEYSTONES:
+        for name in CONFIGS:
             (self.path / name).unlink(missing_ok=True)
         journal.replace(self.path / STATE)
         _sync_folders(self.path)
-        for name in old - KEYSTONES:
+        for name in old - CONFIGS:
             (self.path / name).unlink()
             for folder in Path(name).parents[:-1]:
                 with suppress(OSError):  # it is not empty yet
                     (self.path / folder).rmdir()
-        for name in names - KEYSTONES:
+        for name in names - CONFIGS:
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(self.path / name)
         _sync_folders(self.path, names)
-        for name in (*names & KEYSTONES, STATE):
+        for name in (*names & CONFIGS, STATE):
             (staging / name).replace(self.path / name)
 
 

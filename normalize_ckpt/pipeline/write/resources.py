@@ -43,16 +43,15 @@ def cpu_seconds(recipe: Computed) -> float:
 def choose_resources(model: Model, options: Options, tasks: Sequence[PartTask]) -> Resources:
     work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
     cores = usable_cores()
-    threads = min(
-        len(tasks), options.threads or 2 * cores
-    )  # while some wait for the disk, others hash
+    # Two for each core: while some wait for the disk, others hash.
+    threads = min(len(tasks), options.threads or 2 * cores)
     threads = max(1, min(threads, usable_descriptors() // (options.tp + MOST_OPEN)))
-    repays = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
+    gpu_pays_off = sum(map(cpu_seconds, work)) / min(cores, threads) > GPU_START_SECONDS
     make_device: Callable[[], Device[Any]]
     device, make_device = "cpu", Cpu
     if options.device.startswith("cuda"):
         device, make_device = _gpu(int(options.device.partition(":")[2] or 0))
-    elif options.device == "auto" and repays and not options.ray and _has_driver():
+    elif options.device == "auto" and gpu_pays_off and not options.ray and _has_driver():
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
     if options.max_memory:
@@ -73,8 +72,8 @@ def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
 
 def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:
     slots = (slot for task in tasks for layout in task.files.values() for slot in layout.values())
-    turned = (name for slot in slots for name, piece in slot.pieces[:1] if piece.transposes())
-    return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in turned), default=0))
+    transposed = (name for slot in slots for name, piece in slot.pieces[:1] if piece.transposes())
+    return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in transposed), default=0))
 
 
 def _affordable(each: int, budget: int) -> int:
