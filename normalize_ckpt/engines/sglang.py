@@ -80,15 +80,17 @@ class Sglang(Engine):
         return {**super().rank_flags(model), **(own.flags if (own := _class_of(model)) else {})}
 
     def _unjudged(self, model: Model, options: Options) -> None:
-        skipped = model.log.skipped
         if not self.is_known:
-            skipped("engine-unjudged", f"{self} is not known, so it is taken for {KNOWN}")
+            model.log.skipped("engine-unjudged", f"{self} is not known, so it is taken for {KNOWN}")
         if (name := model.architecture) and not _class_of(model):
-            skipped("architecture-unjudged", f"whether {self} loads {name} is not known", [name])
+            message = f"whether {self} loads {name} is not known"
+            model.log.skipped("architecture-unjudged", message, [name])
         if model.packed:
-            skipped("quantization-unjudged", f"which quantizations {self} loads is not known")
+            message = f"which quantizations {self} loads is not known"
+            model.log.skipped("quantization-unjudged", message)
         if model.format == "gguf":
-            skipped("gguf-unjudged", f"{self} reads only some GGUF files, and which is not known")
+            message = f"{self} reads only some GGUF files, and which is not known"
+            model.log.skipped("gguf-unjudged", message)
 
 
 KNOWN = Sglang(RELEASE)
