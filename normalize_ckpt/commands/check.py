@@ -125,7 +125,7 @@ def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[
     name = typed.stem if path.is_file() else typed.name
     words = ["normalize-ckpt", source, str(typed.with_name(f"{name}-normalized"))]
     flags = {
-        "--target": options.target if options.target != "vllm" else None,
+        "--target": options.target if options.target != Options.target else None,
         "--engine-version": engine.label if options.engine_version else None,
         "--engine-python": options.engine_python,
         "--gpu-arch": options.gpu_arch,

@@ -200,7 +200,7 @@ GPT_OSS = ModelClass(
     (r"\.(w13|w2)$", r".\1_weight"),
 )
 
-# By model type, and that of the language model if it matters: the series in which each scheme
+# By model type, and that of the language model if it matters: the series in which each class
 # came. None stands for a class whose files no table describes.
 CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
     "llama": {OLDEST_LAYOUT: PLAIN},
@@ -236,11 +236,14 @@ CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
 
 
 # The series since which vLLM builds a family from transformers' class, by model type.
-BORROWED_SINCE = {"glm": (0, 32), **dict.fromkeys(("llama", "phi3", "qwen2", "qwen2_moe"), (0, 35))}
+TRANSFORMERS_BACKEND_SINCE = {
+    "glm": (0, 32),
+    **dict.fromkeys(("llama", "phi3", "qwen2", "qwen2_moe"), (0, 35)),
+}
 
 
 def uses_transformers_backend(architecture: Architecture, series: Series) -> bool:
-    since = BORROWED_SINCE.get(architecture.family.model_type)
+    since = TRANSFORMERS_BACKEND_SINCE.get(architecture.family.model_type)
     return bool(since and series >= since)
 
 
@@ -264,5 +267,5 @@ def class_of(architecture: Architecture, series: Series) -> ModelClass | None:
 
 
 def turning_points(architecture: Architecture) -> set[Series]:
-    """The series in which its scheme may differ from the one before."""
+    """The series in which its class may differ from the one before."""
     return {*classes_of(architecture), NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE}
