@@ -11,13 +11,13 @@ from normalize_ckpt.converters.locate import path_text
 from normalize_ckpt.dtypes import MODEL_DTYPES
 from normalize_ckpt.engines import ENGINES
 from normalize_ckpt.errors import UsageError
+from normalize_ckpt.mappings.gpus import ARCHS, parse_gpu
 from normalize_ckpt.mappings.release import Version, parse_version
 from normalize_ckpt.mappings.vllm.saved import SourceEngine, parse_source_engine
 from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.sizes import parse_size
 
-GPU_ARCHS = ("sm80", "sm90", "sm100")
 SWITCHES = (
     "ep", "no_merge", "already_merged", "residual_base", "dequantize", "text_only", "pad_for_tp",
     "verify_source", "dry_run", "force",
@@ -72,7 +72,7 @@ def check_options(given: dict[str, Any]) -> Options:
         target=target,
         engine_version=_version(given["engine_version"]),
         engine_python=given["engine_python"] and path_text("engine-python", given["engine_python"]),
-        gpu_arch=given["gpu_arch"] and _choice("gpu-arch", given["gpu_arch"], GPU_ARCHS),
+        gpu_arch=given["gpu_arch"] and _gpu(given["gpu_arch"]),
         parallel=parallel,
         layout=layout,
         dtype=MODEL_DTYPES.get(_choice("dtype", given["dtype"], ("auto", *MODEL_DTYPES))),
@@ -125,6 +125,13 @@ def check_tolerance(value: object) -> float:
     if not isinstance(value, int | float) or not 0 <= value < math.inf:
         raise _invalid("atol", value, "a number of at least 0")
     return float(value)
+
+
+def _gpu(value: object) -> str:
+    if not (arch := parse_gpu(value) if isinstance(value, str) else None):
+        wanted = f"a GPU such as h100 or l4, or one of {', '.join(ARCHS)}; no other can be judged"
+        raise _invalid("gpu-arch", value, wanted)
+    return arch
 
 
 def _version(value: object) -> Version | None:

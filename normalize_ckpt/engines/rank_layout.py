@@ -11,8 +11,8 @@ from normalize_ckpt.dtypes import FLOATS, DType, holds
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.names import natural
-from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
+from normalize_ckpt.mappings.vllm.tables import is_gpu_specific
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Computed, Elementwise, Supplied, Tensor, cast
 from normalize_ckpt.trace import Header, Step, Trace
@@ -42,7 +42,7 @@ class RankLayout(NamedTuple):
         """The layouts and the record. What the loader computes is added to the model's weights."""
         trace = self.trace._replace(weights=headers_of(model))
         model.log.findings += self.findings
-        if len(self.gpus) < len(GPUS):
+        if is_gpu_specific(self.gpus):
             model.log.note(
                 "gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only"
             )

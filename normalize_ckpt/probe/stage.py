@@ -54,6 +54,7 @@ FACTS = {
     "is_pin_memory_available": False,
     "use_custom_allreduce": False,
 }
+BLOCK_FP8 = "CUTLASS_BLOCK_FP8_SUPPORTED"  # vLLM asks the GPU for this once, at import
 _capability = [9, 0]
 
 
@@ -156,6 +157,10 @@ def become(gpu: str) -> None:
         found = member.__func__ if type(member) in (classmethod, staticmethod) else member
         if type(found) is functools._lru_cache_wrapper and found.__module__.startswith("vllm."):
             found.cache_clear()
+    for module in _modules():
+        if BLOCK_FP8 in vars(module):
+            supported = Operators().cutlass_scaled_mm_supports_block_fp8(int(gpu[2:]))
+            setattr(module, BLOCK_FP8, supported)
 
 
 @contextmanager

@@ -96,7 +96,7 @@ def test_padded_heads(sglang, tmp_path, out, kind):
     assert len(sglang.serve(report.command, against=tmp_path / "padded")["ranks"]) == 2
 
 
-@pytest.mark.parametrize("sm", [80, 100])
+@pytest.mark.parametrize("sm", [80, 86, 89, 100, 103, 120])
 def test_the_files_fit_other_gpus(on_gpu, tmp_path, out, sm):
     for kind in (*RANKED, *TIED):
         source = families.save(tmp_path / kind, kind)

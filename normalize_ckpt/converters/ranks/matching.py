@@ -14,8 +14,9 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Layout
 from normalize_ckpt.mappings.architectures import Row
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label
-from normalize_ckpt.mappings.vllm.classes import FLOAT32, GPUS, NEWEST_LAYOUT, Series, classes_of
+from normalize_ckpt.mappings.vllm.classes import FLOAT32, NEWEST_LAYOUT, Series, classes_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.splits import indivisible
@@ -110,7 +111,7 @@ class Matcher:
     def _servings(self, series: list[Series], tied: bool) -> dict[Serving, Series]:
         found: dict[Serving, Series] = {}
         usable = [p for p in self._parallels() if not indivisible(self.architecture.axes, p)]
-        for each, parallel, gpu in product(series, usable, GPUS):
+        for each, parallel, gpu in product(series, usable, ARCHS):
             with suppress(NoRanksError):
                 serving = Deployment(self.architecture, parallel, self.dtype, tied).serving(
                     each, gpu

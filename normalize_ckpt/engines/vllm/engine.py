@@ -12,7 +12,7 @@ from normalize_ckpt.engines import base
 from normalize_ckpt.engines.rank_layout import RankLayout
 from normalize_ckpt.engines.vllm.from_tables import has_table, layout_from_tables
 from normalize_ckpt.engines.vllm.rank_check import compare_with_release
-from normalize_ckpt.engines.vllm.rules import RULES
+from normalize_ckpt.engines.vllm.rules import RULES, runs_on_gpu
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import Architecture
@@ -85,6 +85,7 @@ class Vllm(base.Engine):
 
     def check_ranks(self, model: Model, files: RankFiles, origin: Origin, options: Options) -> None:
         compare_with_release(model, files, origin, self.release, options.gpu_arch)
+        runs_on_gpu(model, options, self.release)
 
     def parallel_flags(self, parallel: Parallel) -> base.Flags:
         flags: base.Flags = {"tensor-parallel-size": parallel.tp}

@@ -9,6 +9,7 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import method_of, packing_of
 from normalize_ckpt.mappings.release import Release, label
 from normalize_ckpt.mappings.vllm.classes import (
+    GPUS,
     NEWEST_LAYOUT,
     class_of,
     classes_of,
@@ -39,6 +40,8 @@ def layout_from_tables(model: Model, options: Options, release: Release) -> Rank
     assert dtype
     deployment = Deployment(architecture, options.parallel, dtype, bool(model.tie), quantized)
     layouts, gpus = deployment.layouts(release, options.gpu_arch)
+    if options.gpu_arch in (None, *GPUS):  # a job's record stays the same as more GPUs are known
+        gpus = tuple(gpu for gpu in gpus if gpu in GPUS)
     trace = Trace(headers_of(model), options.parallel, layouts, {})
     if quantized and (lost := quantized.lost(trace.ignored())):
         raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)

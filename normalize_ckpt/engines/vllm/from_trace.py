@@ -6,7 +6,7 @@ from normalize_ckpt.engines.rank_layout import RankLayout, headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.vllm.classes import GPUS
-from normalize_ckpt.mappings.vllm.tables import NoRanksError, gpu_unstated
+from normalize_ckpt.mappings.vllm.tables import NoRanksError, gpu_unstated, is_gpu_specific
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 
@@ -27,7 +27,7 @@ def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout
     if not (trace := answer.trace):
         verb = "would not load it as it is" if answer.rejected else "could not be followed"
         raise NoRanksError(f"{engine} {verb}: {answer.why}")
-    if not options.gpu_arch and len(answer.gpus) < len(GPUS):
+    if not options.gpu_arch and is_gpu_specific(answer.gpus):
         raise gpu_unstated(engine)
     for name, steps in trace.steps.items():
         slots = (own[name] for own in trace.ranks if name in own)
@@ -36,7 +36,11 @@ def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout
             raise NoRanksError(f"{name} is the exponential of a large tensor")
     done = Finding("traced", f"split the model for {parallel} as the installed {engine} does")
     findings = [done, *gaps(engine, trace.ignored(), answer.defaults)]
-    return RankLayout(trace, install.versions, answer.gpus, findings, answer.transformers_backend)
+    if not options.gpu_arch and (other := probe_client.ALSO_TRIED) not in answer.gpus:
+        message = f"the rank files may not fit {other} GPUs; for those, pass --gpu-arch {other}"
+        findings.append(Finding("gpu-specific", message, warning=True))
+    gpus = tuple(gpu for gpu in answer.gpus if gpu in (*GPUS, options.gpu_arch))
+    return RankLayout(trace, install.versions, gpus, findings, answer.transformers_backend)
 
 
 def gaps(engine: str, ignored: list[str], defaults: tuple[str, ...]) -> Iterator[Finding]:

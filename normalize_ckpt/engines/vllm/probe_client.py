@@ -26,6 +26,7 @@ PROBE = Path(__file__).parents[2] / "probe"
 RIGHT_PYTHON = "give --engine-python the python of an environment in which `vllm serve` works"
 # Others can change how experts are padded, and need not be set where the files are served.
 PASSED_ON = ("VLLM_PLUGINS", "VLLM_PP_LAYER_PARTITION", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT")
+ALSO_TRIED = "sm120"  # with `GPUS`, that is one of each major compute capability
 
 
 class Install(NamedTuple):
@@ -120,7 +121,7 @@ def ask(install: Install, question: Question) -> Answer:
         CONFIG: json_bytes(question.model.config),
         "model.safetensors": header_bytes(slots),
     }
-    gpus = [question.gpu] if question.gpu else list(GPUS)
+    gpus = [question.gpu] if question.gpu else [*GPUS, ALSO_TRIED]
     options = {"dtype": question.dtype, "parallel": question.parallel, "gpus": gpus}
     cached = _cache_file(install, options, files)
     with suppress(OSError, ValueError, KeyError, TypeError):

@@ -11,12 +11,18 @@ from normalize_ckpt.engines.vllm.rules import engine_class
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label, parse_version
 from normalize_ckpt.mappings.vllm.classes import GPUS, class_of, uses_transformers_backend
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.remote import CODE
 from normalize_ckpt.mappings.vllm.splits import indivisible
-from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series
+from normalize_ckpt.mappings.vllm.tables import (
+    Deployment,
+    NoRanksError,
+    first_series,
+    is_gpu_specific,
+)
 from normalize_ckpt.model import Model
 from normalize_ckpt.rank_record import Record
 from normalize_ckpt.trace import Trace
@@ -42,7 +48,7 @@ def compare_with_release(
         )
     proved = release.is_known or (record and "torch" in record.versions)  # which a trace names
     if record and proved and parse_version(made_for or "") == release.version:
-        return _compare_gpus(model, record.gpus, gpu)
+        return _compare_with_record(model, record, gpu)
     if trace.parallel.pp > 1 and release.series < (first := first_series(trace.parallel)):
         wrong = f"vLLM before {label(first)} has no rank files for pipeline stages"
         return model.log.repairable("ranks-wrong", wrong, [model.path.name])
@@ -52,7 +58,7 @@ def compare_with_release(
             "engine-differs", wrong, "serve them with their own release", [name]
         )
     wanted = _from_tables(model, trace, release)
-    if not wanted or (record and not _agrees_with_tables(model, record)):
+    if not wanted or (record and not _gpus_by_tables(model, record)):
         made = f"the files are for release {made_for}, and " if record else ""
         return model.log.skipped(
             "ranks-unjudged", f"{made}their layout on {release} is not known; {ASK}"
@@ -60,12 +66,12 @@ def compare_with_release(
     if origin.unsure:
         model.log.skipped("ranks-unjudged", f"{origin.unsure.message}; {origin.unsure.fix}")
     wrong_on = {
-        each: files.misfits(own.ranks) or ([] if origin.unsure else trace.differences(own))
-        for each, own in wanted.items()
+        gpus: files.misfits(own.ranks) or ([] if origin.unsure else trace.differences(own))
+        for gpus, own in wanted.items()
     }
-    if fitting := [each for each, names in wrong_on.items() if not names]:
+    if fitting := [each for gpus, names in wrong_on.items() if not names for each in gpus]:
         return _compare_gpus(model, tuple(fitting), gpu)
-    names = wrong_on[gpu or GPUS[0]]
+    names = next(names for gpus, names in wrong_on.items() if (gpu or GPUS[0]) in gpus)
     wrong = f"{release} expects other tensors or values than the files have: {some(names)}"
     return model.log.repairable("ranks-wrong", wrong, names)
 
@@ -86,15 +92,31 @@ def _misfit(model: Model, trace: Trace, release: Release) -> str | None:
     return None
 
 
-def _agrees_with_tables(model: Model, record: Record) -> bool:
-    """If they do not describe the release that made the files, they cannot speak for another."""
+def _compare_with_record(model: Model, record: Record, gpu: str | None) -> None:
+    """For the release that made the files. The record need not list every GPU that they fit."""
+    if not gpu or gpu in record.gpus:
+        return _compare_gpus(model, record.gpus, gpu)
+    if fitting := _gpus_by_tables(model, record):
+        return _compare_gpus(model, fitting, gpu)
+    if {gpu, *record.gpus} <= set(GPUS):  # a job without --gpu-arch tries all of these
+        return _compare_gpus(model, record.gpus, gpu)
+    message = f"the files are for {', '.join(record.gpus)}, and their layout on {gpu} is not known"
+    return model.log.skipped("ranks-unjudged", f"{message}; {ASK}")
+
+
+def _gpus_by_tables(model: Model, record: Record) -> tuple[str, ...]:
+    """Those that the files fit, on the release that made them.
+
+    Empty if the tables do not describe the files. Then they cannot speak for another release.
+    """
     version = parse_version(record.versions["vllm"])
     own = _from_tables(model, record.trace, Release(version)) if version else {}
-    return any(not record.trace.differences(own[gpu]) for gpu in record.gpus if gpu in own)
+    listed = (gpus for gpus in own if set(record.gpus) <= set(gpus))
+    return next((gpus for gpus in listed if not record.trace.differences(own[gpus])), ())
 
 
-def _from_tables(model: Model, trace: Trace, release: Release) -> dict[str, Trace]:
-    """The files that this release takes for these weights, by GPU family. Empty if not known."""
+def _from_tables(model: Model, trace: Trace, release: Release) -> dict[tuple[str, ...], Trace]:
+    """The files that this release takes, by the GPUs that they fit. Empty if not known."""
     blank = ranks.outline(model, trace)
     known = release.is_known and release.series >= first_series(trace.parallel)
     with suppress(NoRanksError, InputError):
@@ -109,11 +131,11 @@ def _from_tables(model: Model, trace: Trace, release: Release) -> dict[str, Trac
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
             tied, quantized = architecture.head not in trace.weights, Quantized.of(architecture)
             deployment = Deployment(architecture, trace.parallel, dtype, tied, quantized)
-            wanted: dict[str, Trace] = {}
-            for gpu in GPUS:
-                if gpu not in wanted:
+            wanted: dict[tuple[str, ...], Trace] = {}
+            for gpu in ARCHS:
+                if not any(gpu in gpus for gpus in wanted):
                     layouts, gpus = deployment.layouts(release._replace(guessed=False), gpu)
-                    wanted |= dict.fromkeys(gpus, trace._replace(ranks=layouts, steps={}))
+                    wanted[gpus] = trace._replace(ranks=layouts, steps={})
             return wanted
     return {}
 
@@ -123,5 +145,5 @@ def _compare_gpus(model: Model, fitting: tuple[str, ...], gpu: str | None) -> No
     if gpu and gpu not in fitting:
         wrong = f"the rank files are for {fits}, not {gpu}; vLLM may only warn of that"
         model.log.repairable("gpu-mismatch", wrong, [model.path.name])
-    elif not gpu and len(fitting) < len(GPUS):
+    elif not gpu and is_gpu_specific(fitting):
         model.log.warn("gpu-specific", f"the rank files are for GPUs of the family {fits} only")

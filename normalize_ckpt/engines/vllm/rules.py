@@ -10,6 +10,7 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, releases_with
 from normalize_ckpt.mappings.vllm.classes import ModelClass, class_of
+from normalize_ckpt.mappings.vllm.kernels import KERNELS, missing_kernel
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.releases import (
     ARCHITECTURES,
@@ -133,6 +134,14 @@ def _unserved(model: Model, settings: Config, tp: int, release: Release) -> str 
     return None
 
 
+def runs_on_gpu(model: Model, options: Options, release: Release) -> None:
+    gpu = options.gpu_arch
+    if gpu and (scheme := missing_kernel(read_settings(model), release.series, gpu)):
+        wrong = f"on {gpu}, the kernel that {release} chooses cannot run {scheme}"
+        fix = f"pass --dequantize, or serve it on {', '.join(KERNELS[scheme].gpus)}"
+        model.log.unrepairable("gpu-unsupported", wrong, fix, ["quantization_config"])
+
+
 def _gguf(model: Model, options: Options, release: Release) -> None:
     if model.format != "gguf":
         return
@@ -213,6 +222,7 @@ RULES = (
     _architecture,
     _chameleon,
     _quantization,
+    runs_on_gpu,
     _gguf,
     _tied_head,
     _class_fits,

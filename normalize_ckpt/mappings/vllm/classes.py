@@ -11,7 +11,8 @@ from normalize_ckpt.mappings.families.vision import ENCODER, feature_layers
 T = TypeVar("T")
 Series = tuple[int, int]
 OLDEST_LAYOUT, NEWEST_LAYOUT = (0, 20), (0, 35)
-GPUS = ("sm90", "sm80", "sm100")  # the probe starts as the first
+# Rank files that fit all of these need no --gpu-arch. The probe starts as the first.
+GPUS = ("sm90", "sm80", "sm100")
 STAGE_FILES_SINCE = (0, 32)
 # The series in which every class changed.
 NO_EXPERT_MAP_SINCE, TOWER_AT_THE_START_SINCE = (0, 27), (0, 34)
@@ -127,11 +128,11 @@ QWEN2_VL = QWEN2.renaming((r"^(model|lm_head)\.", r"language_model.\1."))
 
 
 def _for_sm100(settings: Settings, gpu: str, dtype: DType) -> int:
-    """FlashInfer's TensorRT kernel is chosen only for some kinds of routing."""
+    """FlashInfer's TensorRT kernel is chosen only on 10.x, and for some kinds of routing."""
     sigmoid = settings.get("scoring_func") == "sigmoid"
     biased = settings.get("topk_method") == "noaux_tc"
     known = (sigmoid or not biased) if settings.get("norm_topk_prob") else sigmoid and not biased
-    return 128 if gpu == "sm100" and known else 1
+    return 128 if gpu in ("sm100", "sm103") and known else 1
 
 
 def _for_sm90_too(settings: Settings, gpu: str, dtype: DType) -> int:

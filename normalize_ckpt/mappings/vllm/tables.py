@@ -1,11 +1,12 @@
 """Whether the tables know a model's rank files, and for which releases and GPUs they would do."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, same_layouts
 from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label
 from normalize_ckpt.mappings.vllm.classes import (
     GPUS,
@@ -34,9 +35,13 @@ class NoRanksError(Exception):
         self.why, self.fix = why, fix
 
 
+def is_gpu_specific(fitting: Collection[str]) -> bool:
+    return any(gpu not in fitting for gpu in GPUS)
+
+
 def gpu_unstated(release: object) -> NoRanksError:
     why = f"{release} shapes its tensors to suit the GPU, and --gpu-arch was not given"
-    return NoRanksError(why, "pass --gpu-arch sm80, sm90 or sm100, or use --layout hf")
+    return NoRanksError(why, "pass --gpu-arch with your GPU, such as h100, or use --layout hf")
 
 
 def first_series(parallel: Parallel) -> Series:
@@ -84,8 +89,7 @@ class Deployment(NamedTuple):
     def layouts(self, release: Release, gpu: str | None) -> tuple[list[Layout], tuple[str, ...]]:
         """Also the GPU families that they fit. Neither release nor GPU is guessed if it matters."""
         series = release.series
-        servings = {each: self.serving(series, each) for each in GPUS}
-        serving = servings[gpu or GPUS[0]]
+        serving = self.serving(series, gpu or GPUS[0])
         layouts = rank_layouts(self.architecture, serving)
         if release.guessed and (other := self._series_that_differs(serving, layouts, gpu)):
             raise NoRanksError(
@@ -94,13 +98,13 @@ class Deployment(NamedTuple):
                 "pass --engine-version with the release that will serve it, or use --layout hf",
             )
         # Another rounding may give the same size, but then the larger one is a multiple of it.
-        rooms = {each: self._room(own) for each, own in servings.items()}
-        gpus = sorted(
-            (g for g in GPUS if rooms[g] == self._room(serving)), key=lambda g: int(g[2:])
+        room = self._room(serving)
+        gpus = tuple(
+            g for g in ARCHS if self.quantized or self._room(self.serving(series, g)) == room
         )
-        if not gpu and len(gpus) < len(GPUS):
+        if not gpu and is_gpu_specific(gpus):
             raise gpu_unstated(release)
-        return layouts, tuple(gpus)
+        return layouts, gpus
 
     def _room(self, serving: Serving) -> int:
         share = shares_of(self.architecture.axes, self.parallel, 0).get("expert")

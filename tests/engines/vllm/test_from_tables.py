@@ -46,7 +46,7 @@ def test_whole_experts(vllm, family, out, kind, tp):
     vllm.serve(out, against=family(kind))
 
 
-@pytest.mark.parametrize("sm", [80, 100])
+@pytest.mark.parametrize("sm", sampled([80, 86, 89, 100, 103, 120], 80, 100))
 @pytest.mark.parametrize("kind", sampled(families.MIXTURES, "deepseek-v2", "deepseek-v3"))
 def test_experts_on_other_gpus(vllm, family, out, kind, sm):
     convert(family(kind), out, tp=2, engine_version="0.35.0", gpu_arch=f"sm{sm}")

@@ -110,6 +110,23 @@ def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
     assert found(check(out, gpu_arch="sm80")) == (["gpu-mismatch"], [])
 
 
+def test_a_gpu_that_the_record_does_not_list_is_asked_about(untabled, out):
+    report = convert(untabled, out, gpu_arch="l4", **ASK)
+    assert (report.layout, read_json(out / RECORD)["gpu_archs"]) == ("ranks", ["sm89"])
+    assert found(check(out, gpu_arch="l40s")) == ([], [])
+    for gpu in ("sm80", "sm120"):
+        assert found(check(out, gpu_arch=gpu)) == ([], ["ranks-unjudged"])
+    assert found(check(out, gpu_arch="sm120", engine_python=PYTHON)) == ([], [])
+
+
+def test_sm120_is_tried_too_but_never_makes_a_job_name_its_gpu(base, tmp_path, monkeypatch):
+    assert "gpu-specific" not in codes(convert(base, tmp_path / "alike", **ASK))
+    assert read_json(tmp_path / "alike" / RECORD)["gpu_archs"] == ["sm80", "sm90", "sm100"]
+    monkeypatch.setattr(probe_client, "ALSO_TRIED", "sm30")  # on which vLLM builds no such model
+    report = convert(base, tmp_path / "unlike", **ASK)
+    assert (report.layout, "gpu-specific" in codes(report)) == ("ranks", True)
+
+
 def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, monkeypatch):
     monkeypatch.delitem(CLASSES, "qwen3_moe")
     convert(experts, out, **SM90)

@@ -19,7 +19,14 @@ from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
-from tests.mappings.vllm.test_tables import NEWEST, OLDER, SLOW, python_of, release  # noqa: F401
+from tests.mappings.vllm.test_tables import (  # noqa: F401
+    NEWEST,
+    OLDER,
+    OTHER_GPUS,
+    SLOW,
+    python_of,
+    release,
+)
 from tests.support import judge, packed
 from tests.support.judge import RejectedError
 from tests.support.models import codes, edit_json, edit_tensors, read_json
@@ -66,20 +73,23 @@ def problems(source, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form", "ep"),
+    ("kind", "form", "ep", "gpu"),
     [
-        *(("deepseek-v3", form, False) for form in USUAL),
-        ("phi3", "fp8-dynamic", False),
-        *(slow("llama", form, False) for form in packed.FORMS),
-        *(slow(kind, form, False) for kind in FURTHER for form in USUAL),
-        *(slow("deepseek-v3", form, True) for form in USUAL),
+        *(("deepseek-v3", form, False, "sm100") for form in USUAL),
+        ("phi3", "fp8-dynamic", False, "sm100"),
+        ("deepseek-v3", "ct-fp8-block", False, "sm89"),
+        *(slow("llama", form, False, "sm100") for form in packed.FORMS),
+        *(slow(kind, form, False, "sm100") for kind in FURTHER for form in USUAL),
+        *(slow("deepseek-v3", form, True, "sm100") for form in USUAL),
+        *(slow("llama", form, False, gpu) for form in packed.FORMS for gpu in OTHER_GPUS),
+        *(slow("deepseek-v3", form, False, gpu) for form in USUAL for gpu in OTHER_GPUS),
     ],
 )
-def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  # noqa: F811
+def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep, gpu):  # noqa: F811
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")
     engine = Vllm(parse_version(release))
-    options = Options(Request(strict=True), parallel=Parallel(2, ep=ep), gpu_arch="sm100")
+    options = Options(Request(strict=True), parallel=Parallel(2, ep=ep), gpu_arch=gpu)
     model = examine(str(quantized(kind, form)), options, engine)
     model.log.refusals.raise_any()
     list_modules(model)

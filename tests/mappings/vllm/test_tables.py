@@ -13,6 +13,7 @@ from normalize_ckpt.engines.vllm.engine import Vllm
 from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm import classes
 from normalize_ckpt.mappings.vllm.splits import stage_layers
@@ -27,6 +28,7 @@ NEWEST = "0.35.0"
 OLDER = os.environ.get("ENGINES", "0.34.0").split()
 # Their classes are those of the kinds without the suffix.
 KINDS = [k for k in families.KINDS if k == "llama-tied" or not k.endswith("-tied")]
+OTHER_GPUS = [gpu for gpu in ARCHS if gpu not in ("sm90", "sm100")]
 
 
 def python_of(release):
@@ -68,6 +70,22 @@ def test_a_table_is_what_the_engine_does(release, family, kind):
 def test_so_is_its_rounding_and_dealing_of_experts(release, family, kind):
     assert moved(family(kind), release, Parallel(4), "sm90") == []
     assert moved(family(kind), release, Parallel(2, ep=True), "sm100") == []
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [k if k == "deepseek-v3" else pytest.param(k, marks=SLOW) for k in families.MIXTURES],
+)
+def test_experts_are_rounded_as_on_each_gpu(release, family, kind):
+    for gpu in OTHER_GPUS:
+        assert moved(family(kind), release, Parallel(2), gpu) == [], gpu
+
+
+@SLOW
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in families.MIXTURES])
+def test_a_dense_model_is_the_same_on_each_gpu(release, family, kind):
+    for gpu in OTHER_GPUS:
+        assert moved(family(kind), release, Parallel(2), gpu) == [], gpu
 
 
 FORMS = {
