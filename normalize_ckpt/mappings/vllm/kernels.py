@@ -1,6 +1,6 @@
 """The quantization schemes for which vLLM has a kernel only on some GPUs.
 
-The others run on every GPU in `ARCHS`: vLLM falls back to Marlin for FP8, NVFP4 and MXFP4.
+For other forms of FP8, NVFP4 and MXFP4, vLLM falls back to Marlin where a GPU lacks the type.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class Kernel(NamedTuple):
     until: Series | None = None
 
 
-WITH_FP8, WITH_FP4 = ARCHS[ARCHS.index("sm89") :], ARCHS[ARCHS.index("sm100") :]
+WITH_FP8 = ARCHS[ARCHS.index("sm89") :]
 # CUTLASS has no int8 kernel for Blackwell. vLLM chooses it anyway, and fails in the first forward.
 INT8 = Kernel(ARCHS[: ARCHS.index("sm100")])
 PACKED_INT8 = ("int8", "pack-quantized")
@@ -30,7 +30,6 @@ KERNELS = {
     "modelopt with FP8_PER_CHANNEL_PER_TOKEN": Kernel(WITH_FP8, (0, 27)),
     "modelopt with FP8_PB_WO": Kernel(WITH_FP8, (0, 27)),
     "modelopt with MIXED_PRECISION": Kernel(WITH_FP8, (0, 24)),
-    "fp_quant": Kernel(WITH_FP4),
 }
 
 
@@ -44,7 +43,7 @@ def missing_kernel(settings: Config, series: Series, gpu: str) -> str | None:
 
 
 def _schemes(settings: Config) -> Iterator[str]:
-    yield (method := str(settings.get("quant_method")))
+    method = settings.get("quant_method")
     yield f"{method} with {str(settings.get('quant_algo')).upper()}"
     match settings.get("global_quant_config"):
         case {"weight": {"dtype": weights}, "input_tensors": {"dtype": inputs}}:

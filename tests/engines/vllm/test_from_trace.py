@@ -16,7 +16,7 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.plan import make_plan
 from scripts.coverage.trial import generate, try_architecture
-from tests.support import judge
+from tests.support import judge, packed
 from tests.support.models import (
     assert_same_tensors,
     codes,
@@ -119,11 +119,12 @@ def test_a_gpu_that_the_record_does_not_list_is_asked_about(untabled, out):
     assert found(check(out, gpu_arch="sm120", engine_python=PYTHON)) == ([], [])
 
 
-def test_sm120_is_tried_too_but_never_makes_a_job_name_its_gpu(base, tmp_path, monkeypatch):
-    assert "gpu-specific" not in codes(convert(base, tmp_path / "alike", **ASK))
+def test_sm120_is_tried_too_but_never_makes_a_job_name_its_gpu(tmp_path, monkeypatch):
+    source = packed.quantize(packed.save_plain(tmp_path / "in", "llama"), "fp8-dynamic")
+    assert "gpu-specific" not in codes(convert(source, tmp_path / "alike", **ASK))
     assert read_json(tmp_path / "alike" / RECORD)["gpu_archs"] == ["sm80", "sm90", "sm100"]
-    monkeypatch.setattr(probe_client, "ALSO_TRIED", "sm30")  # on which vLLM builds no such model
-    report = convert(base, tmp_path / "unlike", **ASK)
+    monkeypatch.setattr(probe_client, "ALSO_TRIED", "sm70")  # on which vLLM refuses FP8
+    report = convert(source, tmp_path / "unlike", **ASK)
     assert (report.layout, "gpu-specific" in codes(report)) == ("ranks", True)
 
 

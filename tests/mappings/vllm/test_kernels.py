@@ -6,9 +6,8 @@ from normalize_ckpt import check, convert
 from normalize_ckpt.converters.hf.reader import read_hf
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.mappings.gpus import ARCHS
-from normalize_ckpt.mappings.release import Release, parse_version
+from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm.kernels import missing_kernel
-from normalize_ckpt.mappings.vllm.releases import QUANTIZATIONS
 from normalize_ckpt.parallel import Parallel
 from tests.mappings.vllm.test_tables import NEWEST, SLOW, python_of, release  # noqa: F401
 from tests.support import judge, packed
@@ -27,14 +26,6 @@ SCHEMES = {
         "exclude": ["lm_head"],
         "layer_quant_config": {},
         "layer_type_quant_config": {},
-    },
-    "fp_quant": {
-        "quant_method": "fp_quant",
-        "hadamard_group_size": 32,
-        "forward_dtype": "mxfp4",
-        "forward_method": "abs_max",
-        "pseudoquantization": False,
-        "modules_to_not_convert": [],
     },
     "mxfp4": {"quant_method": "mxfp4"},
     **{
@@ -59,9 +50,7 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_engine_refuses_the_gpus_that_the_table_does(release, plain, scheme):  # noqa: F811
     """The engine gets no weights, so on a GPU that it accepts it fails later, in other words."""
-    settings, known = SCHEMES[scheme], Release(parse_version(release))
-    if not known.has(QUANTIZATIONS, settings["quant_method"]):
-        pytest.skip("this release does not have the method")
+    settings, series = SCHEMES[scheme], parse_version(release)[:2]
     model, install = read_hf(plain, "source", None), probe_client.find_install(python_of(release))
     model.config["quantization_config"] = settings
     for gpu in ARCHS:
@@ -69,7 +58,7 @@ def test_the_engine_refuses_the_gpus_that_the_table_does(release, plain, scheme)
             install, probe_client.Question(model, {}, "auto", Parallel(), gpu)
         ).why
         refused = "for the current GPU" in why or "No compressed-tensors compatible scheme" in why
-        assert refused == bool(missing_kernel(settings, known.series, gpu)), (gpu, why)
+        assert refused == bool(missing_kernel(settings, series, gpu)), (gpu, why)
 
 
 def test_the_wheel_has_cutlass_int8_kernels_only_before_blackwell(vllm):
