@@ -16,7 +16,7 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.plan import make_plan
 from scripts.coverage.trial import generate, try_architecture
-from tests.support import judge
+from tests.support import judge, packed
 from tests.support.models import (
     assert_same_tensors,
     codes,
@@ -108,6 +108,24 @@ def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
     with pytest.raises(judge.RejectedError, match="vLLM needs"):
         vllm.serve(out, sm=80)
     assert found(check(out, gpu_arch="sm80")) == (["gpu-mismatch"], [])
+
+
+def test_a_gpu_that_the_record_does_not_list_is_asked_about(untabled, out):
+    report = convert(untabled, out, gpu_arch="l4", **ASK)
+    assert (report.layout, read_json(out / RECORD)["gpu_archs"]) == ("ranks", ["sm89"])
+    assert found(check(out, gpu_arch="l40s")) == ([], [])
+    for gpu in ("sm80", "sm120"):
+        assert found(check(out, gpu_arch=gpu)) == ([], ["ranks-unjudged"])
+    assert found(check(out, gpu_arch="sm120", engine_python=PYTHON)) == ([], [])
+
+
+def test_sm120_is_tried_too_but_never_makes_a_job_name_its_gpu(tmp_path, monkeypatch):
+    source = packed.quantize(packed.save_plain(tmp_path / "in", "llama"), "fp8-dynamic")
+    assert "gpu-specific" not in codes(convert(source, tmp_path / "alike", **ASK))
+    assert read_json(tmp_path / "alike" / RECORD)["gpu_archs"] == ["sm80", "sm90", "sm100"]
+    monkeypatch.setattr(probe_client, "ALSO_TRIED", "sm70")  # on which vLLM refuses FP8
+    report = convert(source, tmp_path / "unlike", **ASK)
+    assert (report.layout, "gpu-specific" in codes(report)) == ("ranks", True)
 
 
 def test_a_vllm_beside_us_is_asked_and_its_answer_kept(experts, out, tmp_path, monkeypatch):
