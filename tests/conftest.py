@@ -6,6 +6,7 @@ import pytest
 
 from normalize_ckpt import InputError, check, cli, convert
 from tests.support import FIXTURES, unavailable
+from tests.support.judge import NEWEST, OLDER, PYTHON, SLOW, Judge, RejectedError, python_of
 
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -22,13 +23,23 @@ def offline(monkeypatch):
 
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
-    from tests.support.judge import PYTHON, Judge
-
     if not PYTHON.exists():
         unavailable("vLLM is not installed; `make test` installs it on x86-64 Linux")
     judge = Judge(tmp_path_factory.mktemp("judge"))
     yield judge
     judge.close()
+
+
+@pytest.fixture(scope="module", params=[NEWEST, *(pytest.param(r, marks=SLOW) for r in OLDER)])
+def release(request, vllm, tmp_path_factory):
+    """Each release of vLLM in turn, with its probe kept running."""
+    from normalize_ckpt.engines.vllm import probe_client
+
+    install = probe_client.find_install(python_of(request.param))
+    with pytest.MonkeyPatch.context() as patch, probe_client.kept_running(install.python):
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(probe_client, "find_install", lambda _: install)
+        yield request.param
 
 
 @pytest.fixture(scope="session")
@@ -117,8 +128,6 @@ def repaired():
 @pytest.fixture
 def verdict(vllm):
     """What vLLM makes of a folder whose logits should be `expected`."""
-
-    from tests.support.judge import RejectedError
     from tests.support.models import TOKENS, distance
 
     def judge(folder, expected, **flags):

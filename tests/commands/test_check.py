@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from normalize_ckpt import check, convert
-from tests.converters.trainers.test_consolidated import PARAMS, as_the_vendor_has_it
+from tests.support.consolidated import PARAMS, as_the_vendor_has_it
 from tests.support.models import (
     SIZES,
     assert_same_tensors,

@@ -1,4 +1,4 @@
-"""Checksums that others wrote, and names in files that try to lead elsewhere."""
+"""Our checksums, those that others wrote, and names in files that try to lead elsewhere."""
 
 import json
 import shutil
@@ -30,6 +30,15 @@ def test_verify_takes_any_folder_with_a_listing(listed):
         "file-missing": ("tokenizer.json",),
         "file-unlisted": ("model-00002-of-00002.safetensors",),
     }
+
+
+def test_verify_finds_missing_and_stray_files(base, out):
+    convert(base, out, tp=2)
+    (out / "model-rank-1-part-0.safetensors").rename(out / "model-rank-1-part-7.safetensors")
+    assert [finding.code for finding in verify(out).findings] == ["file-missing", "file-unlisted"]
+    (out / "SHA256SUMS").write_text(f"{'0' * 64}  ../base/config.json\n")
+    with pytest.raises(InputError, match="outside"):
+        verify(out)
 
 
 def test_verify_source_changes_no_byte_and_says_what_it_could_not_verify(listed, out, tmp_path):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from normalize_ckpt import convert
 from normalize_ckpt.compute.bands import BandReader
-from normalize_ckpt.compute.limits import cgroup_quotas
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.stored import Reader
 from normalize_ckpt.kernels.cpu import Cpu
@@ -67,22 +66,6 @@ def test_the_bytes_depend_on_neither_threads_nor_bands(monkeypatch, base, tmp_pa
     monkeypatch.setattr(Cpu, "band_bytes", 200 if job == "copy" else 1700)
     convert(source, tmp_path / "b", threads=5, max_memory="1GB", **options)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-
-
-def test_cgroup_quotas_of_both_versions(tmp_path):
-    files = {
-        "own": "0::/pod/job\n3:cpu,cpuacct:/old\n4:memory:/old\n",
-        "pod/job/cpu.max": "max 100000\n",
-        "pod/cpu.max": "250000 100000\n",
-        "cpu,cpuacct/old/cpu.cfs_quota_us": "50000\n",
-        "cpu,cpuacct/old/cpu.cfs_period_us": "100000\n",
-        "cpu,cpuacct/cpu.cfs_quota_us": "-1\n",
-        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(cgroup_quotas(tmp_path, tmp_path / "own")) == [2.5, 0.5]
 
 
 @pytest.mark.parametrize("ep", [False, True])

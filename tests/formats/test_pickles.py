@@ -7,7 +7,6 @@ import pickle
 import struct
 import sys
 import zipfile
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -15,37 +14,18 @@ import pytest
 import torch
 
 from normalize_ckpt import InputError
-from normalize_ckpt.compute.bands import BandReader
 from normalize_ckpt.formats import pickles, zips
 from normalize_ckpt.formats.budget import Budget
 from normalize_ckpt.formats.torch_file import read_torch_file
 from normalize_ckpt.formats.torch_zip import read_state_dict
 from tests.support.models import assert_same_tensors
+from tests.support.readers import refusal, values_of
 
 FORMS = {
     "zip": {},
     "protocol 5": {"pickle_protocol": 5},
     "before 1.6": {"_use_new_zipfile_serialization": False},
 }
-
-
-def values_of(tensors):
-    """Descriptions, streamed into torch tensors."""
-    result = {}
-    with closing(BandReader()) as band_reader:
-        for name, tensor in tensors.items():
-            data = b"".join(band.tobytes() for band in band_reader.stream(tensor))
-            flat = torch.tensor(list(data), dtype=torch.uint8)
-            result[name] = flat.view(getattr(torch, tensor.dtype.label)).reshape(tensor.shape)
-    return result
-
-
-def refusal(read, *arguments):
-    with pytest.raises(InputError) as caught:
-        read(*arguments)
-    assert caught.value.fix
-    assert caught.value.subjects
-    return caught.value
 
 
 @pytest.fixture

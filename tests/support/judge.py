@@ -1,19 +1,23 @@
 """The tests' side of the vLLM oracle."""
 
 import json
+import os
 import subprocess
 
+import pytest
 import yaml
-from safetensors.torch import load_file
 
 from tests.support import ROOT
 
 PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
+NEWEST = "0.35.0"
+OLDER = os.environ.get("ENGINES", "0.34.0").split()
+SLOW = pytest.mark.engines
 
 
 def python_of(release):
-    """What `make .tools/vllm-RELEASE/ready` leaves."""
-    return ROOT / ".tools" / f"vllm-{release}" / "python"
+    """An older one is what `make .tools/vllm-RELEASE/ready` leaves."""
+    return str(PYTHON if release == NEWEST else ROOT / ".tools" / f"vllm-{release}" / "python")
 
 
 class RejectedError(AssertionError):
@@ -37,6 +41,8 @@ class Judge:
         print(line, file=self._process.stdin, flush=True)
         if problem := json.loads(self._process.stdout.readline() or '"the oracle died"'):
             raise RejectedError(problem)
+        from safetensors.torch import load_file
+
         return load_file(self._logits)["logits"].clone() if tokens else None
 
     def close(self):

@@ -1,7 +1,6 @@
 """Mistral's and Meta's own files. vLLM's loader for them is the judge of names and row order."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from safetensors.torch import save_file
 
 from normalize_ckpt import convert
 from normalize_ckpt.converters.trainers import read_checkpoint
-from tests.formats.test_pickles import refusal, values_of
+from tests.support.consolidated import PARAMS, as_the_vendor_has_it
 from tests.support.models import (
     TOKENS,
     assert_same_tensors,
@@ -23,33 +22,9 @@ from tests.support.models import (
     save_tiny,
     tensors_in,
 )
+from tests.support.readers import refusal, values_of
 
-SPELLINGS = {
-    "model.embed_tokens": "tok_embeddings", "lm_head": "output", "^model.": "",
-    "self_attn.(.)_proj": r"attention.w\1", "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm", "mlp|block_sparse_moe": "feed_forward",
-    "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3",
-}  # fmt: skip
-COMMON = {"dim": 128, "n_layers": 2, "n_heads": 8, "norm_eps": 1e-5, "rope_theta": 5000.0}
-MISTRAL = COMMON | {"hidden_dim": 192, "vocab_size": 300, "max_position_embeddings": 128}
-PARAMS = {
-    "llama": COMMON | {"n_kv_heads": 4, "multiple_of": 64, "vocab_size": -1},
-    "mistral": MISTRAL | {"n_kv_heads": 2, "head_dim": 32},
-    "mixtral": MISTRAL | {"n_kv_heads": 4, "moe": {"num_experts": 4, "num_experts_per_tok": 2}},
-}
 CHANGES = {"mistral": {"num_key_value_heads": 2}}
-
-
-def as_the_vendor_has_it(original):
-    head_dim, tensors = read_json(original / "config.json").get("head_dim") or 16, {}
-    for name, tensor in tensors_in(original).items():
-        if "q_proj" in name or "k_proj" in name:
-            halves = tensor.unflatten(0, (-1, 2, head_dim // 2))
-            tensor = torch.stack([halves[:, 0], halves[:, 1]], 2).flatten(0, 2)
-        for pattern, spelling in SPELLINGS.items():
-            name = re.sub(pattern, spelling, name)
-        tensors[name] = tensor
-    return tensors
 
 
 @pytest.fixture

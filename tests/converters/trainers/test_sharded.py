@@ -17,9 +17,9 @@ from normalize_ckpt.converters.trainers.chunks import Chunk, assemble
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.torch_zip import read_state_dict
 from normalize_ckpt.tensors import Extent, Stored
-from tests.formats.test_pickles import refusal, values_of
 from tests.support import ROOT
 from tests.support.models import assert_same_tensors, load, logits, read_json, tensors_in
+from tests.support.readers import refusal, values_of
 
 SAVED = ROOT / "tests" / "fixtures" / "trainers"
 NAMES = sorted(folder.name for folder in SAVED.glob("[a-z]*") if folder.is_dir())

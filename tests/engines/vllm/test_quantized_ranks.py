@@ -19,9 +19,8 @@ from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
-from tests.mappings.vllm.test_tables import NEWEST, OLDER, SLOW, python_of, release  # noqa: F401
 from tests.support import judge, packed
-from tests.support.judge import RejectedError
+from tests.support.judge import NEWEST, OLDER, SLOW, RejectedError, python_of
 from tests.support.models import codes, edit_json, edit_tensors, read_json
 from tests.support.quantizers import save_compressed
 
@@ -75,7 +74,7 @@ def problems(source, **options):
         *(slow("deepseek-v3", form, True) for form in USUAL),
     ],
 )
-def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  # noqa: F811
+def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")
     engine = Vllm(parse_version(release))
@@ -223,7 +222,7 @@ def test_a_draft_layer_is_left_out(vllm, quantized, out):
     vllm.serve(out, against=source)
 
 
-def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, out):  # noqa: F811
+def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, out):
     if release != NEWEST:
         pytest.skip("the judge is the newest")
     source = quantized("neox", "gptq")

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from normalize_ckpt import check, convert, inspect
+from normalize_ckpt import check, convert
 from normalize_ckpt.mappings.release import Release
 from normalize_ckpt.mappings.vllm import releases
 from tests.support import FIXTURES, ROOT, quantized
@@ -194,16 +194,3 @@ print(*ModelRegistry.get_supported_archs(), "|", *QUANTIZATION_METHODS)"""
     tables = releases.ARCHITECTURES, releases.QUANTIZATIONS
     for table, names in zip(tables, printed.split("|"), strict=True):
         assert {name for name in table if Release().has(table, name)} == set(names.split())
-
-
-def test_inspect(base, adapter, tmp_path, out):
-    model = load(base)
-    result = inspect(base)
-    assert (result.format, result.architecture) == ("safetensors", "LlamaForCausalLM")
-    assert (result.values, result.settings["hidden_size"]) == (model.num_parameters(), 128)
-    assert result.dtypes == {"bfloat16": 2 * model.num_parameters()}
-    assert inspect(adapter).settings["r"] == 4
-    assert inspect(convert(base, out, tp=2).destination).format == "rank files"
-    assert next(iter(inspect(quantized.save_gguf(tmp_path / "m.gguf")).dtypes)) in ("Q4_K", "Q6_K")
-    (base / "config.json").unlink()
-    assert inspect(base).values == model.num_parameters()

@@ -1,6 +1,5 @@
 """Every table, held against a trace of the engine. A new release fails here by tensor name."""
 
-import os
 from contextlib import closing
 
 import pytest
@@ -8,7 +7,6 @@ from safetensors.torch import load_file
 
 from normalize_ckpt import InputError, check, convert
 from normalize_ckpt.converters.load import Request
-from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.engines.vllm.engine import Vllm
 from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
@@ -20,26 +18,11 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
 from tests.support import families, judge
+from tests.support.judge import NEWEST, OLDER, SLOW, python_of
 from tests.support.models import TOKENS, codes, distance, logits
 
-SLOW = pytest.mark.engines
-NEWEST = "0.35.0"
-OLDER = os.environ.get("ENGINES", "0.34.0").split()
 # Their classes are those of the kinds without the suffix.
 KINDS = [k for k in families.KINDS if k == "llama-tied" or not k.endswith("-tied")]
-
-
-def python_of(release):
-    return str(judge.PYTHON if release == NEWEST else judge.python_of(release))
-
-
-@pytest.fixture(scope="module", params=[NEWEST, *(pytest.param(r, marks=SLOW) for r in OLDER)])
-def release(request, vllm, tmp_path_factory):
-    install = probe_client.find_install(python_of(request.param))
-    with pytest.MonkeyPatch.context() as patch, probe_client.kept_running(install.python):
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(probe_client, "find_install", lambda _: install)
-        yield request.param
 
 
 def moved(source, release, parallel, gpu):

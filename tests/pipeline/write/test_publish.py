@@ -114,15 +114,6 @@ def test_force_repairs_silent_damage(base, out):
     assert contents(out) == good
 
 
-def test_verify_finds_missing_and_stray_files(base, out):
-    convert(base, out, tp=2)
-    (out / "model-rank-1-part-0.safetensors").rename(out / "model-rank-1-part-7.safetensors")
-    assert [finding.code for finding in verify(out).findings] == ["file-missing", "file-unlisted"]
-    (out / "SHA256SUMS").write_text(f"{'0' * 64}  ../base/config.json\n")
-    with pytest.raises(InputError, match="outside"):
-        verify(out)
-
-
 @pytest.mark.parametrize("ours_too", [False, True])
 def test_files_that_we_did_not_write_are_never_replaced(base, out, ours_too):
     convert(base, out) if ours_too else out.mkdir()
