@@ -1,5 +1,6 @@
 """The product as users install it: outside the checkout, with only what it declares."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,13 +8,23 @@ import sys
 import zipfile
 
 import pytest
+from tokenizers import Tokenizer
 
 from normalize_ckpt import __version__, convert
+from normalize_ckpt.commands.logits import PROMPT
 from tests.support import ROOT
-from tests.support.samples import ADAPTER, hashes
+from tests.support.samples import ADAPTER, GGUF, hashes
 
 pytestmark = pytest.mark.slow
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+# How `diff --logits` uses tokenizers, with stand-ins for the extra that the rest of it needs.
+ENCODE = """
+import pathlib, sys, unittest.mock
+for name in ("peft", "torch", "transformers", "transformers.utils"):
+    sys.modules[name] = unittest.mock.Mock()
+from normalize_ckpt.commands.logits import prompt_ids
+print(prompt_ids(pathlib.Path(sys.argv[1])))
+"""
 
 
 def call(folder, *command):
@@ -49,7 +60,8 @@ def git_url(repository):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_read_only_install_runs_the_main_job(repository, tmp_path, out, package):
+def test_a_read_only_install_runs_the_main_jobs(repository, tmp_path, package):
+    """pip picks the newest dependencies here. Elsewhere, transformers holds some of them back."""
     call(tmp_path, sys.executable, "-m", "venv", venv := tmp_path / "venv")
     call(tmp_path, venv / "bin" / "pip", "install", "--quiet", package(repository))
     assert not list(venv.glob("lib/*/site-packages/torch"))
@@ -60,10 +72,16 @@ def test_a_read_only_install_runs_the_main_job(repository, tmp_path, out, packag
         assert call(tmp_path, tool, "--version") == f"normalize-ckpt {__version__}\n"
         assert call(tmp_path, tool, "--make-fragment").startswith(str(venv))
         call(tmp_path, "make", "-n", "-f", call(tmp_path, tool, "--make-fragment")[:-1], "convert")
-        call(tmp_path, tool, ADAPTER, out, "--target", "vllm", "--tp", "2")
+        for source in (ADAPTER, GGUF):
+            out, here = tmp_path / source.stem, tmp_path / f"{source.stem}-here"
+            call(tmp_path, tool, source, out, "--target", "vllm", "--tp", "2", "--layout", "ranks")
+            call(tmp_path, tool, "verify", out)
+            convert(source, here, tp=2)
+            assert hashes(out) == hashes(here)
+            ids = call(tmp_path, venv / "bin" / "python", "-c", ENCODE, out / "tokenizer.json")
+            expected = Tokenizer.from_file(str(here / "tokenizer.json")).encode(PROMPT).ids
+            assert json.loads(ids) == expected != []
         # Modes do not stop root.
         assert {file: file.lstat().st_mtime_ns for file in venv.rglob("*")} == before
     finally:
         call(tmp_path, "chmod", "-R", "u+w", venv)
-    convert(ADAPTER, tmp_path / "here", tp=2)
-    assert hashes(out) == hashes(tmp_path / "here")

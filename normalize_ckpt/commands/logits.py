@@ -68,18 +68,24 @@ def _quietly() -> Iterator[None]:
 
 def _tokens(a: Model, b: Model) -> list[int]:
     """Text, where there is a tokenizer: on arbitrary ids a real model magnifies every rounding."""
-    from tokenizers import Tokenizer
-
     sizes = [m.text_config.get("vocab_size") for m in (a, b)]
     size = min((n for n in sizes if isinstance(n, int) and n > 0), default=256)
     for file in filter(None, (model.files.get("tokenizer.json") for model in (a, b))):
-        try:
-            text = file if isinstance(file, bytes) else file.read_bytes()
-            ids: list[int] = Tokenizer.from_buffer(text).encode(PROMPT).ids
-        except Exception as error:  # the library raises nothing more specific
-            raise InputError(f"tokenizer.json does not load: {error}", WITHOUT_LOGITS) from error
-        return [token for token in ids if token < size][:64]
+        return [token for token in prompt_ids(file) if token < size][:64]
     return [i * 7919 % size for i in range(1, 33)]
+
+
+def prompt_ids(file: Path | bytes) -> list[int]:
+    from tokenizers import Tokenizer
+
+    try:
+        text = file if isinstance(file, bytes) else file.read_bytes()
+        tokenizer = Tokenizer.from_str(text.decode())
+        if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, only a compiled one encodes
+            tokenizer = tokenizer.compile()
+        return list(tokenizer.encode(PROMPT).ids)
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"tokenizer.json does not load: {error}", WITHOUT_LOGITS) from error
 
 
 def _logits(model: Model, tokens: list[int], max_memory: int | None) -> torch.Tensor:
