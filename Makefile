@@ -12,11 +12,13 @@ GPU_PYTHON ?= .venv-gpu/bin/python
 ENGINES ?= 0.20.0 0.21.0 0.22.1 0.23.0 0.24.0 0.25.1 0.26.0 0.27.1 0.28.0 0.29.0 0.30.0 0.31.0 \
   0.32.0 0.33.0 0.34.0
 LLAMA = .tools/llama.cpp/bin
+# llama.cpp comes from conda-forge. Without micromamba its tests skip, and say so.
+GGML = $(if $(shell command -v micromamba),$(LLAMA))
 # vLLM's wheel, the tests' judge, installs only here. Elsewhere its tests skip, and say so.
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo test test-slow test-sglang test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo test test-wheel test-slow test-sglang test-engines fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
@@ -27,8 +29,12 @@ NORMALIZE_CKPT = $(TOOL)
 include normalize_ckpt/convert.mk
 $(CONVERSIONS): | .venv/ready
 
-test: .venv-dev/ready .tools/transformers4/ready $(JUDGE)
-	OMP_NUM_THREADS=1 $(DEV)/pytest --numprocesses $(WORKERS)
+test: .venv-dev/ready .tools/transformers4/ready $(JUDGE) $(GGML)
+	OMP_NUM_THREADS=1 $(DEV)/pytest -rfE --numprocesses $(WORKERS)
+
+# The one slow test that CI runs: the wheel, with the newest release of each dependency.
+test-wheel: .venv-dev/ready
+	$(DEV)/pytest -m slow -k wheel tests/test_package.py
 
 test-slow: .venv-dev/ready
 	$(DEV)/pytest -m slow
@@ -56,7 +62,7 @@ lint: .venv-dev/ready
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 
-bench: .venv-dev/ready $(if $(shell command -v micromamba),$(LLAMA))
+bench: .venv-dev/ready $(GGML)
 	$(DEV)/python -m benchmarks.decoders
 	$(DEV)/python -m benchmarks.check
 	$(DEV)/python -m benchmarks.experts

@@ -1,11 +1,12 @@
 import os
 import shlex
 import shutil
+from collections import Counter
 
 import pytest
 
 from normalize_ckpt import InputError, check, cli, convert
-from tests.support import FIXTURES, unavailable
+from tests.support import fixtures, unavailable
 from tests.support.judge import NEWEST, OLDER, PYTHON, SLOW, Judge, RejectedError, python_of
 
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
@@ -13,6 +14,15 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, however many tests it stopped."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    if reasons := Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped):
+        terminalreporter.section("tests that did not run", yellow=True)
+    for reason, tests in reasons.most_common():
+        terminalreporter.line(f"{tests:5}  {reason.removeprefix('NOT RUN: ')}")
 
 
 @pytest.fixture
@@ -44,9 +54,7 @@ def release(request, vllm, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gguf_fixtures():
-    if not (FIXTURES / "gguf").is_dir():
-        unavailable("llama.cpp's fixtures are absent; set NORMALIZE_CKPT_FIXTURES")
-    return FIXTURES / "gguf"
+    return fixtures("gguf")
 
 
 @pytest.fixture(scope="session")

@@ -388,7 +388,7 @@ def test_float16(base, tmp_path, repaired, refused):
 
 
 def test_rank_files(base, out):
-    convert(with_tokenizer(base), out, tp=4)
+    convert(with_tokenizer(base), out, tp=4, layout="ranks")
     result = check(out)
     assert (result.ok, result.tp, "sharded_state" in result.command) == (True, 4, True)
     assert result.bytes_per_gpu == check(base, tp=4).bytes_per_gpu

@@ -139,14 +139,14 @@ def test_check_takes_an_adapter_for_something_to_merge(base, adapter):
 
 @pytest.mark.parametrize(("made", "other"), [("sglang", "vllm"), ("vllm", "sglang")])
 def test_rank_files_fit_one_engine(base, out, made, other):
-    report = convert(with_tokenizer(base), out, target=made, tp=2)
+    report = convert(with_tokenizer(base), out, target=made, tp=2, layout="ranks")
     result = check(out, target=made)
     assert (result.exit_code, result.command) == (0, report.command)
     assert [p.code for p in check(out, target=other).findings] == ["engine-mismatch"]
 
 
 def test_stages_are_not_taken_for_ranks(base, out):
-    report = convert(with_tokenizer(base), out, **SGLANG, tp=2, pp=2)
+    report = convert(with_tokenizer(base), out, **SGLANG, tp=2, layout="ranks", pp=2)
     assert check(out, **SGLANG).command == report.command
     assert [p.code for p in check(out, **SGLANG, tp=4).findings] == ["tp-mismatch"]
     assert [p.code for p in check(out, **SGLANG, pp=1).findings] == ["pp-mismatch"]
@@ -164,7 +164,7 @@ def test_the_way_back(tmp_path, out, kind, sizes):
 
 
 def test_rank_files_without_their_record_are_not_vouched_for(base, out):
-    convert(with_tokenizer(base), out, **SGLANG, tp=2)
+    convert(with_tokenizer(base), out, **SGLANG, tp=2, layout="ranks")
     (out / "rank-layout.json").unlink()
     assert [finding.code for finding in check(out, **SGLANG).skipped] == ["ranks-unjudged"]
 

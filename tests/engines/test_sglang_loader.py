@@ -199,14 +199,14 @@ NORM, HEAD = "model.norm.weight", "lm_head.weight"
     ],
 )
 def test_the_judge_can_say_no(sglang, base, out, damage, complaint):
-    report = convert(base, out, target="sglang", tp=2)
+    report = convert(base, out, target="sglang", tp=2, layout="ranks")
     edit_tensors(out / "model-rank-1-part-0.safetensors", damage)
     with pytest.raises(RejectedError, match=complaint):
         sglang.serve(report.command, against=base)
 
 
 def test_the_judge_refuses_vllms_files_and_flags(sglang, base, out):
-    convert(base, out, tp=2)
+    convert(base, out, tp=2, layout="ranks")
     words = ("--model-path", out, "--tp-size", 2, "--load-format", "sharded_state")
     with pytest.raises(RejectedError, match="_scale: unexpected"):
         sglang.start(*words)

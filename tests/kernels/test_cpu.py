@@ -1,5 +1,7 @@
 """The CPU's kernels against gguf-py, libggml, torch and float64 arithmetic."""
 
+import shutil
+
 import gguf
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, plain
 from normalize_ckpt.kernels.formulas import FORMULAS
 from normalize_ckpt.tensors import Codec
-from tests.support import bands, libggml
+from tests.support import bands, libggml, unavailable
 from tests.support.bands import assert_same_bits, tensor
 
 
@@ -47,9 +49,11 @@ def test_every_formula_has_a_random_band():
     assert {bands.band(name, 32, 256).codec.name for name in bands.SOURCES} == FORMULAS.keys()
 
 
-@pytest.mark.skipif(not libggml.library(), reason="`make bench` installs libggml")
 @pytest.mark.parametrize("name", bands.GGML)
 def test_block_decoders_equal_libggml(name):
+    if not libggml.library():
+        skip = unavailable if shutil.which("micromamba") else pytest.skip
+        skip("libggml is not installed; `make test` installs it where there is micromamba")
     band = bands.band(name, 513, 1024, DType.F32)
     expected = np.empty(band.total, np.float32)
     libggml.decoder(name, band.parts[0], expected)()

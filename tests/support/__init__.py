@@ -4,9 +4,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-FIXTURES = Path(os.environ.get("NORMALIZE_CKPT_FIXTURES", ROOT.parent / "shared" / "fixtures"))
+SHARED, VARIABLE = ROOT.parent / "shared", "NORMALIZE_CKPT_FIXTURES"
 
 
 def unavailable(why):
-    """A skip, except in CI, where every test must run."""
+    """For what can be installed or downloaded: a skip, but a failure in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"NOT RUN: {why}")
+
+
+def fixtures(name):
+    """A folder of files that are too large for the repository. Whoever has them must run them."""
+    if not (given := os.environ.get(VARIABLE)) and not SHARED.exists():
+        pytest.skip(f"NOT RUN: they need the large fixtures, in ../shared/fixtures or ${VARIABLE}")
+    if not (folder := Path(given or SHARED / "fixtures") / name).is_dir():
+        pytest.fail(f"{folder} is missing; set {VARIABLE} to the folder that holds {name}/")
+    return folder

@@ -1,12 +1,12 @@
 """A tiny checkpoint of each family that has rank tables, and of each form that changes them."""
 
+import re
 import shutil
 
 import torch
 import transformers
 
-from normalize_ckpt import convert
-from tests.support import FIXTURES, models, unavailable, vlms
+from tests.support import fixtures, models, vlms
 
 # transformers cannot write these: the first two are remote code.
 STORED = {"chatglm": "chatglm", "glm-4v": "glm4v_9b", "chameleon": "chameleon"}
@@ -21,25 +21,30 @@ MIXTURES = [
 ]
 VISION = ["llava", "qwen2_5_vl", "gemma3-vision"]
 KINDS = [*TEXT, *MIXTURES, *VISION, *STORED]
+# What vendors publish and transformers 5 does not save: keys of the config, and a level in names.
+UNSAVED = {"deepseek-v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}}
+TOWER = re.compile(r"^vision_tower\.(?!vision_model\.)")
 
 
 def save(folder, kind, **changes):
-    """Under the names that its vendor publishes, so that vLLM's default loader takes it."""
+    """As its vendor publishes it, so that vLLM's default loader takes it.
+
+    The product has no part in this, or its faults would be on both sides of a comparison.
+    """
     if kind in STORED:
-        if not (stored := FIXTURES / "hf" / STORED[kind]).is_dir():
-            unavailable("the fixtures are absent; set NORMALIZE_CKPT_FIXTURES")
-        shutil.copytree(stored, folder, copy_function=shutil.copyfile)
-        return folder
-    saved = folder.with_name(f"{folder.name}-saved")
+        return shutil.copytree(fixtures("hf") / STORED[kind], folder, copy_function=shutil.copyfile)
     if kind in VISION:
         model = vlms.tiny_vlm(kind.removesuffix("-vision"), **changes)
-        vlms.save_vlm(model.to(torch.bfloat16), saved)
+        vlms.save_vlm(model.to(torch.bfloat16), folder)
+        models.edit_tensors(
+            folder / "model.safetensors",
+            lambda tensors: {TOWER.sub(r"\g<0>vision_model.", n): t for n, t in tensors.items()},
+        )
     else:
-        models.save_tiny(saved, kind, **changes)
-    convert(saved, folder, target="hf")
-    for name in ("SHA256SUMS", "normalize-ckpt.json", ".normalize-ckpt-state.json"):
-        (folder / name).unlink()
-    shutil.rmtree(saved)
+        models.save_tiny(folder, kind, **changes)
+    config = models.read_json(folder / "config.json")
+    experts = {"num_experts": config["num_local_experts"]} if "qwen3-moe" in kind else {}
+    models.edit_json(folder / "config.json", **UNSAVED.get(kind, {}), **experts)
     return folder
 
 

@@ -20,6 +20,12 @@ def python_of(release):
     return str(PYTHON if release == NEWEST else ROOT / ".tools" / f"vllm-{release}" / "python")
 
 
+def fell_back(folder):
+    manifest = folder / "normalize-ckpt.json"
+    findings = json.loads(manifest.read_text())["findings"] if manifest.exists() else []
+    return "layout-fallback" in [finding["code"] for finding in findings]
+
+
 class RejectedError(AssertionError):
     pass
 
@@ -30,8 +36,23 @@ class Judge:
         command, pipe = [python, "-m", "tests.oracle"], subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
 
-    def serve(self, folder, against=None, tokens=None, adapter=None, save=None, **overrides):
-        """Load `folder` with the flags in vllm.yaml, if any. Given tokens, return their logits."""
+    def serve(
+        self,
+        folder,
+        against=None,
+        tokens=None,
+        adapter=None,
+        save=None,
+        fallback=False,
+        **overrides,
+    ):
+        """Load `folder` with the flags in vllm.yaml, if any. Given tokens, return their logits.
+
+        A job that fell back to the hf layout would pass for rank files, since the default loader
+        would be compared with itself. So a test that expects such a `fallback` must say so.
+        """
+        if fell_back(folder) != fallback:
+            pytest.fail(f"{folder} {'did not fall' if fallback else 'fell'} back to the hf layout")
         file = (adapter or folder) / "vllm.yaml"
         flags = yaml.safe_load(file.read_text()) if file.exists() else {}
         flags |= {name.replace("_", "-"): value for name, value in overrides.items()}

@@ -1,4 +1,4 @@
-"""llama.cpp's own decoders, from the library that `make bench` installs."""
+"""llama.cpp's own decoders, from the library that `make test` installs with micromamba."""
 
 import ctypes
 from functools import cache, partial

@@ -53,7 +53,7 @@ def saved(vllm, tmp_path):
 
 @pytest.fixture
 def ranks(base, tmp_path):
-    return convert(with_tokenizer(base), tmp_path / "ranks", tp=2).destination
+    return convert(with_tokenizer(base), tmp_path / "ranks", tp=2, layout="ranks").destination
 
 
 def found(result):
@@ -118,7 +118,7 @@ def test_what_vllm_saved_comes_back(published, saved, out, refused, kind, flags,
 
 def test_a_record_that_vllm_copied_along_is_not_believed(published, saved, tmp_path, out, refused):
     source = published("qwen3-moe")
-    folder = saved(convert(source, tmp_path / "ours", tp=2, **H100).destination)
+    folder = saved(convert(source, tmp_path / "ours", tp=2, layout="ranks", **H100).destination)
     assert (folder / RECORD).exists()
     refused(folder, "MoE backend")
     refused(folder, "flashinfer_trtllm", "not known", source_engine="0.35:flashinfer_trtllm")
@@ -135,7 +135,7 @@ def test_what_vllm_dropped_is_reported_and_not_invented(vllm, published, saved, 
     assert set(absent.subjects) == tensors_in(source).keys() - tensors_in(out).keys() != set()
     vllm.serve(out, against=source)
     assert "weights-absent" in [note.code for note in check(out).notes]
-    vllm.serve(convert(folder, tmp_path / "four", tp=4).destination, against=source)
+    vllm.serve(convert(folder, tmp_path / "four", tp=4, layout="ranks").destination, against=source)
 
 
 @pytest.mark.parametrize("recorded", [True, False])
@@ -200,7 +200,7 @@ def test_check_holds_them_against_the_sizes_and_repairs(published, out):
 def test_check_knows_which_releases_differ(published, ranks, out):
     assert found(check(ranks, engine_version="0.24")) == ([], [])
     assert found(check(ranks, engine_version="0.99")) == ([], ["ranks-unjudged"])
-    convert(published("phi3"), out, tp=2, engine_version="0.34")
+    convert(published("phi3"), out, tp=2, layout="ranks", engine_version="0.34")
     assert found(check(out, engine_version="0.28")) == ([], [])
     assert found(result := check(out, engine_version="0.35")) == (["ranks-wrong"], [])
     assert check(repaired(result), engine_version="0.35").ok
@@ -248,5 +248,5 @@ def test_ranks_that_share_a_band_read_it_once(ranks, out, monkeypatch):
         read_into(self, tensor, offset, buffer)
 
     monkeypatch.setattr(Reader, "read_into", counted)
-    convert(ranks, out, tp=8)
+    convert(ranks, out, tp=8, layout="ranks")
     assert sum(read) < 1.5 * inspect(ranks).nbytes

@@ -86,8 +86,8 @@ def test_convert_gives_the_model_that_was_trained(tmp_path, out, name):
 def test_rank_files_are_those_of_the_whole_model(tmp_path, out, name):
     base = SAVED / "zero3-fp16" if name.startswith("dcp") else None
     convert(SAVED / name, whole := tmp_path / "whole", base=base, drop=["extra.*"])
-    convert(whole, expected := tmp_path / "expected", tp=2)
-    convert(SAVED / name, out, base=base, drop=["extra.*"], tp=2)
+    convert(whole, expected := tmp_path / "expected", tp=2, layout="ranks")
+    convert(SAVED / name, out, base=base, drop=["extra.*"], tp=2, layout="ranks")
     for file in (f"model-rank-{rank}-part-0.safetensors" for rank in range(2)):
         assert_same_tensors(load_file(out / file), load_file(expected / file))
 

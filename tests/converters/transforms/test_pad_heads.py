@@ -180,8 +180,8 @@ def test_the_cost_is_told_and_check_gives_the_command(tmp_path, out):
 
 
 def test_a_model_that_divides_stays_as_it_is(base, tmp_path, out):
-    convert(base, tmp_path / "plain", tp=2)
-    assert "padded" not in codes(convert(base, out, tp=2, pad_for_tp=True))
+    convert(base, tmp_path / "plain", tp=2, layout="ranks")
+    assert "padded" not in codes(convert(base, out, tp=2, layout="ranks", pad_for_tp=True))
     ours, expected = contents(out), contents(tmp_path / "plain")
     assert all(ours[name] == expected[name] for name in ours if name.startswith(("model", "conf")))
 

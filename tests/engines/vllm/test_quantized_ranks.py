@@ -19,7 +19,7 @@ from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
-from tests.support import judge, packed
+from tests.support import families, judge, packed
 from tests.support.judge import NEWEST, OLDER, SLOW, RejectedError, python_of
 from tests.support.models import codes, edit_json, edit_tensors, read_json
 from tests.support.quantizers import save_compressed
@@ -29,6 +29,12 @@ RANKS = {"layout": "ranks", "engine_version": NEWEST}
 WITH_EXPERTS = [form for form in packed.FORMS if form != "w8a8-static"]  # which vLLM lacks
 USUAL = ["gptq", "awq", "fp8-static", "fp8-block", "w4a16", "ct-fp8-channel", "w8a8"]
 FURTHER = ["phi3", "mixtral", "qwen2-moe", "qwen3-moe"]
+# The forms whose experts get no rank files on older releases.
+EXPERTS_SINCE = {"gptq": (0, 30), "w4a16": (0, 31)}
+
+
+def has_rank_files(release, kind, form):
+    return kind not in families.MIXTURES or parse_version(release) >= EXPERTS_SINCE.get(form, ())
 
 
 def slow(*values):
@@ -82,11 +88,11 @@ def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):
     model = examine(str(quantized(kind, form)), options, engine)
     model.log.refusals.raise_any()
     list_modules(model)
-    try:
-        table = layout_from_tables(model, options, engine.release).trace
-    except NoRanksError as error:
-        assert release != NEWEST, error.why
-        pytest.skip(error.why)
+    if not has_rank_files(release, kind, form):
+        with pytest.raises(NoRanksError, match="experts in this form"):
+            layout_from_tables(model, options, engine.release)
+        return
+    table = layout_from_tables(model, options, engine.release).trace
     assert table.differences(layout_from_trace(model, options, python_of(release)).trace) == []
 
 
@@ -137,14 +143,13 @@ def test_each_family_in_stages(vllm, quantized, out, kind, form):
 @SLOW
 @pytest.mark.parametrize("older", sorted({"0.20.0", "0.28.0", "0.34.0"} & {*OLDER}))
 def test_an_older_release_loads_its_files(tmp_path, quantized, older):
-    served = []
     with closing(judge.Judge(tmp_path, python_of(older))) as vllm:
         for kind, form in ((kind, form) for kind in ("llama", "deepseek-v3") for form in USUAL):
             source, out = quantized(kind, form), tmp_path / f"out-{kind}-{form}"
-            if convert(source, out, tp=2, engine_version=older).layout == "ranks":
+            layout = convert(source, out, tp=2, engine_version=older).layout
+            assert (layout == "ranks") == has_rank_files(older, kind, form), (kind, form)
+            if layout == "ranks":
                 vllm.serve(out, against=source)
-                served.append(form)
-    assert served
 
 
 @pytest.mark.parametrize("form", ["gptq", "fp8-static", slow("awq"), slow("w4a16")])
@@ -222,9 +227,8 @@ def test_a_draft_layer_is_left_out(vllm, quantized, out):
     vllm.serve(out, against=source)
 
 
+@pytest.mark.parametrize("release", [NEWEST], indirect=True)
 def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, out):
-    if release != NEWEST:
-        pytest.skip("the judge is the newest")
     source = quantized("neox", "gptq")
     options = {"layout": "ranks", "engine_python": python_of(release), "gpu_arch": "sm90"}
     assert "traced" in codes(convert(source, out, tp=2, **options))

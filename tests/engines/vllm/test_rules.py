@@ -10,7 +10,7 @@ import torch
 from normalize_ckpt import check, convert
 from normalize_ckpt.mappings.release import Release
 from normalize_ckpt.mappings.vllm import releases
-from tests.support import FIXTURES, ROOT, quantized
+from tests.support import ROOT, fixtures, quantized
 from tests.support.adapters import adapted
 from tests.support.judge import PYTHON, RejectedError
 from tests.support.models import (
@@ -32,10 +32,10 @@ def found(source, **options):
 
 
 @pytest.fixture
-def published(gguf_fixtures, tmp_path):
+def published(tmp_path):
     def copy(name):
         folder = shutil.copytree(
-            FIXTURES / "hf" / name, tmp_path / name, copy_function=shutil.copyfile
+            fixtures("hf") / name, tmp_path / name, copy_function=shutil.copyfile
         )
         folder.chmod(0o755)
         (folder / "preprocessor_config.json").write_text("{}")

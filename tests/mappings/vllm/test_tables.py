@@ -10,10 +10,10 @@ from normalize_ckpt.converters.load import Request
 from normalize_ckpt.engines.vllm.engine import Vllm
 from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
-from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm import classes
 from normalize_ckpt.mappings.vllm.splits import stage_layers
+from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
@@ -23,16 +23,21 @@ from tests.support.models import TOKENS, codes, distance, logits
 
 # Their classes are those of the kinds without the suffix.
 KINDS = [k for k in families.KINDS if k == "llama-tied" or not k.endswith("-tied")]
+STAGES_SINCE = (0, 32)
+# By model type: the minor versions for which rank files must be refused.
+NO_TABLE = {"chameleon": range(29, 100), "qwen2_5_vl": range(28, 33), "gpt_oss": [24]}
 
 
 def moved(source, release, parallel, gpu):
-    """The tensors in which table and trace differ."""
+    """The tensors in which table and trace differ. Only `NO_TABLE` excuses a table."""
     engine = Vllm(parse_version(release))
     options = Options(Request(strict=True), parallel=parallel, gpu_arch=gpu)
     model = examine(str(source), options, engine)
     model.log.refusals.raise_any()
-    if not classes.class_of(architecture_of(model), engine.version[:2]):
-        pytest.skip("no table claims to describe this class")
+    if engine.version[1] in NO_TABLE.get(model.model_type, ()):
+        with pytest.raises(NoRanksError, match="no rank layout is known"):
+            layout_from_tables(model, options, engine.release)
+        return []
     traced = layout_from_trace(model, options, python_of(release))
     tabled = layout_from_tables(model, options, engine.release)
     assert tabled.transformers_backend == traced.transformers_backend
@@ -41,7 +46,7 @@ def moved(source, release, parallel, gpu):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_table_is_what_the_engine_does(release, family, kind):
-    staged = parse_version(release) >= classes.STAGE_FILES_SINCE
+    staged = parse_version(release) >= STAGES_SINCE
     source = family(kind, **families.deeper(kind))
     assert moved(source, release, Parallel(2, 1 + staged), "sm100") == []
 
@@ -71,8 +76,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_and_its_rarer_forms(release, family, form):
     kind, changes, parallel = FORMS[form]
-    if parallel.pp > 1 and parse_version(release) < classes.STAGE_FILES_SINCE:
-        pytest.skip("it has no files for stages")
+    if parallel.pp > 1 and parse_version(release) < STAGES_SINCE:
+        pytest.skip("vLLM has no rank files for pipeline stages before 0.32")
     assert moved(family(kind, **changes), release, parallel, "sm90") == []
 
 
@@ -95,7 +100,7 @@ def test_a_wrong_table_would_show(release, family, monkeypatch):
 )
 def test_an_older_release_loads_its_files(tmp_path, family, older, kinds):
     if older not in OLDER:
-        pytest.skip("it is not among ENGINES")
+        pytest.skip(f"NOT RUN: vLLM {older} is not among ENGINES")
     with closing(judge.Judge(tmp_path, python_of(older))) as vllm:
         for kind in kinds:
             source, out = family(kind), tmp_path / kind
@@ -121,7 +126,7 @@ def test_the_map_of_a_ranks_experts_is_state_until_0_27(family, out, version, ke
 
 
 def test_files_for_another_release_load_and_answer_wrongly(vllm, family, out):
-    convert(family("phi3"), out, tp=2, engine_version="0.34.0", dtype="float32")
+    convert(family("phi3"), out, tp=2, layout="ranks", engine_version="0.34.0", dtype="float32")
     expected = logits(families.reference(family("phi3"), "phi3"))
     assert distance(vllm.serve(out, tokens=TOKENS), expected) > 0.1
 
@@ -174,7 +179,7 @@ def test_a_class_that_builds_another_model(family, out, refused, kind, changes, 
 
 
 def test_rank_files_that_an_older_class_would_misread(family, out):
-    convert(family("qwen2", head_dim=48), out, tp=2, engine_version="0.35")
+    convert(family("qwen2", head_dim=48), out, tp=2, layout="ranks", engine_version="0.35")
     assert "engine-differs" in [found.code for found in check(out, engine_version="0.34").findings]
 
 
