@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from normalize_ckpt import convert
-from normalize_ckpt.converters.gguf import models_in
+from normalize_ckpt.converters.gguf.files import models_in
 from normalize_ckpt.mappings.gguf.split_rules import SPLIT_RULES
 from normalize_ckpt.mappings.gguf.tokenizer import Vocabulary
 from tests.support import gguf_files
