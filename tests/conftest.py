@@ -1,17 +1,28 @@
 import os
 import shlex
 import shutil
+from collections import Counter
 
 import pytest
 
 from normalize_ckpt import InputError, check, cli, convert
-from tests.support import FIXTURES, unavailable
+from tests.support import fixtures, unavailable
+from tests.support.judge import NEWEST, OLDER, PYTHON, SLOW, Judge, RejectedError, python_of
 
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, however many tests it stopped."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    if reasons := Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped):
+        terminalreporter.section("tests that did not run", yellow=True)
+    for reason, tests in reasons.most_common():
+        terminalreporter.line(f"{tests:5}  {reason.removeprefix('NOT RUN: ')}")
 
 
 @pytest.fixture
@@ -22,8 +33,6 @@ def offline(monkeypatch):
 
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
-    from tests.support.judge import PYTHON, Judge
-
     if not PYTHON.exists():
         unavailable("vLLM is not installed; `make test` installs it on x86-64 Linux")
     judge = Judge(tmp_path_factory.mktemp("judge"))
@@ -31,11 +40,21 @@ def vllm(tmp_path_factory):
     judge.close()
 
 
+@pytest.fixture(scope="module", params=[NEWEST, *(pytest.param(r, marks=SLOW) for r in OLDER)])
+def release(request, vllm, tmp_path_factory):
+    """Each release of vLLM in turn, with its probe kept running."""
+    from normalize_ckpt.engines.vllm import probe_client
+
+    install = probe_client.find_install(python_of(request.param))
+    with pytest.MonkeyPatch.context() as patch, probe_client.kept_running(install.python):
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(probe_client, "find_install", lambda _: install)
+        yield request.param
+
+
 @pytest.fixture(scope="session")
 def gguf_fixtures():
-    if not (FIXTURES / "gguf").is_dir():
-        unavailable("llama.cpp's fixtures are absent; set NORMALIZE_CKPT_FIXTURES")
-    return FIXTURES / "gguf"
+    return fixtures("gguf")
 
 
 @pytest.fixture(scope="session")
@@ -117,8 +136,6 @@ def repaired():
 @pytest.fixture
 def verdict(vllm):
     """What vLLM makes of a folder whose logits should be `expected`."""
-
-    from tests.support.judge import RejectedError
     from tests.support.models import TOKENS, distance
 
     def judge(folder, expected, **flags):

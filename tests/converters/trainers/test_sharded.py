@@ -17,9 +17,9 @@ from normalize_ckpt.converters.trainers.chunks import Chunk, assemble
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.torch_zip import read_state_dict
 from normalize_ckpt.tensors import Extent, Stored
-from tests.formats.test_pickles import refusal, values_of
 from tests.support import ROOT
 from tests.support.models import assert_same_tensors, load, logits, read_json, tensors_in
+from tests.support.readers import refusal, values_of
 
 SAVED = ROOT / "tests" / "fixtures" / "trainers"
 NAMES = sorted(folder.name for folder in SAVED.glob("[a-z]*") if folder.is_dir())
@@ -86,8 +86,8 @@ def test_convert_gives_the_model_that_was_trained(tmp_path, out, name):
 def test_rank_files_are_those_of_the_whole_model(tmp_path, out, name):
     base = SAVED / "zero3-fp16" if name.startswith("dcp") else None
     convert(SAVED / name, whole := tmp_path / "whole", base=base, drop=["extra.*"])
-    convert(whole, expected := tmp_path / "expected", tp=2)
-    convert(SAVED / name, out, base=base, drop=["extra.*"], tp=2)
+    convert(whole, expected := tmp_path / "expected", tp=2, layout="ranks")
+    convert(SAVED / name, out, base=base, drop=["extra.*"], tp=2, layout="ranks")
     for file in (f"model-rank-{rank}-part-0.safetensors" for rank in range(2)):
         assert_same_tensors(load_file(out / file), load_file(expected / file))
 

@@ -19,9 +19,8 @@ from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
-from tests.mappings.vllm.test_tables import NEWEST, OLDER, SLOW, python_of, release  # noqa: F401
-from tests.support import judge, packed
-from tests.support.judge import RejectedError
+from tests.support import families, judge, packed
+from tests.support.judge import NEWEST, OLDER, SLOW, RejectedError, python_of
 from tests.support.models import codes, edit_json, edit_tensors, read_json
 from tests.support.quantizers import save_compressed
 
@@ -30,6 +29,12 @@ RANKS = {"layout": "ranks", "engine_version": NEWEST}
 WITH_EXPERTS = [form for form in packed.FORMS if form != "w8a8-static"]  # which vLLM lacks
 USUAL = ["gptq", "awq", "fp8-static", "fp8-block", "w4a16", "ct-fp8-channel", "w8a8"]
 FURTHER = ["phi3", "mixtral", "qwen2-moe", "qwen3-moe"]
+# The forms whose experts get no rank files on older releases.
+EXPERTS_SINCE = {"gptq": (0, 30), "w4a16": (0, 31)}
+
+
+def has_rank_files(release, kind, form):
+    return kind not in families.MIXTURES or parse_version(release) >= EXPERTS_SINCE.get(form, ())
 
 
 def slow(*values):
@@ -75,7 +80,7 @@ def problems(source, **options):
         *(slow("deepseek-v3", form, True) for form in USUAL),
     ],
 )
-def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  # noqa: F811
+def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")
     engine = Vllm(parse_version(release))
@@ -83,11 +88,11 @@ def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep):  #
     model = examine(str(quantized(kind, form)), options, engine)
     model.log.refusals.raise_any()
     list_modules(model)
-    try:
-        table = layout_from_tables(model, options, engine.release).trace
-    except NoRanksError as error:
-        assert release != NEWEST, error.why
-        pytest.skip(error.why)
+    if not has_rank_files(release, kind, form):
+        with pytest.raises(NoRanksError, match="experts in this form"):
+            layout_from_tables(model, options, engine.release)
+        return
+    table = layout_from_tables(model, options, engine.release).trace
     assert table.differences(layout_from_trace(model, options, python_of(release)).trace) == []
 
 
@@ -138,14 +143,13 @@ def test_each_family_in_stages(vllm, quantized, out, kind, form):
 @SLOW
 @pytest.mark.parametrize("older", sorted({"0.20.0", "0.28.0", "0.34.0"} & {*OLDER}))
 def test_an_older_release_loads_its_files(tmp_path, quantized, older):
-    served = []
     with closing(judge.Judge(tmp_path, python_of(older))) as vllm:
         for kind, form in ((kind, form) for kind in ("llama", "deepseek-v3") for form in USUAL):
             source, out = quantized(kind, form), tmp_path / f"out-{kind}-{form}"
-            if convert(source, out, tp=2, engine_version=older).layout == "ranks":
+            layout = convert(source, out, tp=2, engine_version=older).layout
+            assert (layout == "ranks") == has_rank_files(older, kind, form), (kind, form)
+            if layout == "ranks":
                 vllm.serve(out, against=source)
-                served.append(form)
-    assert served
 
 
 @pytest.mark.parametrize("form", ["gptq", "fp8-static", slow("awq"), slow("w4a16")])
@@ -223,9 +227,8 @@ def test_a_draft_layer_is_left_out(vllm, quantized, out):
     vllm.serve(out, against=source)
 
 
-def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, out):  # noqa: F811
-    if release != NEWEST:
-        pytest.skip("the judge is the newest")
+@pytest.mark.parametrize("release", [NEWEST], indirect=True)
+def test_the_engine_traces_a_family_that_has_no_table(vllm, release, quantized, out):
     source = quantized("neox", "gptq")
     options = {"layout": "ranks", "engine_python": python_of(release), "gpu_arch": "sm90"}
     assert "traced" in codes(convert(source, out, tp=2, **options))
