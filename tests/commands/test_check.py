@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from normalize_ckpt import check, convert
-from tests.converters.trainers.test_consolidated import PARAMS, as_the_vendor_has_it
+from tests.support.consolidated import PARAMS, as_the_vendor_has_it
 from tests.support.models import (
     SIZES,
     assert_same_tensors,
@@ -388,7 +388,7 @@ def test_float16(base, tmp_path, repaired, refused):
 
 
 def test_rank_files(base, out):
-    convert(with_tokenizer(base), out, tp=4)
+    convert(with_tokenizer(base), out, tp=4, layout="ranks")
     result = check(out)
     assert (result.ok, result.tp, "sharded_state" in result.command) == (True, 4, True)
     assert result.bytes_per_gpu == check(base, tp=4).bytes_per_gpu

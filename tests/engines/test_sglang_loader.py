@@ -15,8 +15,8 @@ from tests.support.sglang_judge import WHEEL, Judge
 pytestmark = pytest.mark.sglang
 
 STAGED = ["llama", "mistral", "phi3", "qwen2", "qwen3", "glm4"]
-MIXTURES = ["mixtral", "qwen2-moe", "qwen3-moe"]
-RANKED = [*STAGED, *MIXTURES, "granite"]
+MOE_KINDS = ["mixtral", "qwen2-moe", "qwen3-moe"]
+RANKED = [*STAGED, *MOE_KINDS, "granite"]
 TIED = ["gemma3", "gpt2"]
 UNRANKED = ["gemma2", "deepseek-v2", "deepseek-v2-lite", "deepseek-v3", "gpt-oss"]
 NO_MLP_BIAS = {"attention_bias": True, "num_key_value_heads": 2}
@@ -73,14 +73,14 @@ def test_other_forms(sglang, tmp_path, out, kind, changes):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("kind", [*STAGED, *MIXTURES])
+@pytest.mark.parametrize("kind", [*STAGED, *MOE_KINDS])
 def test_pipeline_stages(sglang, tmp_path, out, kind, tied):
     source = families.save(tmp_path / "in", kind, tie_word_embeddings=tied, num_hidden_layers=4)
     for tp, pp in ((2, 2), (1, 3)):
         assert "lm_head.weight" in prove(sglang, source, out, tp=tp, pp=pp)["ranks"][-1]
 
 
-@pytest.mark.parametrize("kind", MIXTURES)
+@pytest.mark.parametrize("kind", MOE_KINDS)
 def test_expert_parallelism(sglang, tmp_path, out, kind):
     source = families.save(tmp_path / "in", kind)
     for tp, pp in ((4, 1), (2, 2)):
@@ -199,14 +199,14 @@ NORM, HEAD = "model.norm.weight", "lm_head.weight"
     ],
 )
 def test_the_judge_can_say_no(sglang, base, out, damage, complaint):
-    report = convert(base, out, target="sglang", tp=2)
+    report = convert(base, out, target="sglang", tp=2, layout="ranks")
     edit_tensors(out / "model-rank-1-part-0.safetensors", damage)
     with pytest.raises(RejectedError, match=complaint):
         sglang.serve(report.command, against=base)
 
 
 def test_the_judge_refuses_vllms_files_and_flags(sglang, base, out):
-    convert(base, out, tp=2)
+    convert(base, out, tp=2, layout="ranks")
     words = ("--model-path", out, "--tp-size", 2, "--load-format", "sharded_state")
     with pytest.raises(RejectedError, match="_scale: unexpected"):
         sglang.start(*words)

@@ -9,8 +9,8 @@ from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm.kernels import missing_kernel
 from normalize_ckpt.parallel import Parallel
-from tests.mappings.vllm.test_tables import NEWEST, SLOW, python_of, release  # noqa: F401
 from tests.support import judge, packed
+from tests.support.judge import NEWEST, SLOW, python_of
 from tests.support.models import codes
 
 QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
@@ -48,7 +48,7 @@ def plain(tmp_path_factory):
 
 @SLOW
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_engine_refuses_the_gpus_that_the_table_does(release, plain, scheme):  # noqa: F811
+def test_the_engine_refuses_the_gpus_that_the_table_does(release, plain, scheme):
     """The engine gets no weights, so on a GPU that it accepts it fails later, in other words."""
     settings, series = SCHEMES[scheme], parse_version(release)[:2]
     model, install = read_hf(plain, "source", None), probe_client.find_install(python_of(release))
