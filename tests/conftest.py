@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from normalize_ckpt import InputError, check, cli, convert
+from normalize_ckpt.findings import Finding, as_planned
 from tests.support import fixtures, unavailable
 from tests.support.judge import NEWEST, OLDER, PYTHON, SLOW, Judge, RejectedError, python_of
 
@@ -23,6 +24,19 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("tests that did not run", yellow=True)
     for reason, tests in reasons.most_common():
         terminalreporter.line(f"{tests:5}  {reason.removeprefix('NOT RUN: ')}")
+
+
+@pytest.fixture(autouse=True)
+def changes_can_be_told_as_plans(monkeypatch):
+    """A dry run turns the first word of each change into "would ...", so it must know them all."""
+    make = Finding.__init__
+
+    def checked(self, *arguments, **keywords):
+        make(self, *arguments, **keywords)
+        is_change = not self.warning and self.code != "gpu-specific"
+        assert not is_change or as_planned(self.message) != self.message, self
+
+    monkeypatch.setattr(Finding, "__init__", checked)
 
 
 @pytest.fixture

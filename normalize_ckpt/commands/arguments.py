@@ -39,10 +39,10 @@ def check_options(given: dict[str, Any]) -> Options:
         message = "--no-merge writes an adapter, which has no layout or vocabulary"
         raise UsageError(message, "leave out --layout and --pad-vocab")
     if given["engine_python"] and not engine.probed:
-        message = f"--engine-python asks a vLLM, and means nothing to --target {target}"
+        message = f"--engine-python is for vLLM, and does not apply to --target {target}"
         raise UsageError(message, "leave it out, or use --target vllm")
     if given["no_merge"] and (given["text_only"] or given["pad_for_tp"]):
-        message = "--no-merge writes an adapter for the base as it is"
+        message = "--no-merge writes an adapter for the unchanged base"
         raise UsageError(message, "leave out --text-only and --pad-for-tp, or --no-merge")
     tp, pp = _positive("tp", given["tp"]), _positive("pp", given["pp"])
     parallel = Parallel(tp, pp, bool(given["ep"]))
@@ -51,7 +51,7 @@ def check_options(given: dict[str, Any]) -> Options:
         parallel != Parallel() or layout == "ranks" or given["engine_version"]
     ):
         flags = "--tp, --pp, --ep, --layout ranks and --engine-version"
-        raise UsageError(f"{flags} mean nothing to --target {target}", "use --target vllm")
+        raise UsageError(f"{flags} do not apply to --target {target}", "use --target vllm")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
         raise _invalid(
             "device", given["device"], "auto, cpu, cuda or cuda:N", ("auto", "cpu", "cuda")

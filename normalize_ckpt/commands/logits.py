@@ -92,7 +92,7 @@ def _logits(model: Model, tokens: list[int], max_memory: int | None) -> torch.Te
     if model.config.get("is_encoder_decoder") or "For" not in f"{model.architecture}".replace(
         "LMHead", "For"
     ):
-        message = f"{model.path}: {model.architecture} gives no logits for a text alone"
+        message = f"{model.path}: {model.architecture} gives no logits for text input alone"
         raise InputError(message, WITHOUT_LOGITS)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         try:

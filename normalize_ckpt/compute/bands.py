@@ -53,11 +53,12 @@ def naming_tensor(model: Model, name: str) -> Iterator[None]:
         yield
     except OverflowError:
         message = f"{model.path}: {name} has values beyond float16's largest, 65504"
-        raise InputError(message, "use --dtype bfloat16") from None
+        raise InputError(message, "use --dtype bfloat16", "float16-overflow", [name]) from None
     except NotFiniteError:
         adapters = ", ".join(str(s.path) for s in model.sources if s.role == "adapter")
-        message = f"{adapters}: the adapter's factors for {name} hold NaN or infinity"
-        raise InputError(message, "use a checkpoint from before the training diverged") from None
+        message = f"{adapters}: the LoRA weights for {name} hold NaN or infinity"
+        fix = "use a checkpoint from before the training diverged"
+        raise InputError(message, fix, "not-finite", [name]) from None
 
 
 class Cached(NamedTuple):

@@ -57,7 +57,7 @@ def load_model(source: str, request: Request) -> Loaded:
     with log.refusals.kept():
         role = "source"
         if adapters.is_adapter(path, prefer=base is not None and not request.already_merged):
-            wrong = f"{path} is an adapter, and an engine needs a whole model"
+            wrong = f"{path} is an adapter, but the engine needs a full model"
             log.repairable("adapter-as-model", wrong, [path.name])
             merges.insert(0, (path, 1.0))
             path, base, role = base or adapters.declared_base(path), None, "base"

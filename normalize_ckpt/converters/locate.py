@@ -36,7 +36,7 @@ class Visit:
             root, current = self._stack.enter_context(opened(repository, self._whole, ask))
             self.folders[repository] = root
             where = "the Hub" if current else "the Hugging Face cache, which may be out of date"
-            message = f"{repository} is no path here: took commit {root.name[:12]} from {where}"
+            message = f"took {repository} at commit {root.name[:12]} from {where}"
             self.origins[root] = Finding("from-hub", message, (str(repository),), not current)
         fetch_chunks(path := self.folders[repository] / hub_id.path)
         return path

@@ -77,7 +77,7 @@ class Engine:
     def require_paddable_heads(self, architecture: Architecture) -> str | None:
         """Raises unless it obeys head_dim, which padded heads need. May return a warning."""
         name = architecture.model.architecture
-        raise UnpaddableError(f"{name} of {self} is not known to obey head_dim")
+        raise UnpaddableError(f"{name} of {self} is not known to honour head_dim")
 
     def rank_layout(self, model: Model, options: Options) -> RankLayout:
         raise NoRanksError(f"no rank layout of {self} is known")
@@ -121,7 +121,9 @@ class Engine:
         """It is their activations that overflow, so no weight shows it."""
         if model.model_type not in WITHOUT_FLOAT16:
             return
-        message = f"{model.model_type} overflows in float16, and then answers with nothing or noise"
+        message = (
+            f"{model.model_type} overflows in float16, and then generates empty or garbled text"
+        )
         if options.dtype is DType.F16:
             raise InputError(f"{model.path}: {message}", "use --dtype bfloat16", "float16-unstable")
         if not options.dtype and model.declared_dtype is DType.F16:

@@ -86,7 +86,7 @@ def _compare_sizes(judged: Judged, sizes: Mapping[str, Any]) -> None:
     for key, given in sizes.items():
         if given != getattr(own, key) and (key != "ep" or (judged.origin and own.tp > 1)):
             asked = own._replace(**{key: given})
-            wrong = f"the rank files are for {own}, not {asked}; an engine may only warn of that"
+            wrong = f"the rank files are for {own}, not {asked}; the engine may only warn"
             judged.model.log.repairable(MISMATCHES[key], wrong, [judged.model.path.name])
 
 

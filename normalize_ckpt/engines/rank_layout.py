@@ -47,7 +47,7 @@ class RankLayout(NamedTuple):
                 "gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only"
             )
         if rounded := _rounded_scales(model, trace):
-            model.log.note("cast", f"rounded {some(rounded)} as the engine's loader would", rounded)
+            model.log.note("cast", f"cast {some(rounded)} as the engine's loader would", rounded)
         digest = rank_record.config_digest(model.config)
         record = rank_record.Record(trace, self.versions, self.gpus, digest)
         layouts = [bound(model, layout, trace) for layout in trace.ranks]

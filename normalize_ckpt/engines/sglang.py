@@ -61,9 +61,9 @@ class Sglang(Engine):
         parallel = options.parallel
         serving = Serving(own.model_class, parallel, dtype, bool(model.tie), divide=stage_layers)
         trace = Trace(headers_of(model), parallel, rank_layouts(architecture, serving), {})
-        findings = [Finding("split", f"fused the projections, and split the model for {parallel}")]
+        findings = [Finding("split", f"sharded the model for {parallel}, with fused projections")]
         if not self.is_known:
-            message = f"{self} is newer than any known; the rank files are for {KNOWN.label}"
+            message = f"{self} is newer than this tool knows; the rank files are for {KNOWN.label}"
             findings.append(Finding("engine-newer", message, warning=True))
         return RankLayout(trace, {self.name: self.label}, GPUS, findings)
 
@@ -81,7 +81,9 @@ class Sglang(Engine):
 
     def _unjudged(self, model: Model, options: Options) -> None:
         if not self.is_known:
-            model.log.skipped("engine-unjudged", f"{self} is not known, so it is taken for {KNOWN}")
+            model.log.skipped(
+                "engine-unjudged", f"this tool does not know {self}, and judges it as {KNOWN}"
+            )
         if (name := model.architecture) and not _class_of(model):
             message = f"whether {self} loads {name} is not known"
             model.log.skipped("architecture-unjudged", message, [name])
@@ -89,7 +91,7 @@ class Sglang(Engine):
             message = f"which quantizations {self} loads is not known"
             model.log.skipped("quantization-unjudged", message)
         if model.format == "gguf":
-            message = f"{self} reads only some GGUF files, and which is not known"
+            message = f"{self} loads only some GGUF files, and this one was not checked"
             model.log.skipped("gguf-unjudged", message)
 
 
@@ -104,7 +106,7 @@ def _config(model: Model, options: Options) -> None:
     needs = own.needs if (own := _class_of(model)) else {}
     if keys := [key for key in needs if key not in model.config]:
         model.config |= {key: needs[key] for key in keys}
-        wrong = f"the config lacks {some(keys)}, which transformers assumes and {KNOWN} does not"
+        wrong = f"the config lacks {some(keys)}, which {KNOWN} needs and has no default for"
         model.log.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)
 
 
@@ -126,8 +128,10 @@ def _tied_head(model: Model, options: Options) -> None:
     split_by_pp = options.parallel.pp > 1 and own.staged and not own.across
     if own.model_class.ties == "cannot" or split_by_pp:
         model.tie, model.config[TIED] = None, False
-        wrong = f"{KNOWN} would not take the head from the embedding at {options.parallel}"
-        model.log.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
+        wrong = f"{KNOWN} does not tie lm_head to the embedding at {options.parallel}"
+        model.log.repair(
+            "head-written", wrong, f"wrote {tie.head} as a copy of the tied embedding", [tie.head]
+        )
 
 
 def _parallel(model: Model, options: Options) -> None:

@@ -54,7 +54,7 @@ def _bad_splits(
     for axis in indivisible(axes, parallel):
         yield axis, f"does not divide its {axis.units} {axis.noun}"
     for axis, share, together in quantized.cuts(parallel, series) if quantized else ():
-        cut = f"cuts its {axis.units} {axis.noun} into slices {share} wide"
+        cut = f"splits its {axis.units} {axis.noun} into shards {share} wide"
         yield axis, f"{cut}, and they are quantized in groups of {together}"
 
 

@@ -97,8 +97,8 @@ def _rank_layout(model: Model, options: Options, engine: Engine) -> RankLayout |
     except NoRanksError as error:
         if options.layout:
             message = f"{model.path} cannot become rank files: {error.why}"
-            raise InputError(message, error.fix) from None
-        done = f"chose the hf layout, which {engine.title} splits itself"
+            raise InputError(message, error.fix, "ranks-unsupported") from None
+        done = f"used the hf layout, which {engine.title} shards as it loads"
         model.log.warn("layout-fallback", f"{done}: {error.why}")
         return None
 

@@ -225,7 +225,7 @@ def test_rename(base, out, refused):
     expected = tensors_in(base)
     renamed(lambda name: f"policy.{name}".replace("policy.lm_head", "output"))(base)
     assert "--rename" in check(base).findings[1].fix
-    refused(base, "one name", rename={"policy.model.norm": "x", "output": "x"})
+    refused(base, "the same name", rename={"policy.model.norm": "x", "output": "x"})
     report = convert(base, out, rename=["policy.=", ("output", "lm_head"), "typo=x"])
     assert codes(report) == ["renamed", "rename-unmatched"]
     assert_same_tensors(tensors_in(out), expected)
@@ -271,8 +271,8 @@ BEYOND_REPAIR = {
     "no head, no table": ("mixtral", without(HEAD), "head-missing"),
     "no layer, no table": ("gemma2", without("model.layers.1."), "tensor-missing"),
     "placeholders": ("qwen3", added(model__norm__weight=(0,)), "placeholders"),
-    "a tuned prefix": ("llama", added(model__prefix_encoder__weight=(4,)), "prefix-tuned"),
-    "both spellings": ("llama", added(module__model__norm__weight=(128,)), "names-collide"),
+    "prefix tuning": ("llama", added(model__prefix_encoder__weight=(4,)), "prefix-tuned"),
+    "the same values": ("llama", added(module__model__norm__weight=(128,)), "names-collide"),
 }
 
 

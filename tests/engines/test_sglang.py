@@ -81,8 +81,8 @@ def test_what_is_not_proved_gets_the_hf_layout(tmp_path, out, refused, kind):
     [
         ("llama-biased", {}, "mlp_bias is false"),
         ("qwen3-moe-sparse", {}, "no place for a plain MLP"),
-        ("gpt2", {"tie_word_embeddings": False}, "no place for a head"),
-        ("mixtral", {"head_dim": 32}, "fill the hidden size"),
+        ("gpt2", {"tie_word_embeddings": False}, "always ties lm_head"),
+        ("mixtral", {"head_dim": 32}, "ignores head_dim"),
     ],
 )
 def test_what_sglang_would_get_wrong_is_told(tmp_path, out, refused, kind, changes, words):

@@ -23,7 +23,7 @@ def no_weights(folder: Path) -> InputError:
         fix = "wait until the save or the download has finished"
         return InputError(message, fix, "still-being-written", unfinished)
     if names := subfolders(folder):
-        message = f"{folder} holds only subfolders with checkpoints: {some(names, 20)}"
+        message = f"{folder} has no weights, but its subfolders do: {some(names, 20)}"
         fix = f"give the one that you mean, such as {folder / names[-1]}"
         return InputError(message, fix, "several-checkpoints", names)
     return InputError(f"{folder} holds no weights", "give a folder with safetensors or GGUF files")
@@ -49,7 +49,7 @@ def judge_folder(model: Model, files: WeightFiles, nested: bool) -> None:
         return
     if files.stale:
         wrong = f"{files.stale.name} lists shards that are not there"
-        done = f"ignored {files.stale.name}, which is left from another save"
+        done = f"ignored {files.stale.name}, which is left over from another save"
         model.log.repair("index-stale", wrong, done, [files.stale.name])
     if any(folder.glob("consolidated*.safetensors")):
         _compare_consolidated(model)
@@ -73,7 +73,7 @@ def _judge_choice(model: Model, files: WeightFiles, nested: bool) -> None:
     kinds = ([f for f in model.path.glob(kind) if f.name[0] != "."] for kind in LOADED)
     taken = {file for file in next(filter(None, kinds), []) if not file.name.endswith(PASSED_OVER)}
     if strays := sorted(file.name for file in taken - set(files.shards)):
-        wrong = f"an engine would also load {some(strays)}, since no index rules it out"
+        wrong = f"an engine would also load {some(strays)}, because no index lists the shards"
         model.log.repairable("stray-weights", wrong, strays)
     elif not taken or nested:
         wrong = f"no engine finds the weights in {files.shards[0].name}"
@@ -91,8 +91,8 @@ def _compare_consolidated(model: Model) -> None:
     for name, theirs in other.tensors.items() if other else ():
         ours = model.weights.get(name)
         if isinstance(ours, Stored) and isinstance(theirs, Stored) and _differ(ours, theirs):
-            wrong = f"vLLM would prefer the consolidated weights, which have another {name}"
-            done = "left out the consolidated weights, which are not the same"
+            wrong = f"vLLM would prefer the consolidated weights, in which {name} has other values"
+            done = "left out the consolidated weights, which differ from the Hugging Face ones"
             model.log.repair("consolidated-differs", wrong, done, [theirs.path.name])
             return
 

@@ -62,7 +62,7 @@ def _take_own_files(model: Model, own: dict[str, Path], config_from_base: bool) 
         needed = [name for name in taken if name in NEEDED or name.endswith(".py")]
         done = f"took {some(taken)} from the base"
         if needed:
-            wrong = f"it lacks {some(needed)}, which the base has"
+            wrong = f"the checkpoint lacks {some(needed)}, which --base has"
             model.log.repair("files-from-base", wrong, done, taken)
         else:
             model.log.note("files-from-base", done, taken)
@@ -72,7 +72,7 @@ def _read_config(model: Model, path: Path, source: Source, fallback: Config | No
     if not path.exists() and not path.is_symlink():
         if fallback:
             return fallback
-        fix = "pass --base with the folder of a model that has this one's config and tokenizer"
+        fix = "pass --base with a folder that has this model's config and tokenizer"
         raise InputError(f"{path.parent} has no {CONFIG}", fix, "config-missing", [CONFIG])
     source.add([path])
     config = read_object(path)
@@ -92,4 +92,4 @@ def reencode_side_files(model: Model) -> None:
 
 def _note_encoding(model: Model, name: str, encoding: str) -> None:
     wrong = f"{name} is in {encoding}, which loaders misread"
-    model.log.repair("reencoded", wrong, f"wrote {name} as plain UTF-8", [name])
+    model.log.repair("reencoded", wrong, f"converted {name} to plain UTF-8", [name])

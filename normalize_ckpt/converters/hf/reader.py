@@ -80,7 +80,7 @@ def _take_checkpoint(model: Model, checkpoint: trainers.Checkpoint) -> trainers.
     names, done = [path.name for path in checkpoint.paths], f"read {checkpoint.what}"
     if (model.path / "params.json").exists() and any(n.endswith(".safetensors") for n in names):
         model.log.note("format-converted", done, names)
-        message = "engines read Mistral's own format by rules not checked here"
+        message = "whether the engine loads Mistral's own format was not checked"
         model.log.skipped("format-unjudged", message)
     else:
         model.log.repair("format-converted", f"no engine loads {checkpoint.what}", done, names)
@@ -92,4 +92,6 @@ def _cast_master_copy(model: Model) -> None:
         wide = (name for name, weight in model.weights.items() if weight.dtype is DType.F32)
         names = [name for name in wide if not KEEP_FLOAT32.search(name)]
         model.weights |= {name: cast(model.weights[name], dtype) for name in names}
-        model.log.note("cast", f"cast the float32 master copy to the config's {dtype.label}", names)
+        model.log.note(
+            "cast", f"cast the float32 master weights to the config's {dtype.label}", names
+        )

@@ -35,5 +35,5 @@ def repair_vocabulary(model: Model) -> None:
     if family_of(model) or (plain and head and head.shape == embedding.shape):
         set_vocabulary(model, rows)
         wrong = f"{KEY} is {declared}, but the embedding has {rows} rows"
-        done = f"set {KEY} to the embedding's {rows} rows; it was {declared}"
+        done = f"set {KEY} from {declared} to {rows}, the number of embedding rows"
         model.log.repair("vocab-size-set", wrong, done, [KEY])

@@ -35,7 +35,11 @@ REFUSALS = (
         "does not exist, here or on the Hub",
         f"check the path; for a private model, {LOG_IN}",
     ),
-    (errors.RevisionNotFoundError, "is no revision on the Hub", "check the branch, tag or commit"),
+    (
+        errors.RevisionNotFoundError,
+        "is not a revision on the Hub",
+        "check the branch, tag or commit",
+    ),
     (errors.HFValidationError, "does not exist", "check the path"),
 )
 

@@ -109,16 +109,16 @@ def outline(model: Model, trace: Trace) -> Model:
 
 
 def _log_joined(model: Model, origin: Origin, rounded: list[str]) -> None:
-    message = f"joined the files for {origin.trace.parallel}, {origin.authority}"
+    message = f"joined the rank files for {origin.trace.parallel}, {origin.authority}"
     model.log.note("ranks-joined", message)
     if rounded:
-        message = f"the rank files have {some(rounded)} only as vLLM rounded them"
+        message = f"the rank files hold {some(rounded)} only at vLLM's lower precision"
         model.log.warn("scales-rounded", message, rounded)
     absent = [name for name in origin.trace.weights if name not in model.weights]
     if absent := [*absent, *origin.spare]:
         message = (
-            f"the rank files lack {some(absent)}, which vLLM serves without. "
-            "So does the result, and another loader may need them"
+            f"the rank files lack {some(absent)}, so the output does too; "
+            "vLLM does not use them, but another loader may need them"
         )
         model.log.warn("weights-absent", message, absent)
         model.absent = frozenset(absent)

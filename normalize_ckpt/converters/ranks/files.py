@@ -53,7 +53,7 @@ class RankFiles(NamedTuple):
         if names := self.misfits(layouts):
             raise MisfitError(
                 f"{self.folder}: the files are not what {authority} calls for with "
-                f"{self.parallel}: {some(names)} is missing, surplus or misshapen",
+                f"{self.parallel}: {some(names)} is missing, unexpected or of the wrong shape",
                 f"copy the missing files, or {FROM_SOURCE}",
                 "ranks-wrong",
                 names,

@@ -79,16 +79,16 @@ class Inverse:
                 pieces = tuple((own[i][0].tensor, piece) for i, piece in join.pieces)
                 self.rounded += [name] * (not holds(needed, dtype))
                 return cast(Gathered(pieces[0][0].dtype, shape, pieces), dtype)
-        message = f"{self._files.folder}: {name} cannot be had back from the rank files: {why}"
+        message = f"{self._files.folder}: {name} cannot be recovered from the rank files: {why}"
         raise InputError(message, FROM_SOURCE, "ranks-irreversible", [name])
 
     def _loss(self, dtype: DType, name: str, kept: DType) -> str:
         """What the loader did on the way into this tensor that cannot be undone bit for bit."""
         steps = self._trace.steps.get(name, ())
         if done := [step.operation for step in steps if step.operation != "round"]:
-            return f"{name} has it after the step {done[0]}"
+            return f"{name} holds it only after vLLM's {done[0]} step"
         narrower = (t for t in (*(step.dtype for step in steps), kept) if not holds(t, dtype))
-        return next((f"{name} has it rounded to {t.label}" for t in narrower), "")
+        return next((f"{name} holds it only rounded to {t.label}" for t in narrower), "")
 
     def _join(self, shape: Shape, found: Found) -> Join:
         """Layers share their pieces, so a large MoE has few different joins."""

@@ -53,7 +53,7 @@ def _own_record(model: Model, files: RankFiles) -> Record | None:
     if not (file := files.folder / RANK_RECORD).exists() and not file.is_symlink():
         return None
     if not all(map(has_metadata, files.paths)):  # vLLM's script copies what lies beside its source
-        message = f"ignored {RANK_RECORD}: the rank files were saved anew by another program"
+        message = f"ignored {RANK_RECORD}: the rank files were saved again by another program"
         model.log.warn("record-stale", message, [RANK_RECORD])
         return None
     model.sources[0].add([file])
@@ -84,7 +84,7 @@ def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine |
     matches = matcher.matches(source_engine and source_engine.release)
     architecture = matcher.architecture
     if source_engine and source_engine.release.series > NEWEST_LAYOUT:
-        message = f"{source_engine.release} is newer than any known; its files were read as"
+        message = f"{source_engine.release} is newer than this tool knows; its files are read as"
         model.log.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
     if model.declared_dtype is not matcher.dtype:
         model.declare_dtype(matcher.dtype)

@@ -86,9 +86,9 @@ def conform_config(model: Model) -> None:
                 idle = key in DTYPE_KEYS or (default and (key, value) == ("rope_theta", 10000))
                 (harmless if idle else needed).append(key)
     keys = list(dict.fromkeys(needed + harmless))
-    done = f"spelled the config's {some(keys)} for transformers 4 as well as 5"
+    done = f"set {some(keys)} in config.json, so that transformers 4 reads it as 5 does"
     if needed:
-        wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in the config"
+        wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in config.json"
         model.log.repair("config-respelled", wrong, done, keys)
     elif set(keys) - set(DTYPE_KEYS):
         model.log.note("config-respelled", done, keys)
@@ -118,13 +118,13 @@ def _reconcile_rope(model: Model, config: Config) -> None:
     theta, own = scaling.get("rope_theta", config.get("rope_theta")), _scaling_of(rope)
     if theta not in (None, rope["rope_theta"]) or (own and own != _scaling_of(scaling)):
         message = f"{model.path}: {ROPE} contradicts rope_scaling or rope_theta in the config"
-        fix = "make both spellings say the same, or remove the one that is out of date"
+        fix = "give both the same values, or remove the one that is out of date"
         raise InputError(message, fix, "rope-contradicts", [ROPE, "rope_scaling"])
     if not own:
         config[ROPE] = {k: v for k, v in rope.items() if k in ROPE_OWN_KEYS} | scaling
     if theta is None:
         config["rope_theta"] = theta = rope["rope_theta"]
-        wrong = f"rope_scaling hides the theta of {ROPE}, so loaders take a default for {theta}"
+        wrong = f"rope_scaling overrides {ROPE}, so loaders would lose rope_theta {theta}"
         model.log.repair("rope-theta-restored", wrong, f"set rope_theta to {theta}", ["rope_theta"])
 
 
@@ -168,5 +168,5 @@ def _complete(model: Model) -> None:
         implied["attention_bias"] = True
     if keys := [key for key in implied if key not in config and implied[key] is not None]:
         config |= {key: implied[key] for key in keys}
-        wrong = f"the config lacks {some(keys)}, which transformers assumes and an engine may not"
+        wrong = f"the config lacks {some(keys)}, for which an engine may lack transformers' default"
         model.log.repair("config-completed", wrong, f"added {some(keys)} to the config", keys)

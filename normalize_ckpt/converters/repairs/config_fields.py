@@ -21,7 +21,7 @@ def require_sound_fields(model: Model) -> None:
     wanted = {key: what for key in given if (what := _wanted(config, key))}
     # Mistral's and Llama's classes compute the same, and conversions mix their names.
     if len(types := {model.model_type, family.model_type}) > 1 and types != {"llama", "mistral"}:
-        wanted["model_type"] = f"{family.model_type}, as {model.architecture} has it"
+        wanted["model_type"] = f"{family.model_type}, the model type of {model.architecture}"
     for key, what in wanted.items():
         message = f"{model.path}: {key} is {config.get(key)!r} in the config"
         model.log.refusals.append(InputError(message, f"set it to {what}", "config-invalid", [key]))
@@ -37,7 +37,7 @@ def _wanted(config: Config, key: str) -> str | None:
     if key == "hidden_act" and not str(value).startswith(ACTIVATIONS):
         return "the name that transformers has for the activation, such as silu"
     if key == "layer_types" and not (isinstance(value, list) and depth in (None, len(value))):
-        return f"a list of {depth} kinds, one for each layer"
+        return f"a list of {depth} layer types, one for each layer"
     if key == "pad_token_id" and type(value) is type(rows) is int and value >= rows:
         return f"an id below vocab_size, {rows}, or to null"
     return None

@@ -17,7 +17,7 @@ def renamed(
     before: dict[str, str] = {}
     for name in tensors:
         if (other := before.setdefault(rule(name), name)) != name:
-            message = f"{path}: {other} and {name} are one name {when}"
+            message = f"{path}: {other} and {name} would have the same name {when}"
             fix = "leave one of them out with --drop"
             raise InputError(message, fix, "names-collide", [other, name])
     return {new: tensors[old] for new, old in before.items()}
@@ -71,8 +71,10 @@ def unwrap(model: Model) -> None:
     old, model.weights = model.weights, strip_wrappers(model.path, model.weights)
     if wrapped := [name for name in old if name not in model.weights]:
         found = ", ".join(sorted(WRAPPERS & {word for name in wrapped for word in name.split(".")}))
-        wrong = f"training left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}"
-        done = f"stripped {found} from {count(len(wrapped), 'name')}"
+        wrong = (
+            f"training wrappers left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}"
+        )
+        done = f"removed {found} from {count(len(wrapped), 'tensor name')}"
         model.log.repair("wrappers-stripped", wrong, done, wrapped)
 
 

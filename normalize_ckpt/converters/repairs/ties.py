@@ -47,7 +47,7 @@ def find_tie(model: Model) -> None:
         return
     if embedding not in model.weights:
         wrong = f"the tied matrix is stored as {head}, and loaders look for {embedding}"
-        done = f"stored the tied {head} as {embedding}"
+        done = f"renamed the tied {head} to {embedding}"
         model.log.repair("embedding-restored", wrong, done, tie[:2])
     model.weights.setdefault(tie.embedding, weight)
     model.weights.setdefault(tie.head, weight)
@@ -84,7 +84,7 @@ def settle_tie(model: Model) -> None:
     wrong = f"{TIED} is true, but {tie.head} differs from the embedding and would be ignored"
     model.log.repair("untied", wrong, done, tie[:2])
     if not family_of(model):
-        message = "an engine that always ties this family would ignore the separate head"
+        message = "an engine that always ties this architecture's embeddings would ignore lm_head"
         model.log.warn("untied-unproved", message, tie[:2])
 
 
@@ -122,8 +122,8 @@ def require_head(model: Model) -> None:
 
 def missing_head(model: Model, head: str = HEAD) -> InputError:
     return InputError(
-        f"{model.path} lacks {head}, and its config does not tie that to the embedding",
-        f"restore it; or, if the head is the embedding, set {TIED} to true in the config",
+        f"{model.path} lacks {head}, and {TIED} is not true in its config",
+        f"restore it; or, if the embeddings are tied, set {TIED} to true in the config",
         "head-missing",
         [head],
     )

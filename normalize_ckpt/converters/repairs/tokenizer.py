@@ -69,8 +69,8 @@ def _respell(model: Model, settings: Config) -> None:
         del settings["extra_special_tokens"]
         keys.append("extra_special_tokens")
     if keys:
-        wrong = f"transformers 4 cannot load {some(keys)} as {SETTINGS} has it"
-        done = f"spelled the tokenizer's {some(keys)} for transformers 4 as well as 5"
+        wrong = f"transformers 4 cannot load the {some(keys)} in {SETTINGS}"
+        done = f"set {some(keys)} in {SETTINGS} so that transformers 4 loads it too"
         model.log.repair("tokenizer-respelled", wrong, done, keys)
 
 
@@ -109,7 +109,7 @@ def _add_stop_tokens(model: Model, settings: Config, tokens: Tokens, template: s
     extra = [tokens.added[token] for token in (own, *used) if token in tokens.added]
     generation["eos_token_id"] = list(dict.fromkeys(stops + extra))
     model.files[GENERATION] = json_bytes(generation)
-    wrong = f"the chat template ends turns with {some(used)}, which does not stop a chat"
+    wrong = f"the chat template ends turns with {some(used)}, which is not a stop token"
     model.log.repair("stop-token-added", wrong, f"made {some(used)} a stop token", used)
 
 
@@ -126,10 +126,10 @@ def _require_rows(model: Model, settings: Config, tokens: Tokens, template: str)
         wrong = f"the tokenizer has {tokens.ordinary:,} tokens, and the embedding {rows:,} rows"
         model.log.unrepairable("tokens-beyond-rows", wrong, fix, ["tokenizer.json"])
     elif sent:
-        wrong = f"prompts have {some(sent)}, for which the embedding has no row"
+        wrong = f"prompts contain {some(sent)}, whose id is beyond the embedding's last row"
         model.log.unrepairable("tokens-beyond-rows", wrong, fix, sent)
     elif beyond:
-        message = f"the embedding has no row for {some(beyond)}; a prompt with that would fail"
+        message = f"the embedding has no row for {some(beyond)}; a prompt with it would fail"
         model.log.warn("tokens-beyond-rows", message, beyond)
 
 
@@ -162,7 +162,7 @@ def _require_files(model: Model, settings: Config, tokens: Tokens) -> None:
             "tokenizer-missing", "there is no complete tokenizer", FROM_BASE, ["tokenizer.json"]
         )
     if "vision_config" in model.config and not (PROCESSORS & names or "auto_map" in model.config):
-        wrong = "there is no image processor's config"
+        wrong = "preprocessor_config.json is missing"
         if (model.path / "params.json").exists():  # vLLM would serve Mistral's own files
             model.log.warn("processor-missing", f"a converted folder needs --base: {wrong}")
         else:

@@ -15,19 +15,23 @@ TRL_PREFIX = "pretrained_model."
 def settle_training_parts(model: Model) -> None:
     """A reward model's head is its output, and is kept: only a generator's value head goes."""
     if prefix := [name for name in model.weights if "prefix_encoder." in name]:
-        message = f"{model.path}: {prefix[0]} is a tuned prefix, which is no part of the weights"
+        message = (
+            f"{model.path}: {prefix[0]} is from prefix tuning, which cannot be merged into weights"
+        )
         fix = "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model"
         raise InputError(message, fix, "prefix-tuned", prefix)
     generator = generates(model) and "auto_map" not in model.config
     if generator and (names := list(filter(VALUE_HEAD.match, model.weights))):
         model.weights = {n: w for n, w in model.weights.items() if n not in names}
-        wrong = f"{model.architecture} has no place for the value head {some(names)}"
+        wrong = f"{model.architecture} has no parameter for the value head {some(names)}"
         done = f"dropped the value head {some(names)}"
         model.log.repair("value-head-dropped", wrong, done, names)
     if any(name.startswith(TRL_PREFIX) for name in model.weights):
         names = rename_all(model, lambda n: n.removeprefix(TRL_PREFIX), f"without {TRL_PREFIX}")
-        wrong = f"training left {TRL_PREFIX} before {count(len(names), 'name')}"
-        model.log.repair("wrappers-stripped", wrong, f"stripped {TRL_PREFIX} from the names", names)
+        wrong = f"TRL left the prefix {TRL_PREFIX} on {count(len(names), 'tensor name')}"
+        model.log.repair(
+            "wrappers-stripped", wrong, f"removed {TRL_PREFIX} from the tensor names", names
+        )
 
 
 def restore_vendor_form(model: Model) -> None:
@@ -65,8 +69,10 @@ def _restore_prefixes(model: Model) -> None:
     names = rename_all(model, rule, "under the vendor's prefixes")
     nested = text == vendors.NESTED_TEXT and model.model_type in vendors.PREFIXES
     code = "vlm-names-nested" if nested else "prefixes-restored"
-    done = f"moved the decoder from {text or 'the top level'} to {wanted.text}, as published"
-    wrong = f"{model.architecture} has its decoder under {wanted.text}, not {text or 'no prefix'}"
+    done = f"moved the language model from {text or 'the top level'} to {wanted.text}"
+    wrong = (
+        f"{model.architecture} expects {wanted.text} before its names, not {text or 'no prefix'}"
+    )
     if is_pooled(model):  # their loaders take either
         model.log.note(code, done, names)
     else:
@@ -84,8 +90,10 @@ def _restore_vision_level(model: Model) -> None:
         return f"{level[0]}vision_model.{name[level.end() :]}" if level else name
 
     if names := rename_all(model, rule, "with the vision_model level"):
-        wrong = f"{names[0]} and others lack the vision_model level"
-        model.log.repair("vision-level-added", wrong, "put the tower under vision_model", names)
+        wrong = f"{names[0]} and others lack vision_model in their names"
+        model.log.repair(
+            "vision-level-added", wrong, "added vision_model to the vision tower's names", names
+        )
 
 
 def _fused(model: Model) -> list[str]:
@@ -93,7 +101,7 @@ def _fused(model: Model) -> list[str]:
     for name in names:
         shape = model.weights[name].shape
         if len(shape) != 3 or 0 in shape:
-            message = f"{model.path}: {name} is {list(shape)}, which is no stack of experts"
+            message = f"{model.path}: {name} is {list(shape)}, but fused experts need three axes"
             raise InputError(message, "save the model again", "shape-wrong", [name])
     return names
 
@@ -114,14 +122,13 @@ def _split_experts(model: Model) -> None:
             new = f"{name.rpartition('.')[0]}.{i // len(parts)}.{parts[i % len(parts)]}.weight"
             split[new] = reshaped(stack, shape, i * shape[0] * columns)
     if twice := sorted(split.keys() & model.weights.keys()):
-        message = f"{model.path} has {twice[0]} both alone and fused"
+        message = f"{model.path} has {twice[0]} both on its own and among the fused experts"
         raise InputError(message, "leave one form out with --drop", "names-collide", twice)
     model.weights |= split
     block = f".{vendor.block}."
     moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
     wrong = f"the experts are fused, as in {fused[0]}"
-    stacks = count(len(fused), "stack")
-    done = f"split {stacks} of experts into {len(split):,} weights, as published"
+    done = f"split the fused experts into {len(split):,} weights, as the vendor stores them"
     model.log.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
 
 
@@ -145,9 +152,11 @@ def _transpose_experts(model: Model) -> None:
     model.weights |= {name: _transposed(model.weights[name]) for name in swapped}
     if swapped:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
-        model.log.repair("experts-turned", wrong, "swapped the experts' axes back", swapped)
+        model.log.repair("experts-turned", wrong, "transposed the experts' last two axes", swapped)
     if square := [name for name in fused if len(set(model.weights[name].shape[1:])) == 1]:
-        message = f"vLLM reads the square {square[0]} rightly; transformers 5 would transpose it"
+        message = (
+            f"{square[0]} is square: vLLM reads it correctly, but transformers 5 transposes it"
+        )
         model.log.warn("experts-square", message, square)
 
 

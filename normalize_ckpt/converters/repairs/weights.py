@@ -34,7 +34,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Stored
 
 NOT_TEXT_ONLY = {"vision_config", "audio_config", "auto_map", "mm_vision_tower"}
-RIGHT_SHARDS = "check that the config and all the shards are this model's, under its vendor's names"
+RIGHT_SHARDS = "check that every shard is there, and that the config is this model's"
 
 
 def require_values(model: Model) -> None:
@@ -58,7 +58,7 @@ def conform(model: Model, strict: bool) -> None:
         ties.require_head(model)
         _require_layers(model)
         what = f"this {'quantized ' * bool(model.packed)}{model.architecture or 'model'}"
-        message = f"no table lists the tensors of {what}, so one may be missing or misshapen"
+        message = f"this tool does not know the tensors of {what}, so it cannot check them"
         model.log.skipped("tensors-unjudged", message)
     towers = list(filter(vendors.TOWER.match, model.weights))
     plain = NOT_TEXT_ONLY.isdisjoint(model.config)
@@ -93,7 +93,7 @@ def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]
     names = [row.name for row in absent if unused(architecture.settings, row)]
     if names and not model.absent:
         message = (
-            f"it lacks {some(names)}: vLLM serves without them, and transformers would invent them"
+            f"{some(names)} is missing: vLLM needs none, but transformers would use random values"
         )
         model.log.warn("weights-absent", message, names)
     return names
@@ -111,7 +111,7 @@ def _check_shapes(model: Model, shapes: dict[str, Shape], head: str) -> list[str
         weight = model.weights[wrong[0]]
         message = (
             f"{model.path}: {wrong[0]} is {weight.dtype.label}{list(weight.shape)}, "
-            f"but the config calls for floats of shape {list(shapes[wrong[0]])}"
+            f"but the config implies floats of shape {list(shapes[wrong[0]])}"
         )
         fix = "use the config that these weights were trained with"
         model.log.refusals.append(InputError(message, fix, "shape-wrong", wrong))
@@ -152,10 +152,12 @@ def _settle_extras(
     if idle := list(filter(is_idle, extras)):
         for name in idle:
             del model.weights[name]
-        model.log.note("idle-dropped", f"dropped {some(idle)}: rotary caches or zero biases", idle)
+        model.log.note(
+            "idle-dropped", f"dropped RoPE caches or all-zero biases: {some(idle)}", idle
+        )
     if not (unknown := [name for name in extras if name in model.weights]):
         return
-    message = f"{model.architecture} has no place for {some(unknown)}"
+    message = f"{model.architecture} has no parameter named {some(unknown)}"
     if not strict:
         model.log.warn("unmapped-tensors", message, unknown)
         return
@@ -169,7 +171,7 @@ def _settle_extras(
     elif all(name.endswith(".bias") for name in unknown):
         fix, flags = f"set attention_bias or mlp_bias in the config; or, {fix}", []
     elif any(name.startswith("model.layers.") for name in unknown):  # these were part of the answer
-        fix, flags = f"correct the config's depth or architecture; or, {fix}", []
+        fix, flags = f"correct num_hidden_layers or architectures in the config; or, {fix}", []
     error = InputError(f"{model.path}: {message}", fix, "unmapped-tensors", unknown, flags)
     model.log.refusals.append(error)
 

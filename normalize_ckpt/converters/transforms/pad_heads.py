@@ -49,11 +49,11 @@ def pad_heads_and_mlp(before: Architecture, sizes: Mapping[str, int]) -> list[st
 
 def _require_described(model: Model, rows: Mapping[str, Row]) -> None:
     if model.packed and not packing_of(model):
-        raise UnpaddableError("no table describes its kind of quantization", DEQUANTIZE)
+        raise UnpaddableError("its kind of quantization cannot be padded", DEQUANTIZE)
     for name in sorted(model.packed):
         size = model.weights[name].size
         if size != (prod(rows[name].shape) if name in rows else 1):
-            raise UnpaddableError(f"no table describes the quantized {name}", DEQUANTIZE)
+            raise UnpaddableError(f"the layout of the quantized {name} is not known", DEQUANTIZE)
     if (packing := packing_of(model)) and blanks.is_reordered(model, packing):
         raise UnpaddableError("its groups are in activation order", DEQUANTIZE)
 
@@ -83,7 +83,7 @@ class _Padder:
         try:
             shape, old, new = self._geometry(row.axes, row.divisors or (1,) * len(row.axes))
         except ValueError:
-            why = f"{name} ends in a part of a quantization group"
+            why = f"{name} ends in a partial quantization group"
             raise UnpaddableError(why, DEQUANTIZE) from None
         if not new:
             return None

@@ -19,7 +19,7 @@ BAND_VALUES = 1 << 19
 def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> None:
     (embedding, head), rows = embedding_and_head(model), declared_vocabulary(model)
     if not embedding or model.weights[embedding].shape[:1] != (rows,):
-        raise _refusal(model, "its embedding cannot be told, or has not vocab_size rows")
+        raise _refusal(model, "no embedding with vocab_size rows was found")
     assert isinstance(rows, int)
     if not (extra := -rows % multiple):
         return
@@ -39,7 +39,7 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
             made[id(weight)] = joined([weight, *[mean] * extra], (rows + extra, *weight.shape[1:]))
     model.weights |= {name: made[id(model.weights[name])] for name in names}
     set_vocabulary(model, rows + extra)
-    message = f"grew the vocabulary from {rows} to {rows + extra} rows, with the mean row"
+    message = f"padded the vocabulary from {rows} to {rows + extra} tokens with the mean embedding"
     model.log.note("vocabulary-grown", message, names)
 
 
@@ -50,11 +50,13 @@ def _require_paddable(model: Model, names: list[str], rows: int) -> None:
     odd = [n for n in names if weights[n].dtype not in FLOATS or weights[n].shape[0] != rows]
     others = [n for n, w in weights.items() if rows in w.shape and n not in names and not known]
     if odd := odd + others:
-        raise _refusal(model, f"what {some(odd)} would need is not known")
+        raise _refusal(model, f"how to pad {some(odd)} is not known")
 
 
 def _refusal(model: Model, why: str, fix: str = "leave out --pad-vocab") -> InputError:
-    return InputError(f"{model.path}: its vocabulary cannot be padded: {why}", fix)
+    return InputError(
+        f"{model.path}: its vocabulary cannot be padded: {why}", fix, "vocabulary-unpaddable"
+    )
 
 
 def _mean_row(weight: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def _unwrap(model: Model) -> None:
     inputs_first = model.model_type in vendors.INPUTS_FIRST
     tower = _drop_tower(model)
     if left := list(filter(tables.ANY_TOWER.search, model.weights)):
-        raise _refusal(model, f"what {some(left)} is for is not known")
+        raise _refusal(model, f"the purpose of {some(left)} is not known")
     model.config = _text_config(model, decoder) | {TIED: tied}
     _rename(model)
     if inputs_first:
@@ -52,24 +52,26 @@ def _unwrap(model: Model) -> None:
     _drop_processor(model)
     model.tie = None
     ties.find_tie(model)
-    message = f"made the {was} a {decoder.architecture}, without {_described(tower)}"
+    message = f"converted {was} to {decoder.architecture}, without {_described(tower)}"
     model.log.note("tower-dropped", message, tower)
 
 
 def _identify(model: Model) -> tuple[Wrapper, Decoder]:
     if not (wrapper := tables.WRAPPERS.get(model.model_type)):
-        unknown = f"how its type, {model.model_type}, treats text alone is not known"
+        unknown = f"--text-only does not know the model type {model.model_type}"
         raise _refusal(model, tables.INSEPARABLE.get(model.model_type, unknown))
     text, own_class = model.text_config, wrapper.decoder == model.model_type
     if not own_class and "auto_map" in model.config:
-        raise _refusal(model, "it has code of its own, which may treat text otherwise")
+        raise _refusal(model, "it has remote code, which may treat text differently")
     if not own_class and not generates(model):
         raise _refusal(model, f"as a {model.architecture} it generates no text")
     if wrapper.free and text is model.config:
         raise _refusal(model, "its config has no text_config")
     kind = str(text.get("model_type", wrapper.decoder)) if wrapper.free else wrapper.decoder
     if not (decoder := tables.DECODERS.get(kind)):
-        raise _refusal(model, f"whether its decoder, a {kind}, answers alike alone is not known")
+        raise _refusal(
+            model, f"its language model, {kind}, is not known to give the same logits alone"
+        )
     if disputed := list(filter(text.get, tables.DISPUTED)):
         raise _refusal(model, f"loaders disagree on whether it applies {some(disputed)}")
     return wrapper, decoder
@@ -82,13 +84,13 @@ def _refusal(model: Model, why: str, fix: str = "leave out --text-only") -> Inpu
 
 def _described(tower: dict[str, Tensor]) -> str:
     size = show_size(sum(weight.nbytes for weight in tower.values()))
-    return f"the {count(len(tower), 'tensor')} of its tower and projector, {size}"
+    return f"the {count(len(tower), 'tensor')} ({size}) of its vision or audio tower and projector"
 
 
 def _drop_tower(model: Model) -> dict[str, Tensor]:
     tower = {n: model.weights.pop(n) for n in list(filter(tables.TOWER.match, model.weights))}
     if adapted := [name for name in tower if name in model.unmerged or name in model.replaced]:
-        message = f"what the adapter changed in {some(adapted)} is dropped with the tower"
+        message = f"the adapter's changes to {some(adapted)} are dropped with the tower"
         model.log.warn("adapter-tower-dropped", message, adapted)
     model.unmerged = {n: w for n, w in model.unmerged.items() if n not in tower}
     model.replaced -= tower.keys()
@@ -150,7 +152,7 @@ def _rename(model: Model) -> None:
 
 def _split_experts(model: Model) -> None:
     if packed := sorted(name for name in model.packed if name.endswith(vendors.FUSED_EXPERTS)):
-        raise _refusal(model, f"{packed[0]} is a quantized stack of experts", DEQUANTIZE)
+        raise _refusal(model, f"{packed[0]} holds quantized fused experts", DEQUANTIZE)
     before = replace(model.draft(), weights=model.unmerged)
     for each in (model, before):
         vendor.split_turned_experts(each)
@@ -167,7 +169,7 @@ def _rename_quantized_modules(model: Model) -> None:
             case str():
                 name = tables.NESTED_DECODER.sub("model", tables.NESTED_HEAD.sub("", value))
                 if tables.NESTING.search(name):
-                    why = f"what {value!r} in its quantization settings would match is not known"
+                    why = f"{value!r} in its quantization_config cannot be mapped to the new names"
                     raise _refusal(model, why, DEQUANTIZE)
                 return name
         return value
@@ -194,7 +196,7 @@ def _drop_processor(model: Model) -> None:
     template = chat_template(model.files)
     if "selectattr" in template and "string" not in template:
         message = (
-            "the chat template takes a message's content only as a list of parts. vLLM makes one; "
-            "in transformers a plain string would be left out of the prompt"
+            "the chat template needs a message's content as a list of parts. vLLM passes that, but "
+            "transformers would leave a plain string out of the prompt"
         )
         model.log.warn("template-needs-parts", message, [TEMPLATE])

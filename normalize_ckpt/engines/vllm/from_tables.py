@@ -52,18 +52,16 @@ def layout_from_tables(model: Model, options: Options, release: Release) -> Rank
 
 def _findings(architecture: Architecture, trace: Trace, release: Release) -> Iterator[Finding]:
     if release.series > NEWEST_LAYOUT:
-        message = (
-            f"{release} is newer than any known; the rank files are for {label(NEWEST_LAYOUT)}"
-        )
-        yield Finding("engine-newer", message, warning=True)
-    yield Finding("split", f"fused the projections, and split the model for {trace.parallel}")
+        message = f"{release} is newer than this tool knows; the rank files are for"
+        yield Finding("engine-newer", f"{message} {label(NEWEST_LAYOUT)}", warning=True)
+    yield Finding("split", f"sharded the model for {trace.parallel}, with fused projections")
     vocabulary, tp = architecture.axes["vocab"], trace.parallel.tp
     if (share := padded(vocabulary, 0, tp)) and share.room * tp != vocabulary.size:
         message = f"padded the vocabulary from {vocabulary.size} to {share.room * tp} rows"
-        yield Finding("vocabulary-padded", f"{message}, {share.room} a rank")
+        yield Finding("vocabulary-padded", f"{message} ({share.room} on each rank)")
     model = architecture.model
     if unused := [n for n in trace.ignored() if n not in model.packed or architecture.is_spare(n)]:
-        message = f"left out {some(unused)}, which vLLM builds the model without"
+        message = f"left out {some(unused)}, which vLLM does not use"
         yield Finding("unused-left-out", message, tuple(unused))
 
 

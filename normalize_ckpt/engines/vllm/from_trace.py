@@ -25,7 +25,7 @@ def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout
     )
     answer, engine = probe_client.ask(install, question), f"vLLM {install.versions['vllm']}"
     if not (trace := answer.trace):
-        verb = "would not load it as it is" if answer.rejected else "could not be followed"
+        verb = "would not load it as it is" if answer.rejected else "could not be traced"
         raise NoRanksError(f"{engine} {verb}: {answer.why}")
     if not options.gpu_arch and is_gpu_specific(answer.gpus):
         raise gpu_unstated(engine)
@@ -34,7 +34,7 @@ def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout
         sizes = (model.weights[weight].size for slot in slots for weight, _ in slot.pieces)
         if any(step.operation == "exp" for step in steps) and max(sizes) > LARGEST_EXP:
             raise NoRanksError(f"{name} is the exponential of a large tensor")
-    done = Finding("traced", f"split the model for {parallel} as the installed {engine} does")
+    done = Finding("traced", f"sharded the model for {parallel} as the installed {engine} does")
     findings = [done, *gaps(engine, trace.ignored(), answer.defaults)]
     if not options.gpu_arch and (other := probe_client.ALSO_TRIED) not in answer.gpus:
         message = f"the rank files may not fit {other} GPUs; for those, pass --gpu-arch {other}"
@@ -45,8 +45,8 @@ def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout
 
 def gaps(engine: str, ignored: list[str], defaults: tuple[str, ...]) -> Iterator[Finding]:
     if ignored:
-        message = f"{engine} makes no use of {some(ignored)}"
+        message = f"{engine} ignores {some(ignored)}"
         yield Finding("engine-ignores", message, tuple(ignored), warning=True)
     if defaults:
-        message = f"no weight fills {some(defaults)}, which {engine} leaves at its initial value"
+        message = f"the checkpoint has no weight for {some(defaults)}, so {engine} uses a default"
         yield Finding("engine-defaults", message, defaults, warning=True)

@@ -47,7 +47,9 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     with model.log.refusals.kept():
         sharding.require_divisible(model, options.parallel, release.series)
     if not release.is_known:
-        model.log.skipped("engine-unjudged", f"{release} is not among the releases known")
+        model.log.skipped(
+            "engine-unjudged", f"{release} is outside the releases that this tool knows"
+        )
     for wrong, subjects in _beyond_lora(loaded, release):
         model.log.repairable(NEEDS_MERGE, wrong, subjects)
     rank = rank_of(model)
@@ -79,14 +81,17 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
     recipes = {n: w for n in model.unmerged if isinstance(w := model.weights[n], Computed)}
     fused = any(adapter.settings.get("target_parameters") for adapter in loaded.adapters)
     groups = {
-        "vLLM takes no whole tensors or trained tokens": sorted(model.replaced),
-        "vLLM has no DoRA": [n for n, w in recipes.items() if any(d.magnitude for d in w.deltas)],
-        "vLLM adds no bias": [name for name in recipes if name.endswith(".bias")],
-        "vLLM leaves the vision tower as it is": list(filter(vendors.TOWER.match, recipes)),
-        "how vLLM would read factors of fused experts is not known": [
+        "vLLM cannot apply modules_to_save or trained tokens": sorted(model.replaced),
+        "vLLM does not support DoRA": [
+            n for n, w in recipes.items() if any(d.magnitude for d in w.deltas)
+        ],
+        "vLLM does not apply a LoRA bias": [name for name in recipes if name.endswith(".bias")],
+        "vLLM does not apply LoRA to the vision tower": list(filter(vendors.TOWER.match, recipes)),
+        "how vLLM reads a LoRA on fused experts is not known": [
             name for name in model.unmerged if ".experts." in name and fused
         ],
-        f"vLLM takes no rank above {RANKS[-1]}": list(recipes) * (rank_of(model) > RANKS[-1]),
+        f"vLLM supports no LoRA rank above {RANKS[-1]}": list(recipes)
+        * (rank_of(model) > RANKS[-1]),
     }
     yield from ((f"{why}: {some(names)}", names) for why, names in groups.items() if names)
 
@@ -119,7 +124,7 @@ def _unreadable(adapter: Adapter) -> Iterator[tuple[str, list[str]]]:
     keys += ["bias"] * (stored.get("bias", "none") != "none")
     keys += ["init_lora_weights"] * (settings.get("init_lora_weights") not in PLAIN_STARTS[:-1])
     if keys:
-        yield f"vLLM refuses or misreads {some(keys)} as {NAME} has it", keys
+        yield f"vLLM rejects or misreads the {some(keys)} in {NAME}", keys
     if encoding := foreign_encoding(folder / NAME):
         yield f"{NAME} is in {encoding}, which vLLM misreads", [NAME]
 
@@ -137,7 +142,7 @@ def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
         return any(name in model.unmerged for name in (path, *moved)) or path == "lm_head.weight"
 
     if lost := [key for key in adapter.keys if ".lora_" in key and not is_applied(key)]:
-        wrong = f"vLLM would load {some(lost, 1)} and never apply it: the base has other paths"
+        wrong = f"vLLM would load {some(lost, 1)} but not apply it: no module has that name"
         model.log.repairable("lora-not-applied", wrong, lost)
 
 

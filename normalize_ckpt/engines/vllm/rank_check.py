@@ -40,7 +40,7 @@ def compare_with_release(
         wrong = f"{some(names)} is in its MoE backend's order, and vLLM would rearrange it again"
         return model.log.repairable("ranks-wrong", wrong, names)
     if not record and (names := _surplus_head(model, files, trace, release)):
-        wrong = f"vLLM saved {some(names)}, and has no place for that when it loads this config"
+        wrong = f"vLLM saved {some(names)}, but does not expect it when it loads this config"
         return model.log.repairable("ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
         model.log.skipped(
@@ -55,7 +55,10 @@ def compare_with_release(
     if why := _misfit(model, trace, release):
         wrong, name = f"{model.architecture} of {release} {why}", str(model.architecture)
         return model.log.unrepairable(
-            "engine-differs", wrong, "serve them with their own release", [name]
+            "engine-differs",
+            wrong,
+            "serve them with the release that they were written for",
+            [name],
         )
     wanted = _from_tables(model, trace, release)
     if not wanted or (record and not _gpus_by_tables(model, record)):
@@ -143,7 +146,7 @@ def _from_tables(model: Model, trace: Trace, release: Release) -> dict[tuple[str
 def _compare_gpus(model: Model, fitting: tuple[str, ...], gpu: str | None) -> None:
     fits = ", ".join(fitting)
     if gpu and gpu not in fitting:
-        wrong = f"the rank files are for {fits}, not {gpu}; vLLM may only warn of that"
+        wrong = f"the rank files are for {fits}, not {gpu}; vLLM may only warn"
         model.log.repairable("gpu-mismatch", wrong, [model.path.name])
     elif not gpu and is_gpu_specific(fitting):
-        model.log.warn("gpu-specific", f"the rank files are for GPUs of the family {fits} only")
+        model.log.warn("gpu-specific", f"the rank files fit only {fits} GPUs")

@@ -35,14 +35,16 @@ def served_architecture(model: Model, release: Release) -> str | None:
 def _architecture(model: Model, options: Options, release: Release) -> None:
     if not release.is_known:
         known = f"{Release(KNOWN_RELEASES[0]).label} to {Release().label}"
-        model.log.skipped("engine-unjudged", f"{release} is not among the releases known, {known}")
+        model.log.skipped(
+            "engine-unjudged", f"{release} is outside the releases that this tool knows, {known}"
+        )
     if (name := model.architecture) and not served_architecture(model, release):
         others = releases_with(ARCHITECTURES, name)
         wrong = f"{release} has no {name}"
         fix = f"use vLLM {others}" if others else "use transformers"
         split_chameleon = name == CHAMELEON and options.tp > 1
         if release.does("falls back to transformers") and not split_chameleon:
-            message = f"{wrong} of its own, and whether transformers' class would do is not known"
+            message = f"{wrong}, and whether its Transformers backend can serve it is not known"
             model.log.skipped("architecture-unjudged", f"{message}; if not, {fix}", [name])
         else:
             model.log.unrepairable("architecture-unsupported", wrong, fix, [name])
@@ -69,11 +71,15 @@ def _glm_vision(model: Model, options: Options, release: Release) -> None:
         del model.config["vision_config"]
         model.config["architectures"] = [GLM_TEXT]
         wrong = "the config describes a vision tower that the weights lack"
-        model.log.repair("architecture-renamed", wrong, "made it a text model", ["vision_config"])
+        model.log.repair(
+            "architecture-renamed",
+            wrong,
+            "removed vision_config, for a text model",
+            ["vision_config"],
+        )
     elif not release.does("reads GLM-4V"):
         raise InputError(
-            f"{model.path}: {release} takes it for a text model, "
-            "with no place for its vision tower",
+            f"{model.path}: {release} takes it for a text model, and cannot load its vision tower",
             f"convert it for vLLM {releases_with(ARCHITECTURES, GLM_VISION)}; "
             "or, for text alone, pass --text-only",
             "vision-unsupported",
@@ -81,9 +87,9 @@ def _glm_vision(model: Model, options: Options, release: Release) -> None:
             ["--text-only"],
         )
     elif model.architecture != GLM_VISION and release.has(ARCHITECTURES, GLM_VISION):
-        wrong = f"{model.architecture} has no place for the vision tower"
+        wrong = f"{model.architecture} cannot load the vision tower"
         model.config["architectures"] = [GLM_VISION]
-        done = f"made it a {GLM_VISION}"
+        done = f"set architectures to {GLM_VISION}"
         model.log.repair("architecture-renamed", wrong, done, ["architectures"])
 
 
@@ -93,7 +99,7 @@ def _quantization(model: Model, options: Options, release: Release) -> None:
 
 
 def _needs_dequantize(model: Model, why: str, subjects: Iterable[str]) -> InputError:
-    message, fix = f"{model.path}: {why}", "pass --dequantize, which gives plain 16-bit weights"
+    message, fix = f"{model.path}: {why}", "pass --dequantize to get 16-bit weights"
     return InputError(message, fix, "quantization-unsupported", subjects, ["--dequantize"])
 
 
@@ -104,7 +110,7 @@ def _unserved(model: Model, settings: Config, tp: int, release: Release) -> str 
         others = releases_with(QUANTIZATIONS, method)
         return f"has no {method} quantization" + f" ({others} have it)" * bool(others)
     if method == "bitsandbytes" and tp > 1 and release.does("refuses split bitsandbytes"):
-        return "cannot split weights that bitsandbytes has quantized"
+        return "cannot shard weights that bitsandbytes has quantized"
     if release.does("refuses activation order"):
         if settings.get("desc_act") and settings.get("group_size") != -1:
             return "refuses GPTQ with activation order (desc_act)"
@@ -139,11 +145,11 @@ def _gguf(model: Model, options: Options, release: Release) -> None:
         model.log.repairable("gguf-unsupported", f"{release} does not read GGUF", [model.path.name])
     elif options.tp > 1 and rows % 64 and not release.does("pads GGUF"):
         padded = rows + -rows % 64
-        sizes = f"{rows // options.tp} rows a rank, where it needs {padded // options.tp}"
+        sizes = f"{rows // options.tp} rows on each rank, but needs {padded // options.tp}"
         wrong = f"{release} does not pad a GGUF file's vocabulary: it would get {sizes}"
         model.log.repairable("gguf-unpadded", wrong, ["token_embd.weight"])
     else:
-        message = f"{release} reads only some GGUF files, and which is not known"
+        message = f"{release} loads only some GGUF files, and this one was not checked"
         model.log.skipped("gguf-unjudged", message)
 
 
@@ -162,8 +168,10 @@ def _tied_head(model: Model, options: Options, release: Release) -> None:
         return
     model.tie = None
     if model.weights[tie.head] is model.weights[tie.embedding]:  # it is stored only once
-        wrong = f"{release} does not tie the head to the embedding"
-        model.log.repair("head-written", wrong, f"wrote the tied {tie.head} out", [tie.head])
+        wrong = f"{release} does not tie lm_head to the embedding"
+        model.log.repair(
+            "head-written", wrong, f"wrote {tie.head} as a copy of the tied embedding", [tie.head]
+        )
 
 
 def _class_fits(model: Model, options: Options, release: Release) -> None:
@@ -185,16 +193,18 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         fix = "correct it, or pass --dequantize"
         model.log.unrepairable("quantization-exempted", wrong, fix, modules)
     elif modules := unexempted(model, quantized.expected()):
-        wrong = f"{release} would take {some(modules)} for quantized, as the config does not say"
-        model.log.repairable("modules-listed", f"{wrong} otherwise", modules)
+        wrong = f"{release} would load the unquantized {some(modules)} as quantized"
+        model.log.repairable("modules-listed", f"{wrong}: the config does not exempt them", modules)
         list_modules(model)
     elif quantized.is_misguessed(release.series):
-        wrong = f"{release} would take its MLPs for plain, as the config does not say otherwise"
+        wrong = f"{release} would load the quantized MLPs as unquantized: the config lists none"
         model.log.repairable("modules-listed", wrong, [IN_BLOCK])
         list_modules(model)
     elif modules := unexempted(model, quantized.towers()):
-        message = f"{release} may take {some(modules)} for quantized, as the config does not say"
-        model.log.skipped("tensors-unjudged", f"{message} otherwise", modules)
+        message = f"{release} may load the unquantized {some(modules)} as quantized"
+        model.log.skipped(
+            "tensors-unjudged", f"{message}: the config does not exempt them", modules
+        )
 
 
 RULES = (

@@ -27,7 +27,7 @@ def ask_engine(model: Model, path: Path, options: Options) -> None:
     if model.format in ("safetensors", "pytorch") and model.sources[0].path == path:
         asking.about_folder(path)
     else:
-        asking.give_up("only a model's own folder can be put to it")
+        asking.give_up("it can be asked only about a Hugging Face model folder")
 
 
 def ask_about_ranks(judged: Judged, options: Options) -> None:
@@ -60,7 +60,7 @@ class _Asking:
         if answer.trace:
             return log.findings.extend(gaps(self.engine, answer.trace.ignored(), answer.defaults))
         message, name = (
-            f"{self.engine} would not load it soundly: {answer.why}",
+            f"{self.engine} would not load it correctly: {answer.why}",
             self.model.path.name,
         )
         return log.problems.append(
@@ -70,7 +70,7 @@ class _Asking:
     def about_folder(self, path: Path) -> None:
         model, stored = self.model, read_hf(path, "source", None)
         if stored.log.refusals or not path.is_dir():
-            return self.give_up("it is no folder with a config and weights")
+            return self.give_up("this is not a folder with a config and weights")
         gpu = self.options.gpu_arch or GPUS[0]  # whether it loads does not depend on it
         answer = self.ask(stored, headers_of(stored), gpu)
         fix = "correct what it names, or use another release of vLLM"

@@ -74,11 +74,11 @@ class ModelClass(NamedTuple):
         """Why the class would build another model than the checkpoint's, whatever the layout."""
         for key, value in self.assumes:
             if bool(architecture.settings.get(key)) != value:
-                return f"follows the checkpoint only where {key} is {str(value).lower()}"
+                return f"matches the checkpoint only if {key} is {str(value).lower()}"
         if self.ties == "must" and not tied:
-            return "has no place for a head of its own"
+            return "always ties lm_head, so it cannot load a separate one"
         if not self.reads_head_size and architecture.size("q") != architecture.size("hidden"):
-            return "ignores the size of a head, and takes the heads to fill the hidden size"
+            return "ignores head_dim, and uses hidden_size / num_attention_heads"
         return self.objection(architecture.settings) if self.objection else None
 
 

@@ -146,22 +146,22 @@ class Quantized:
         if not holding.method.experts:
             yield f"experts in this form of {packing.method}"
         if plain := [row.name for row in self._rows if row.expert is not None and not row.part]:
-            yield f"a quantized model in which {some(plain)} are plain"
+            yield f"a quantized model in which {some(plain)} are unquantized"
         # Where Marlin's kernel does not fit, vLLM holds these experts in another form.
         marlin = packing.method in ("gptq", "awq")
         unit = max(64, packing.group) if marlin else self._multiples.get("expert", 1)
         if marlin and self.architecture.size("hidden") % 128:
             yield f"{packing.method} experts with a hidden size that is no multiple of 128"
         if share.room % unit and (marlin or not holding.refined):
-            whole = "" if parallel.ep else "; with --ep it would have whole ones"
-            yield f"{packing.method} experts of which a rank has {share.room} units{whole}"
+            whole = "" if parallel.ep else "; with --ep each rank has whole experts"
+            yield f"{packing.method} experts that are {share.room} wide on each rank{whole}"
         if packing.form == "int8" and "input_scale" in _needed(packing):
             yield "int8 experts with static activations"
 
     def _unknown_part(self, holding: Holding, row: Row) -> str | None:
         weight = self.architecture.model.weights[row.name]
         if row.visual or row.layer is None or _is_router(row):
-            return "since heads, routers and towers are known only unquantized"
+            return "since lm_head, routers and vision towers are known only unquantized"
         if self.packing.parts[row.part].idle:
             return None
         if not (held := holding.held(row)):

@@ -72,7 +72,7 @@ class PaddedSizes:
         if (rows := self._width(VOCABULARY, vocabulary_step)) > self._number(VOCABULARY):
             sizes[VOCABULARY] = rows
         if left := indivisible(self._axes(sizes), self._parallel):
-            raise UnpaddableError(f"its {left[0].units} {left[0].noun} cannot grow")
+            raise UnpaddableError(f"its {left[0].units} {left[0].noun} cannot be padded")
         return sizes
 
     def _number(self, key: str) -> int:
@@ -124,7 +124,7 @@ class PaddedSizes:
             if not refused and not self._splits_badly(sizes, HEADS, KV_HEADS):
                 return sizes
         rule = f"its config class takes only numbers of heads that divide the hidden size, {hidden}"
-        raise UnpaddableError(rule if strict else "no number of heads near its own would do")
+        raise UnpaddableError(rule if strict else "no nearby number of heads fits this TP size")
 
     def _group_sizes(self, each: int) -> Iterator[int]:
         """A head in an old group sees its values, so the output's weights for it must be zero."""
@@ -142,14 +142,14 @@ class PaddedSizes:
             if row.axes in spanning and row.name.endswith(".weight"):
                 raise UnpaddableError(f"{row.name} is a norm across all heads")
         if _has_rope_factors(architecture.settings):
-            raise UnpaddableError("its config class derives the rotary size from the heads' number")
+            raise UnpaddableError("its config class derives the RoPE size from num_attention_heads")
 
 
 def require_head_dim_obeyed(architecture: Architecture, release: Release) -> str | None:
     """Returns a warning if older releases would not."""
     name, since = architecture.model.architecture, _obeyed_since(architecture)
     if not (model_class := class_of(architecture, release.series)):
-        raise UnpaddableError(f"whether {name} of {release} obeys {HEAD_SIZE} is not known")
+        raise UnpaddableError(f"whether {name} of {release} honours {HEAD_SIZE} is not known")
     transformers_backend = uses_transformers_backend(architecture, release.series)
     if transformers_backend and has_own_model(architecture.model):
         raise UnpaddableError(
@@ -167,7 +167,7 @@ def require_head_dim_obeyed(architecture: Architecture, release: Release) -> str
             "and --engine-version was not given",
             "pass --pad-for-tp and --engine-version, with the release that will serve it",
         )
-    return f"vLLM before {since} would load the padded heads wrongly, and might not say so"
+    return f"vLLM before {since} would load the padded heads wrongly, perhaps with no error"
 
 
 def _obeyed_since(architecture: Architecture) -> str | None:

@@ -40,7 +40,7 @@ def is_gpu_specific(fitting: Collection[str]) -> bool:
 
 
 def gpu_unstated(release: object) -> NoRanksError:
-    why = f"{release} shapes its tensors to suit the GPU, and --gpu-arch was not given"
+    why = f"the shapes of its tensors in {release} depend on the GPU, and --gpu-arch was not given"
     return NoRanksError(why, "pass --gpu-arch with your GPU, such as h100, or use --layout hf")
 
 

@@ -27,7 +27,7 @@ from normalize_ckpt.pipeline.write.store import PartStore, file_stamps
 from normalize_ckpt.sizes import show_size
 
 STATE, STAGING = ".normalize-ckpt-state.json", ".normalize-ckpt-partial"
-OUTPUT = "output"
+OUTPUT, UNUSABLE = "output", "destination-unusable"
 OLDER = "pass --force to replace it"  # convert.mk does so where it reads these words
 CONFIGS = {CONFIG, ADAPTER_CONFIG}
 
@@ -49,7 +49,9 @@ class Destination:
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
         if os.path.lexists(self.path) and not self.path.is_dir():
-            raise InputError(f"{path} is not a folder", "give a folder as the destination")
+            raise InputError(
+                f"{path} is not a folder", "give a folder as the destination", UNUSABLE
+            )
         self._beside = self.path.parent / f".{self.path.name}{STAGING}"
         self._read_state()
 
@@ -64,7 +66,7 @@ class Destination:
             inside = source.path.is_dir() and self.path.is_relative_to(source.path.resolve())
             if inside or any(file.resolve().is_relative_to(self.path) for file in source.files):
                 message = f"{self.shown} overlaps the input {source.path}, which is never changed"
-                raise InputError(message, "choose a destination elsewhere")
+                raise InputError(message, "choose a destination elsewhere", UNUSABLE)
 
     def holds(self, job: str) -> bool:
         if self._state.get("job") != job:
@@ -78,17 +80,18 @@ class Destination:
             return
         if not (ours := self._our_files()):
             message = f"{self.shown} is not empty, and normalize-ckpt did not write it"
-            raise InputError(message, "choose a new or empty folder")
+            raise InputError(message, "choose a new or empty folder", UNUSABLE)
         if foreign := sorted(present - ours):
             message = f"{self.shown} also holds {some(foreign)}, which normalize-ckpt did not write"
-            raise InputError(message, "move that away, or choose another folder")
+            raise InputError(message, "move that away, or choose another folder", UNUSABLE)
         interrupted = self._state and not self._state.get("job")
         if not force and not interrupted:
             if edited := self._edited(present):
                 message = f"{self.shown} has changes to {some(edited)} since it was written"
-                raise InputError(message, "move it away to keep them, or pass --force to lose them")
-            message = f"{self.shown} holds the output of another job, or a part of one"
-            raise InputError(message, OLDER)
+                fix = "move it away to keep them, or pass --force to lose them"
+                raise InputError(message, fix, "destination-outdated")
+            message = f"{self.shown} holds the output of another job, or an incomplete one"
+            raise InputError(message, OLDER, "destination-outdated")
 
     def _edited(self, present: set[str]) -> list[str]:
         """A copy has other times too, so files with other times are hashed."""

@@ -109,7 +109,7 @@ def test_wrappers_are_stripped_wherever_they_stand(base, out, refused):
     wrapped = {"module._orig_mod." + name.replace(".mlp", inner): t for name, t in expected.items()}
     save_file(wrapped | {NORM: torch.ones(128)}, base / WEIGHTS)
     edit_json(base / "config.json", architectures=["FSDPLlamaForCausalLM"])
-    refused(base, NORM, "one name")
+    refused(base, NORM, "the same name")
     assert convert(base, out, drop=NORM).architecture == "LlamaForCausalLM"
     assert_same_tensors(tensors_in(out), expected)
 

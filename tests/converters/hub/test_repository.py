@@ -214,7 +214,7 @@ def test_what_does_not_exist_or_is_not_ours_to_read(hub, refused, monkeypatch, t
         refused(typo, f"{typo} does not exist", "check the path")
     assert not hub.requests
     refused("sampels/models", "does not exist, here or on the Hub")
-    refused("org/tiny@v9", "is no revision")
+    refused("org/tiny@v9", "is not a revision")
     hub.publish("org/sly", MODEL, **{"../../../../../../escaped": b"text"})
     refused("org/sly", "outside its folder")
     hub.gated.add("org/tiny")

@@ -5,7 +5,7 @@ import json
 from safetensors.torch import save_file
 
 from normalize_ckpt import check
-from tests.converters.trainers.test_consolidated import PARAMS, as_the_vendor_has_it
+from tests.support.consolidated import PARAMS, as_the_vendor_has_it
 from tests.support.findings import planned, subjects
 from tests.support.models import tensors_in
 

@@ -208,8 +208,8 @@ LONG_ROPE = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4} | F
         ("qwen2_5_vl", {}, "ignores head_dim"),
         ("chatglm", {}, "ignores head_dim"),
         ("chameleon", {}, "obeys head_dim is not known"),
-        ("phi3", LONG_ROPE, "rotary size"),
-        ("neox", {}, "no table"),
+        ("phi3", LONG_ROPE, "RoPE size"),
+        ("neox", {}, "not known to this tool"),
         ("llava", {"hidden_size": 96}, "4 attention heads of the tower cannot grow"),
     ],
 )

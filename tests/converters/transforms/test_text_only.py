@@ -234,7 +234,7 @@ def test_a_template_that_needs_parts_is_found_in_any_encoding(tmp_path, out, enc
         ({"model_type": "paligemma"}, {}, "both directions"),
         ({"model_type": "mllama"}, {}, "cross-attention"),
         ({"model_type": "ovis9"}, {}, "ovis9"),
-        ({"auto_map": {"AutoModel": "other/repo--own.Model"}}, {}, "code of its own"),
+        ({"auto_map": {"AutoModel": "other/repo--own.Model"}}, {}, "has remote code"),
         ({"architectures": ["LlavaForSequenceClassification"]}, {}, "generates no text"),
         ({}, {"model_type": "granite"}, "granite"),
         ({}, {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

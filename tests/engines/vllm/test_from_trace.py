@@ -100,7 +100,7 @@ def test_a_trace_gives_what_the_table_does(base, adapter, tmp_path):
 
 
 def test_a_gpu_that_matters_is_never_guessed(vllm, experts, out, refused):
-    refused(experts, "to suit the GPU", "--gpu-arch", layout="ranks", **ASK)
+    refused(experts, "depend on the GPU", "--gpu-arch", layout="ranks", **ASK)
     report = convert(experts, out, **ASK)
     assert (report.layout, "layout-fallback" in codes(report)) == ("hf", True)
     convert(experts, out, gpu_arch="sm100", force=True, **ASK)
