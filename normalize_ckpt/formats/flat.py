@@ -17,7 +17,7 @@ class Flat:
     def __init__(self, where: Path, parts: Sequence[Tensor]) -> None:
         stored = [part for part in parts if isinstance(part, Stored)]
         if len(stored) < len(parts) or len({part.dtype for part in parts}) > 1:
-            raise unsupported(where, "its partitions are strided, or not all of one type")
+            raise unsupported(where, "its partitions are not contiguous, or differ in dtype")
         self.dtype = parts[0].dtype if parts else DType.F32
         self._extents = [extent for part in stored for extent in part.extents if extent.length]
         self._starts = [0, *accumulate(extent.length for extent in self._extents)]

@@ -130,13 +130,13 @@ class _Parser:
         entries = [self.entry() for _ in range(tensors)]
         alignment = self.integer("general.alignment", 32)
         if alignment < 1 or alignment & alignment - 1:
-            raise self.damaged(f"its alignment, {alignment}, is no power of two")
+            raise self.damaged(f"its alignment, {alignment}, is not a power of two")
         self.tensors = self.locate(entries, alignment)
 
     def entry(self) -> tuple[int, str, BlockType, Shape]:
         name, axes = self.name(), self.number("I")
         if not 1 <= axes <= MOST_AXES:
-            raise self.damaged(f"{name} has {axes} axes")
+            raise self.damaged(f"{name} has {axes} dimensions")
         shape, number, offset = self.numbers("Q", axes)[::-1], self.number("I"), self.number("Q")
         if number not in TYPES:
             raise InputError(
@@ -155,7 +155,7 @@ class _Parser:
         for offset, name, kind, shape in sorted(entries):
             # Forks of ggml reuse type numbers with other block sizes. A gap gives them away.
             if start + offset != end + -end % alignment or name in tensors:
-                raise self.damaged(f"{name} is listed twice, or not after the tensor before it")
+                raise self.damaged(f"{name} is listed twice, or is not at the expected offset")
             extent = Extent(self.path, start + offset, prod(shape) // kind.values * kind.nbytes)
             if (end := extent.offset + extent.length) > self.size:
                 raise truncated(self.path, end, name)
@@ -177,7 +177,7 @@ class _Parser:
         elif kind in SCALARS:
             self.position += count * struct.calcsize(SCALARS[kind])
         else:
-            raise self.damaged(f"its metadata has a value of type {kind}")
+            raise self.damaged(f"its metadata has a value of unknown type {kind}")
         self.reach(self.position)
         return _Value(kind, start, items)
 
@@ -207,7 +207,7 @@ class _Parser:
         if not (value := self.values.get(key)):
             return default
         if value.items is not None or SCALARS.get(value.kind, "f") in "fd":
-            raise self.damaged(f"its {key} is no whole number")
+            raise self.damaged(f"its {key} is not an integer")
         return int(self.decoded(value))
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
@@ -236,7 +236,7 @@ class _Parser:
     def count(self) -> int:
         self.items += (count := self.number("Q"))
         if self.items > MOST_ITEMS:
-            raise past_limit(self.path, MOST_ITEMS, "items in its lists", FETCH_AGAIN)
+            raise past_limit(self.path, MOST_ITEMS, "items in its metadata arrays", FETCH_AGAIN)
         return count
 
     def damaged(self, how: str) -> InputError:

@@ -43,7 +43,7 @@ def unpickle(file: BinaryIO, budget: Budget, outside: list[Record] | None = None
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         if not file.read(1):
             raise cut_short(path, "its pickle has no end") from error
-        raise damaged(path, f"its pickle makes no sense at byte {file.tell() - 1:,}") from error
+        raise damaged(path, f"its pickle is invalid at byte {file.tell() - 1:,}") from error
 
 
 class _Stop(Exception):  # noqa: N818 (not an error)

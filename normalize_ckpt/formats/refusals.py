@@ -6,7 +6,7 @@ from pathlib import Path
 
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 
-RESAVE = "load it with torch where you trust it, and save its state dict as safetensors"
+RESAVE = "if you trust the file, load it with torch and save its state dict as safetensors"
 
 
 def damaged(path: Path, how: str) -> InputError:
@@ -24,7 +24,7 @@ def unsupported(path: Path, why: str, fix: str = RESAVE) -> InputError:
 
 
 def past_limit(path: Path, limit: int, what: str, fix: str = RESAVE) -> InputError:
-    message = f"{path} is past a limit: more than {limit:,} {what}"
+    message = f"{path} exceeds a limit: more than {limit:,} {what}"
     return InputError(message, fix, "limit-exceeded", [path.name])
 
 

@@ -16,7 +16,7 @@ from normalize_ckpt.formats.sniff import sniff, truncated
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.tensors import Extent, Stored
 
-SMALLER = "save the model in more files"
+SMALLER = "save the model in smaller shards"
 BYTES = Limit(8_000_000, "bytes in its header", SMALLER)  # a tensor takes about 150
 VALUES = Limit(330_000, "values in its header", SMALLER)  # a matrix takes 8
 MOST_SHARES = 4  # enough for a LoRA on each of 25,000 experts
@@ -92,7 +92,7 @@ def _entry(path: Path, name: str, fields: Any) -> HeaderEntry:
     if len(shape) > MOST_AXES:
         raise past_limit(path, MOST_AXES, f"axes in {name}", FETCH_AGAIN)
     if (dtype := DTYPES.get(code)) is None:
-        message = f"{path}: {name} has type {code}, which is not supported"
+        message = f"{path}: {name} has dtype {code}, which is not supported"
         raise InputError(message, "serve this checkpoint as it is")
     if (needed := prod(shape) * dtype.size) != end - begin:
         raise damaged(path, f"{name} needs {needed:,} bytes, but has {end - begin:,}")

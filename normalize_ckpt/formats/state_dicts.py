@@ -32,7 +32,7 @@ def find_state_dict(
     for _ in range(DEEPEST):
         if (entries := search.entries(root)) is None:
             what = root.name if type(root) is Record else type(root).__name__
-            why = f"{trail[:-1] or 'what it holds'} is a {what}, not a state dict"
+            why = f"{trail[:-1] or 'the saved object'} is a {what}, not a state dict"
             raise unsupported(path, why)
         if "param_groups" in entries:
             why = "it holds an optimizer's state"
@@ -43,13 +43,13 @@ def find_state_dict(
         if not nested:
             records = {key: value for key, value in kept.items() if type(value) is Record}
             if any(type(key) is not str for key in records):
-                raise unsupported(path, "its tensors are not under names")
+                raise unsupported(path, "its tensor names are not all strings")
             return records
         rivals = [_shown(key) for key in (*nested, *weights)]
         rivals[:RIVALS_SHOWN] = [trail + rival for rival in rivals[:RIVALS_SHOWN]]
         if len(rivals) > 1:
             message = f"{path} holds weights in more than one place: {some(rivals, RIVALS_SHOWN)}"
-            fix = f"choose one: {RESAVE}"
+            fix = f"keep only one: {RESAVE}"
             raise InputError(message, fix, "several-weight-sets", rivals[:RIVALS_SHOWN])
         root, trail = kept[nested[0]], f"{rivals[0]}/"
     raise past_limit(path, DEEPEST, "levels of nesting")

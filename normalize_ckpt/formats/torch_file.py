@@ -74,7 +74,7 @@ def _content(file: BinaryIO, member: Member, budget: Budget) -> bytes:
     budget.spend(READ_WHOLE, length)
     data = read_at(file, offset, length)
     if member.crc not in (0, zlib.crc32(data)):  # torch can be told to write no checksums
-        raise damaged(path, "the description of its tensors fails its checksum")
+        raise damaged(path, "its pickle or byteorder record fails the zip's CRC check")
     return data
 
 

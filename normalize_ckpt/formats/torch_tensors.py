@@ -99,14 +99,14 @@ def is_weight(value: Any) -> bool:
 
 def dtype_named(path: Path, name: str, record: Record) -> DType:
     if record.name not in DTYPES:
-        raise unsupported(path, f"{name} has type {record.name}", "save it in another type")
+        raise unsupported(path, f"{name} has unsupported dtype {record.name}", "save it as bf16")
     return DTYPES[record.name]
 
 
 def storage_of(path: Path, reference: Record) -> TorchStorage:
     _, kind, key, _, elements, *window = reference.args[0][:6]
     if kind_of(kind) not in STORAGES or any(window):
-        raise unsupported(path, f"it holds a {kind.name}, or a window on one")
+        raise unsupported(path, f"it holds a storage view or an unknown storage ({kind.name})")
     return TorchStorage(STORAGES[kind_of(kind)], name_of(key), *sizes_of([elements]))
 
 
@@ -114,7 +114,7 @@ def tensor_of(path: Path, name: str, value: Any, storages: Mapping[str, Extent])
     view = bare(value)
     if type(view) is not Record or view.name not in VIEWS:
         made = view.name if type(view) is Record else kind_of(view)
-        unknown = f"is no plain tensor: it needs {made}, and no code is ever run", RESAVE
+        unknown = f"is not a plain tensor: loading it calls {made}, and no code is ever run", RESAVE
         why, fix = NOT_WHOLE.get(kind_of(view), unknown)
         raise InputError(f"{path}: {name} {why}", fix, "format-unsupported", [name])
     with expecting(path, f"the description of {name}"):

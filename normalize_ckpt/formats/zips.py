@@ -33,12 +33,12 @@ def read_members(file: BinaryIO, archive: Extent, budget: Budget) -> dict[str, M
 
     def read(offset: int, size: int) -> bytes:
         if offset + size > length:
-            raise damaged(path, "its zip directory points outside it")
+            raise damaged(path, "its zip directory points past the end of the archive")
         return read_at(file, start + offset, size)
 
     tail = read(max(0, length - LONGEST_COMMENT - 64), min(length, LONGEST_COMMENT + 64))
     if (end := tail.rfind(b"PK\5\6", 0, len(tail) - END.size + 4)) < 0:
-        raise cut_short(path, "the directory that ends a zip is missing")
+        raise cut_short(path, "its zip central directory is missing")
     members: dict[str, Member] = {}
     try:
         _, count, size, offset = END.unpack_from(tail, end)

@@ -129,7 +129,7 @@ class Settings:
         value = self.get(key)
         if type(value) is int and least <= value <= (most or value):
             return value
-        raise self.refusal(key, "a positive whole number")
+        raise self.refusal(key, "a positive integer")
 
     def refusal(self, key: str, wanted: str) -> InputError:
         config, name = self.place(key)

@@ -95,12 +95,12 @@ WRAPPERS = {
         *("glm4v", "glm4v_moe"),
     )
 }
-CROSS_ATTENTION = "its decoder has cross-attention layers, which no text class has"
+CROSS_ATTENTION = "its decoder has cross-attention layers, which no text-only architecture has"
 INSEPARABLE = {
     "chameleon": (
-        "its images are tokens of the same vocabulary, and no text class has its per-head norms"
+        "image tokens are in the same vocabulary, and no text-only model has its per-head QK norms"
     ),
-    "paligemma": "it attends to its whole prompt in both directions, which no text class does",
+    "paligemma": "it attends to its whole prompt in both directions, unlike any text-only model",
     "idefics": CROSS_ATTENTION,
     "mllama": CROSS_ATTENTION,
 }

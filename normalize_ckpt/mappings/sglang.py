@@ -32,7 +32,7 @@ class SglangClass(NamedTuple):
     def misfit(self, architecture: Architecture, tied: bool) -> str | None:
         """Why it would build another model than the checkpoint's, whatever the layout."""
         if self.only_experts and "ffn" in architecture.axes:
-            return "gives every layer experts, and has no place for a plain MLP"
+            return "builds every layer as MoE, so it cannot load this model's dense MLP layers"
         return self.model_class.misfit(architecture, tied)
 
 
@@ -45,7 +45,7 @@ EVEN_HEADS = SglangClass(MOE._replace(reads_head_size=False), only_experts=True,
 DEEPSEEK = SglangClass(
     ModelClass(assumes=NO_BIAS),
     needs={"moe_layer_freq": 1, "scoring_func": "softmax"},
-    unproved="sizes and flags decide whether the shared expert is stacked with the others",
+    unproved="sizes and server flags decide whether the shared expert joins the fused experts",
 )
 
 CLASSES = {
@@ -72,7 +72,7 @@ CLASSES = {
     "DeepseekV2ForCausalLM": DEEPSEEK,
     "DeepseekV3ForCausalLM": DEEPSEEK,
     "GptOssForCausalLM": SglangClass(
-        ModelClass(ties="cannot"), unproved="the type of the attention sinks depends on the GPU"
+        ModelClass(ties="cannot"), unproved="the attention sinks' dtype depends on the GPU"
     ),
 }
 FREE_HEADS = frozenset(

@@ -67,7 +67,7 @@ class Adapter:
                 names.add(copy["adapter"])
                 trained[TRAINED_COPY.sub("", key, 1)] = tensor
             elif ".lora_" in key:
-                raise InputError(f"{self.path}: the meaning of {key} is unknown", THROUGH_PEFT)
+                raise InputError(f"{self.path}: unknown LoRA tensor {key}", THROUGH_PEFT)
             else:
                 self.whole[FROZEN.sub("", key)] = tensor
         if len(names := names - {None}) > 1:

@@ -30,7 +30,7 @@ def expert_weights(
         raise targets.refusal(f"the base has no {experts}.{parameter}, fused or per expert")
     sides = up.shape[0], down.shape[1]
     if len(shape) != 3 or down.shape[0] % shape[0] or sorted(sides) != sorted(shape[1:]):
-        raise targets.refusal(f"{experts}.{parameter} is {list(shape)}, unlike its factors")
+        raise targets.refusal(f"the LoRA shapes do not fit {experts}.{parameter}, {list(shape)}")
     count, rows, columns = shape
     rank = down.shape[0] // count
     scale = targets.adapter.weight * targets.adapter.settings.scale(f"{experts}.{parameter}", rank)
@@ -50,7 +50,7 @@ def expert_weights(
         height = rows // len(names)
         for i, name in enumerate(names):
             if weights[name].shape != (height, columns):
-                why = f"{name} is not {[height, columns]}, as the other experts are"
+                why = f"{name} is not {[height, columns]}, the shape of the other experts"
                 raise targets.refusal(why)
             yield name, with_delta(weights[name], delta(expert, i * height, height))
 
@@ -78,6 +78,6 @@ def _square_is_flipped(targets: Targets, module: str) -> bool:
     inputs_first = INPUTS_FIRST.get(targets.model.model_type, False)
     version = tuple(map(int, re.findall(r"\d+", targets.adapter.settings.get("peft_version", ""))))
     if inputs_first is None or not (inputs_first or version):
-        why = f"the experts of {module} are square, and which way round its factors go is unknown"
+        why = f"{module} has square expert weights, which could be [in, out] or [out, in]"
         raise targets.refusal(why, THROUGH_PEFT)
     return inputs_first or version < TRUE_SENSE_SINCE

@@ -38,7 +38,7 @@ def merged_weights(targets: Targets, module: str, factors: Factors) -> Iterator[
     # PEFT goes by the layer's class, not the flag, and we cannot see a remote class.
     ambiguous = not flipped and shape[0] == shape[1] and "auto_map" in model.config
     if ambiguous and adapter.settings.get("fan_in_fan_out"):
-        why = f"it sets fan_in_fan_out, and whether the square {name} is transposed is unknown"
+        why = f"fan_in_fan_out is set, and the square {name} could be [in, out] or [out, in]"
         raise targets.refusal(why, THROUGH_PEFT)
     magnitude = _magnitude(targets, module, factors, name, up.shape[0])
     if flipped:
@@ -47,7 +47,7 @@ def merged_weights(targets: Targets, module: str, factors: Factors) -> Iterator[
     if extra := factors.get("bias"):
         name = targets.require(f"{module}.bias")
         if extra.shape != model.weights[name].shape or extra.dtype not in FLOATS:
-            raise targets.refusal(f"{name} and the adapter's bias for it differ in shape")
+            raise targets.refusal(f"the adapter's lora_B.bias does not have the shape of {name}")
         row = cast(reshaped(extra, (1, extra.size)), DType.F32)
         yield name, with_delta(model.weights[name], Delta(row, ONE, scale))
 
@@ -60,7 +60,7 @@ def _pair(targets: Targets, module: str, factors: Factors, kind: str) -> tuple[T
     usable = all(len(t.shape) > 1 and t.dtype in FLOATS for t in (down, up))
     if not usable or prod(up.shape[1:]) != down.shape[0]:
         found = " and ".join(f"{t.dtype.label}{list(t.shape)}" for t in (down, up))
-        raise InputError(f"{path}: the factors of {module}, {found}, do not multiply", SAVE_AGAIN)
+        raise InputError(f"{path}: {module} lora_A and lora_B do not multiply: {found}", SAVE_AGAIN)
     flat = (
         t if len(t.shape) == 2 else reshaped(t, (t.shape[0], prod(t.shape[1:]))) for t in (down, up)
     )
@@ -80,11 +80,11 @@ def _magnitude(
         message = f"{adapter.path}: the lora_magnitude_vector of {module} is not {outputs} floats"
         raise InputError(message, SAVE_AGAIN)
     if adapter.weight != 1:
-        message = f"{adapter.path} is a DoRA, which sets lengths and so cannot be weighted"
-        raise InputError(message, "merge it with no weight")
+        message = f"{adapter.path} is a DoRA adapter, whose magnitude vectors cannot be weighted"
+        raise InputError(message, "pass the adapter to --lora without a weight")
     if name in targets.model.unmerged:
         raise InputError(
-            f"{adapter.path} is a DoRA, and its lengths for {module} would undo an earlier adapter",
-            "list it first; or, if it was trained on the other's merge, convert in two steps",
+            f"{adapter.path}: the DoRA magnitude vector of {module} would undo an earlier adapter",
+            "pass the DoRA adapter first, or convert twice if it was trained on the merged model",
         )
     return cast(magnitude, DType.F32)

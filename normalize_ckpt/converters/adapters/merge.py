@@ -31,13 +31,13 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) ->
         model.sources.append(adapter.source)
         if adapter.settings.get("layer_replication"):
             if len(adapters) > 1:
-                message = f"{adapter.path} renumbers the layers, so other adapters would not fit"
+                message = f"{adapter.path} sets layer_replication, so other adapters would not fit"
                 raise InputError(message, "merge one adapter at a time")
             structure.replicate_layers(model, adapter)
         for name in _replace(model, adapter, base):
             if (other := replaced.setdefault(name, adapter)) is not adapter:
                 message = f"{other.path} and {adapter.path} both replace {name}"
-                raise InputError(message, "merge only one of them: whole tensors cannot be added")
+                raise InputError(message, "merge only one of them: full tensors cannot be summed")
     model.replaced = set(replaced)
     for adapter in adapters:
         _add_deltas(model, adapter)
@@ -63,7 +63,7 @@ def _require_usable(adapter: Adapter, residual_base: bool) -> None:
 
     if all(map(is_idle, adapter.modules)):
         raise InputError(
-            f"{adapter.path} changes nothing: a factor of each of its modules is all zeros",
+            f"{adapter.path} changes nothing: in each module, a matrix (e.g. lora_B) is all zeros",
             "use a checkpoint from after the first training step, saved with its weights gathered",
         )
 
@@ -80,13 +80,13 @@ def _replace(model: Model, adapter: Adapter, base: dict[str, Tensor]) -> list[st
         if rows := factors.get("tokens"):
             names += structure.replace_tokens(targets, module, rows)
     if names := list(dict.fromkeys(names)):
-        model.log.note("replaced", f"took {some(names)} from {name}", names)
+        model.log.note("replaced", f"took {some(names)} from the adapter {name}", names)
         if adapter.weight != 1:
-            message = f"the weight {adapter.weight:g} does not apply to what {name} replaces"
+            message = f"the weight {adapter.weight:g} does not scale the full tensors in {name}"
             model.log.warn("replacement-unweighted", message, names)
     if adapter.files:
         adopt_tokenizer(model, adapter.files)
-        message = f"took {some(adapter.files)} from {name}"
+        message = f"took {some(adapter.files)} from the adapter {name}"
         model.log.note("tokenizer-adopted", message, adapter.files)
     if embedding and model.weights[embedding].shape[:1] != before:
         _follow_vocabulary(targets, embedding, before[0])
@@ -97,20 +97,20 @@ def _follow_vocabulary(targets: Targets, embedding: str, before: int) -> None:
     model, head = targets.model, head_of(targets.model)
     if head and model.weights[head].shape[:1] != model.weights[embedding].shape[:1]:
         raise targets.refusal(
-            f"it resizes {embedding}, but has no {head} of that size",
+            f"the adapter resizes {embedding}, but has no {head} of that size",
             "save the adapter again with save_embedding_layers=True",
         )
     rows, width = model.weights[embedding].shape[0], model.weights[embedding].shape[-1]
     vectors = ((name, w) for name, w in model.weights.items() if w.shape[-1:] == (w.size,))
     if before != width and (left := [name for name, w in vectors if w.size == before]):
-        why = f"it resizes {embedding}, but not {some(left)}"
-        raise targets.refusal(why, "resize the base with transformers, and give that as --base")
+        why = f"the adapter resizes {embedding}, but not {some(left)}"
+        raise targets.refusal(why, "pass --base a model saved after resize_token_embeddings")
     set_vocabulary(model, rows)
-    model.log.note("vocab-size-set", f"set vocab_size to the adapter's {rows} rows", ["vocab_size"])
+    model.log.note("vocab-size-set", f"set vocab_size to {rows}, as in the adapter", ["vocab_size"])
     if not VOCABULARIES & targets.adapter.files.keys():
-        message = "the adapter resizes the vocabulary but has no tokenizer; the base's was kept"
+        message = "kept the base's tokenizer, as the adapter resizes the vocabulary but has none"
         model.log.warn(
-            "tokenizer-not-grown", f"{message}. Save the trained one in the adapter's folder"
+            "tokenizer-not-grown", f"{message}; save the trained one in the adapter's folder"
         )
 
 
@@ -149,7 +149,7 @@ def _require_every_layer(targets: Targets, names: list[str]) -> None:
             draft = type(depth) is int and int(match[1]) + 1 >= depth  # trainers leave those out
             if following in targets.model.weights and following not in merged and not draft:
                 raise targets.refusal(
-                    f"it targets every layer, but has nothing for {following}",
-                    "check the base; or, if only some layers were trained, list them as "
+                    f"the adapter targets every layer, but has nothing for {following}",
+                    "check the base model; if only some layers were trained, list them as "
                     "layers_to_transform in adapter_config.json",
                 )

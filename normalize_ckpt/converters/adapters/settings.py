@@ -31,7 +31,7 @@ OWN_KINDS = ("LORA", "TRAINABLE_TOKENS")
 # The other types that are merged, through PEFT, and how the names of their tensors start.
 OTHER_KINDS = {"IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_", "OFT": "oft_"}
 NEVER_MERGEABLE = {
-    "alora_invocation_tokens": "an aLoRA acts only after its invocation tokens",
+    "alora_invocation_tokens": "an aLoRA adapter applies only after its invocation tokens",
     "arrow_config": "Arrow chooses among adapters for each token",
 }
 PLAIN_STARTS = (None, True, False, "gaussian", "orthogonal", "eva", "mica", "nora")
@@ -63,7 +63,7 @@ class AdapterSettings:
             raise InputError(message, f"if it has weights to merge, {THROUGH_PEFT}")
         for key, why in NEVER_MERGEABLE.items():
             if self.get(key):
-                fix = "serve the base model with the adapter beside it"
+                fix = "serve the base model, and load the adapter at run time"
                 raise InputError(f"{self.path} sets {key}: {why}, so it cannot be merged", fix)
         known = READ.keys() | IGNORED | RESIDUAL_FIELDS
         if unknown := [key for key, value in self.fields.items() if value and key not in known]:
@@ -76,8 +76,8 @@ class AdapterSettings:
         if not residual_base:
             raise InputError(
                 f"{self.path}: init_lora_weights {start} changed the base model before training, "
-                "so adding the adapter to the original would be wrong",
-                "give that changed base and pass --residual-base; or save the adapter again with "
+                "so merging the adapter into the original base would be wrong",
+                "give the residual base model and pass --residual-base, or save the adapter with "
                 "PEFT's path_initial_model_for_weight_conversion",
             )
 

@@ -69,7 +69,7 @@ def declared_base(path: Path) -> Path:
     try:
         return locate(name, settings.get("revision"))
     except NormalizeError as error:
-        message = f"{path} is an adapter, and its base model cannot be had: {error.message}"
+        message = f"{path} is an adapter, and its base model is not available: {error.message}"
         fix = f"{PASS_BASE}, or {error.fix}"
         raise InputError(message, fix, "base-missing", [name]) from error
 
@@ -77,8 +77,8 @@ def declared_base(path: Path) -> Path:
 def read_settings(folder: Path) -> AdapterSettings:
     if not (folder / NAME).exists():
         raise InputError(
-            f"{folder} has no {NAME}, and no tensor records the adapter's alpha",
-            'write the values used in training there, in the form {"r": 8, "lora_alpha": 16}',
+            f"{folder} has no {NAME}, so the adapter's lora_alpha is unknown",
+            'create it with the values used in training, such as {"r": 8, "lora_alpha": 16}',
         )
     fields = read_object(folder / NAME)
     for file in _settings_files(folder)[1:]:
@@ -117,7 +117,7 @@ def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
     alone = path.is_dir() and not (folder / "config.json").exists()
     beside = other_weights(folder, files.shards) if alone else ()
     if others := [name for name in beside if name not in WEIGHT_NAMES]:
-        message = f"left out {some(others)}, beside the adapter; it may hold trained weights"
+        message = f"ignored {some(others)} in the adapter's folder, which may hold trained weights"
         model.log.warn("files-left-out", message, others)
     return adapter
 
@@ -154,7 +154,7 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
     folder = _folder_of(model.path)
     if any(map(role_of, model.weights)):
-        wrong = "the weights are PEFT's, with the adapter not yet merged"
+        wrong = "the checkpoint is a PEFT state dict whose adapter is not merged"
         model.log.repairable("adapter-unmerged", wrong)
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
@@ -163,17 +163,17 @@ def find_within(model: Model, named: list[Path], already_merged: bool) -> list[A
     if not (places := [place for place in places if place.resolve() not in taken]):
         return []
     if already_merged:
-        message = "left out the adapter in the folder, as it is merged already"
+        message = "ignored the adapter in the model's folder because of --already-merged"
         model.log.note("adapter-left-out", message)
         return []
     if places[0] == folder:
         quoted = shlex.quote(str(folder))
         raise InputError(
             f"{folder} holds a full model and an adapter, and nothing says if it is merged already",
-            f"pass --already-merged if it is (torchtune saves so), or --lora {quoted} if it is not",
+            f"pass --already-merged if it is (as from torchtune), or --lora {quoted} if it is not",
             "adapter-beside-model",
         )
-    wrong = f"an engine would serve the base model, and ignore {VERL_FOLDER}"
+    wrong = f"an engine would serve the base model, and ignore the adapter in {VERL_FOLDER}/"
     model.log.repairable("adapter-unmerged", wrong, [VERL_FOLDER])
     return [read_adapter(places[0], 1.0, model)]  # verl exports the untouched base beside it
 
@@ -187,7 +187,7 @@ def _split_state_dict(model: Model, folder: Path) -> Adapter:
     adapter.add({name: model.weights.pop(name) for name in trained})
     _strip_peft_names(model)
     if not model.weights:
-        fix = "give its base as the source, and it to --lora"
+        fix = "give its base model as the source, and pass the adapter to --lora"
         raise InputError(f"{model.path} is an adapter", fix)
     return adapter
 
@@ -197,15 +197,13 @@ def _strip_peft_names(model: Model) -> None:
     if not (renamed := [old for old, new in names.items() if old != new]):
         return
     if left := list(filter(NOT_LORA.search, names)):
-        message = f"{model.path}: {left[0]} belongs to an adapter that cannot be merged from here"
+        message = f"{model.path}: {left[0]} cannot be merged from a full PEFT state dict"
         fix = "save the adapter with PEFT's save_pretrained, and pass it to --lora"
         raise InputError(message, fix)
     if len(set(names.values())) < len(names):
-        message = (
-            f"{model.path} has {renamed[0]} or another tensor both with and without PEFT's names"
-        )
-        raise InputError(message, "leave one form out with --drop")
+        message = f"{model.path} has a tensor under both its plain name and its PEFT name"
+        raise InputError(f"{message} (like {renamed[0]})", "remove one of the two with --drop")
     model.weights = {names[old]: weight for old, weight in model.weights.items()}
-    wrong = f"PEFT's segments are left in {len(renamed)} names, such as {renamed[0]}"
-    done = f"stripped PEFT's segments from {len(renamed)} names"
+    wrong = f"PEFT's wrapper names are in {len(renamed)} tensor names, such as {renamed[0]}"
+    done = f"removed PEFT's wrapper names (base_model, base_layer) from {len(renamed)} tensor names"
     model.log.repair("peft-names-stripped", wrong, done, renamed)

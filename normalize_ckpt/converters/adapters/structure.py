@@ -77,20 +77,20 @@ def add_task_head(model: Model, adapter: Adapter) -> list[str]:
         model.config["id2label"] = {str(i): f"LABEL_{i}" for i in range(labels)}
         model.config["label2id"] = {f"LABEL_{i}": i for i in range(labels)}
     model.config.pop("num_labels", None)
-    message = f"made it a {architecture} with {labels} outputs, without the language head"
+    message = f"made the model a {architecture} with {labels} labels and no lm_head"
     model.log.note("task-head-added", message, new)
     return new
 
 
 def _require_loadable(model: Model, adapter: Adapter, suffix: str) -> None:
     if suffix == TASKS["QUESTION_ANS"] and str(model.architecture).endswith("ForCausalLM"):
-        message = f"{adapter.path} answers questions, and those classes rename a decoder's weights"
-        raise InputError(message, "give --base the model as that class saved it")
+        message = f"{adapter.path} is for QUESTION_ANS, whose class uses other weight names"
+        raise InputError(message, "pass --base a model saved by its ForQuestionAnswering class")
     present = any("pooler." in name or "pre_classifier." in name for name in model.weights)
     if suffix == TASKS["SEQ_CLS"] and model.model_type in POOLED and not present:
         raise InputError(
             f"{adapter.path} was trained on a random pooler, which neither it nor the base holds",
-            "train it again with the pooler in modules_to_save",
+            "train the adapter again with the pooler in modules_to_save",
         )
 
 
@@ -109,7 +109,7 @@ def replacements(targets: Targets, base: Mapping[str, Tensor]) -> dict[str, Tens
         old = model.weights[name]
         saved.add(name)
         if old.shape[name in growable :] != tensor.shape[name in growable :]:
-            why = f"{name} is {list(old.shape)}, but its own is {list(tensor.shape)}"
+            why = f"{name} is {list(old.shape)}, but the adapter's copy is {list(tensor.shape)}"
             raise targets.refusal(why)
         floats = old.dtype in FLOATS and tensor.dtype in FLOATS
         if floats and not appended and name in base:
@@ -140,11 +140,11 @@ def replace_tokens(targets: Targets, module: str, rows: Tensor) -> list[str]:
     if not isinstance(indices, list) or not all(type(i) is int and i >= 0 for i in indices):
         raise settings.invalid("trainable_token_indices")
     if rows.shape != (len(indices), *old.shape[1:]) or len(old.shape) != 2:
-        raise targets.refusal(f"its {list(rows.shape)} trained tokens do not fit {name}")
+        raise targets.refusal(f"trainable_tokens_delta {list(rows.shape)} does not fit {name}")
     (height, width), places = old.shape, {token: i for i, token in enumerate(indices)}
     total = max(height, max(places) + 1)
     if total - height > sum(token >= height for token in places):
-        why = f"{name} has {height} rows, and nothing gives all those up to {total}"
+        why = f"{name} has {height} tokens, and the adapter lacks some new tokens up to {total}"
         raise targets.refusal(why)
 
     def run(source: int, target: int, length: int) -> Piece:

@@ -40,7 +40,7 @@ class Targets:
     def require(self, name: str) -> str:
         if not (found := self.find(name)):
             joined = self.model.format == RANK_FORMAT
-            fix = f"{RIGHT_BASE}. Rank files lack what vLLM does not use: give their source"
+            fix = f"{RIGHT_BASE}; rank files omit what vLLM does not load, so use the original"
             raise self.refusal(f"the base has no {name}", fix if joined else RIGHT_BASE)
         return found
 

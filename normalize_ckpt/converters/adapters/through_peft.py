@@ -31,12 +31,12 @@ class PeftMerger:
         self._targets, adapter = targets, targets.adapter
         if adapter.weight != 1:
             message = f"{adapter.path} is {adapter.settings.kind}, and only LoRA can be weighted"
-            raise InputError(message, "merge it with no weight")
+            raise InputError(message, "pass the adapter to --lora without a weight")
         try:
             with warnings.catch_warnings(action="ignore"):
                 self._config, empty = self._peft_config(), self._empty_model()
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise targets.refusal(f"PEFT cannot set it up: {error}", THROUGH_PEFT) from error
+            raise targets.refusal(f"PEFT cannot build it: {error}", THROUGH_PEFT) from error
         self._modules = dict(empty.named_modules())
 
     def _peft_config(self) -> Any:
@@ -44,7 +44,7 @@ class PeftMerger:
         kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(settings.kind)]
         known = {field.name for field in dataclasses.fields(kind)}
         if unknown := [key for key, value in settings.fields.items() if value and key not in known]:
-            raise ValueError(f"it does not know {some(unknown)}")
+            raise ValueError(f"unknown keys in adapter_config.json: {some(unknown)}")
         kind.check_kwargs(**settings.fields)
         known -= {"modules_to_save", "task_type"}  # those tensors are in the model by now
         return kind(**{key: value for key, value in settings.fields.items() if key in known})
@@ -65,7 +65,7 @@ class PeftMerger:
         names = {key: targets.require(f"{module}.{key}") for key, _ in empty.named_parameters()}
         base = {key: targets.model.weights[name] for key, name in names.items()}
         if other := [key for key, tensor in (base | factors).items() if tensor.dtype not in FLOATS]:
-            raise targets.refusal(f"{module}.{other[0]} does not hold floats")
+            raise targets.refusal(f"{module}.{other[0]} is not a floating-point tensor")
         inputs = tuple(cast(tensor, DType.F32) for tensor in (base | factors).values())
         shapes = {key: tensor.shape for key, tensor in (base | factors).items()}
         for key, weight in base.items():

@@ -24,7 +24,7 @@ def table_for(model: Model, adapter: Gguf) -> Architecture:
         )
     for name in adapter.tensors:
         if _storage(adapter, name) not in (None, PERMUTED) or module_of(name).endswith("_exps"):
-            message = f"{adapter.path}: llama.cpp rearranged {name}, which only a model can undo"
+            message = f"{adapter.path}: llama.cpp rearranged {name}; a LoRA cannot be mapped back"
             raise InputError(message, USE_PEFT)
     return Architecture(FAMILIES[str(model.architecture)], model)
 
@@ -39,7 +39,7 @@ def permuted_heads(adapter: Gguf, architecture: Architecture, name: str) -> int:
     if _storage(adapter, name) != PERMUTED:
         return 0
     if architecture.axes["head"].size % 2:
-        raise InputError(f"{adapter.path}: {name} has heads of an odd size", USE_PEFT)
+        raise InputError(f"{adapter.path}: RoPE needs an even head_dim for {name}", USE_PEFT)
     return architecture.axes["q" if module_of(name) == "attn_q" else "kv"].units
 
 

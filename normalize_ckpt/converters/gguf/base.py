@@ -12,7 +12,7 @@ from normalize_ckpt.mappings.gguf.dialects import Dialect
 from normalize_ckpt.mappings.gguf.draft import Draft
 from normalize_ckpt.model import Model
 
-RIGHT_BASE = "give --base the model that this file was made from, or leave it out"
+RIGHT_BASE = "give --base the model that this GGUF file was made from, or omit --base"
 SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 
 
@@ -21,7 +21,7 @@ def read_base(folder: Path, path: Path, dialect: Dialect) -> Model:
     names, text = (dialect.architecture, *dialect.siblings), base.text_config
     by_type = {FAMILIES[name].model_type: name for name in names}
     if text is not base.config and (name := by_type.get(str(text.get("model_type")))):
-        message = f"took the text model of {base.architecture}, since the file holds no more"
+        message = f"used the text_config of {base.architecture}, as the GGUF file is text-only"
         shared = {key: base.config[key] for key in SHARED_KEYS if base.config.get(key) is not None}
         base.config = text | shared | {"architectures": [name]}
         base.log.note("text-config-taken", message, ["text_config"])
@@ -43,7 +43,7 @@ def check_against(base: Model, draft: Draft) -> Model:
         raise InputError(message, RIGHT_BASE, "base-contradicts", differences)
     if missing := omissions(draft):
         base.config |= missing
-        message = f"took {some(missing)} from the GGUF file, since the base's config is silent"
+        message = f"took {some(missing)} from the GGUF file, as the base's config.json has no value"
         base.log.note("config-completed", message, missing)
     return base
 

@@ -55,5 +55,5 @@ def slab(blocks: Blocks, shape: Shape, index: int = 0) -> Blocks:
 def floats_of(name: str, blocks: Blocks) -> list[float]:
     """For the short lists that planning has to look at."""
     if blocks.kind.name != "F32" or prod(blocks.shape) > MOST_FLOATS:
-        raise InputError(f"{blocks.data.path}: {name} is not a short float32 list", USE_ORIGINAL)
+        raise InputError(f"{blocks.data.path}: {name} is not a small F32 tensor", USE_ORIGINAL)
     return [shortest_float32(value) for value in memoryview(read_bytes(blocks.data)).cast("f")]

@@ -16,7 +16,7 @@ from normalize_ckpt.mappings.gguf.draft import USE_ORIGINAL
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 GIVE_WEIGHTS = "give the file that has the model's weights"
 VISION = (
-    "is an mmproj, which holds only a model's vision side",
+    "is an mmproj file, which holds only the vision tower and projector",
     f"{GIVE_WEIGHTS}, or {USE_ORIGINAL}",
 )
 # By `general.type`, or by `general.architecture` in older files.

@@ -47,10 +47,10 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
     Weights(model, tensors, dialect, table).add(dtype, extra_layers)
     if (rows := table.size("vocab")) != model.config.get("vocab_size"):  # only a base can differ
         set_vocabulary(model, rows)
-        message = f"set vocab_size to the file's {rows} rows"
+        message = f"set vocab_size to {rows}, the size of the GGUF file's embedding"
         model.log.note("vocab-size-set", message, ["vocab_size"])
     found = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
-    model.log.note("gguf-decoded", f"decoded the GGUF file's matrices: {found}")
+    model.log.note("gguf-decoded", f"converted the GGUF weights to {dtype.label} from {found}")
     return model
 
 
@@ -69,10 +69,10 @@ def _described(draft: Draft, dialect: Dialect, table: Architecture) -> Model:
     model = Model(draft.path, rebuilt, {})
     model.log.note("config-rebuilt", "rebuilt the config from the GGUF metadata", ["config.json"])
     values = ", ".join(f"{name} = {_shown(value)}" for name, value in draft.assumed.items())
-    message = f"GGUF does not record these, so assumed {values}; --base would supply them"
+    message = f"assumed {values}, which GGUF does not record; pass --base for the original config"
     model.log.note("config-assumed", message, draft.assumed)
     if unread := config.unread_keys(draft):
-        message = f"the config leaves out {some(unread)}; if that matters, {USE_BASE}"
+        message = f"ignored the GGUF metadata {some(unread)}; if it matters, {USE_BASE}"
         model.log.warn("gguf-keys-unread", message, unread)
     return model
 

@@ -52,10 +52,10 @@ def _rebuild(model: Model, gguf: Gguf) -> None:
         file = TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}{safe}.jinja"
         files[file] = template.encode()
     model.files = {**files, **model.files}
-    message = f"rebuilt the tokenizer ({count(size, 'token')})"
+    message = f"rebuilt the tokenizer ({count(size, 'token')}) from the GGUF metadata"
     model.log.note("tokenizer-rebuilt", message, sorted(files))
     if assumed := vocabulary.assumed:
-        message = f"GGUF does not record it, so assumed that {'; that '.join(assumed.values())}"
+        message = f"assumed tokenizer settings that GGUF lacks: {'; '.join(assumed.values())}"
         model.log.note("tokenizer-assumed", message, assumed)
 
 
@@ -66,7 +66,5 @@ def _compare(model: Model, gguf: Gguf, file: Path) -> None:
         message = f"{file} contradicts {gguf.path}: it lacks {some(ordinary)}"
         raise InputError(message, RIGHT_BASE, "base-contradicts")
     if added:
-        message = (
-            f"the base's tokenizer lacks the file's {some(added)}; if they matter, {RIGHT_BASE}"
-        )
-        model.log.warn("tokenizer-differs", message, added)
+        message = f"the base's tokenizer lacks the GGUF file's added tokens {some(added)}"
+        model.log.warn("tokenizer-differs", f"{message}; if they matter, {RIGHT_BASE}", added)

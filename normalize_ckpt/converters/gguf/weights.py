@@ -44,18 +44,18 @@ class Weights:
             elif not (absent and row.gguf == HEAD):
                 model.weights[row.name] = self._weight(row, dtype)
         if zeros:
-            model.log.note("biases-added", f"added zeros for {some(zeros)}", zeros)
+            model.log.note("biases-added", f"added zeros for the missing {some(zeros)}", zeros)
         extra = tuple(f"blk.{self._table.layers + i}." for i in range(extra_layers))
         if names := self._take_out(lambda name: name.startswith(extra)):
-            layers = count(extra_layers, "layer")
-            model.log.note("mtp-dropped", f"dropped {layers} for speculative decoding", names)
+            layers = count(extra_layers, "MTP layer")
+            model.log.note("mtp-dropped", f"dropped {layers} (for speculative decoding)", names)
         if names := self._take_out(lambda name: name.endswith(".input_scale")):
-            model.log.note("scales-dropped", f"dropped {some(names)}: scales of activations", names)
+            model.log.note("scales-dropped", f"dropped the activation scales {some(names)}", names)
         if names := self._take_out(lambda name: name.startswith(("v.", "mm."))):
-            message = "dropped the vision tower: the result reads text only"
+            message = "dropped the vision tower: the output is a text-only model"
             model.log.warn("vision-dropped", message, names)
         if self._left:
-            message = f"{model.path}: {model.architecture} has no place for {some(self._left)}"
+            message = f"{model.path}: {model.architecture} has no parameter for {some(self._left)}"
             raise InputError(message, USE_ORIGINAL, "unmapped-tensors", self._left)
 
     def _take_out(self, matches: Callable[[str], bool]) -> list[str]:
@@ -87,12 +87,12 @@ class Weights:
         name, shape, index, expert = self._locate(part)
         if not (blocks := self._tensors.get(name)):
             message = f"{self._model.path} lacks {row.name}, which GGUF calls {name}"
-            fix = f"check that the file is whole, or {USE_ORIGINAL}"
+            fix = f"check that the file is complete, or {USE_ORIGINAL}"
             raise InputError(message, fix, "tensor-missing", [name])
         if squeezed(blocks.shape) != squeezed(shape):
             raise InputError(
                 f"{self._model.path}: {name} is {list(blocks.shape)}, "
-                f"but the metadata calls for {list(shape)} to make {row.name}",
+                f"but the metadata implies {list(shape)} (for {row.name})",
                 USE_ORIGINAL,
                 "shape-wrong",
                 [name],
@@ -130,7 +130,7 @@ class Weights:
         if storage.undo != LOGARITHM:
             return all(struct.pack("<f", value)[:2] == bytes(2) for value in values)
         if not all(-math.inf < value < 0 for value in values):
-            message = f"{self._model.path}: {row.gguf} has values that are not below 0"
+            message = f"{self._model.path}: {row.gguf} has values that are not finite and negative"
             raise InputError(message, USE_ORIGINAL)
         return all(_is_near_bfloat16(math.log(-value)) for value in values)
 

@@ -27,14 +27,14 @@ def settle_act_order(model: Model, layers: dict[str, Names], settings: Config) -
             file = model.files.get(name)
             if isinstance(file, Path) and _clear(record := read_object(file)):
                 model.files[name] = json_bytes(record)
-        wrong = f"{FLAG} is set, though no layer is reordered"
+        wrong = f"{FLAG} is true, but no layer's g_idx reorders its inputs"
         done = f"set {FLAG} to false: every g_idx is in order"
         model.log.repair("desc-act-cleared", wrong, done, [FLAG])
     elif not flagged and "gptq_indexed" in codecs:
         for record in in_config(model):
             record[FLAG] = True
-        wrong = f"{FLAG} is not set, so loaders would ignore that g_idx reorders the inputs"
-        model.log.repair("desc-act-set", wrong, f"set {FLAG} to true, as g_idx shows", [FLAG])
+        wrong = f"{FLAG} is not true, so vLLM would ignore the g_idx that reorders the inputs"
+        model.log.repair("desc-act-set", wrong, f"set {FLAG} to true to match g_idx", [FLAG])
 
 
 def _flagged(settings: Config) -> list[Config]:

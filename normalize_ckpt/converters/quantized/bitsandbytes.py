@@ -19,7 +19,7 @@ def read(layer: Layer) -> Tensor:
 
 def _eight_bits(layer: Layer) -> Tensor:
     if "weight_format" in layer.parts and not is_zero(layer.stored("weight_format", [DType.U8])):
-        raise layer.refusal("its weight_format says that it was reordered for one kind of GPU")
+        raise layer.refusal("its weight_format is a GPU-specific layout, not row-major")
     codes = layer.take("weight", [DType.I8], 2)
     rows = tiles.tiles_of(layer, codes.shape, layer.take("SCB", [DType.F32]), [tiles.ROW])
     codec = rows.codec("bnb8", NUMBERS.index(DType.I8))
@@ -38,7 +38,7 @@ def _four_bits(layer: Layer) -> Tensor:
     codes, size = layer.stored("weight", list(DType)), rows * columns  # bytes, whatever the label
     usable = min(rows, columns, block) > 0 and nested >= 0 and max(block, nested) < tiles.ENDLESS
     if not usable or block % 32 or codes.nbytes != -(-size // 2):
-        raise layer.refusal(f"its {codes.nbytes:,} bytes do not fit {name}")
+        raise layer.refusal(f"its weight of {codes.nbytes:,} bytes does not match {name}")
 
     def part(name: str, dtype: DType, values: int, length: int = 0) -> Component:
         tensor = layer.take(f"weight.{name}", [dtype])

@@ -32,7 +32,7 @@ def is_cache_scale(name: str) -> bool:
 
 def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> None:
     if model.absent.issuperset(names):  # no shard is missing: the rank files never had them
-        fix = "vLLM does not keep them: convert the source of these rank files"
+        fix = "vLLM does not load these tensors, so rank files omit them: convert the original"
     message = f"{model.path} lacks {some(names)}, which {who_needs}"
     model.log.refusals.append(InputError(message, fix, "tensor-missing", names))
 
@@ -40,8 +40,8 @@ def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> 
 def check_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
     model = architecture.model
     if missing := [row.name for row in rows if row.name not in model.weights]:
-        fix = f"check that all the shards are there, and that {KEY} is this checkpoint's"
-        refuse_missing(model, missing, f"its {KEY} calls for", fix)
+        fix = f"check that all the shards are there, and that {KEY} matches this checkpoint"
+        refuse_missing(model, missing, f"its {KEY} requires", fix)
 
     def fits(row: Row, weight: Tensor) -> bool:
         dtypes = packing.parts[row.part].dtypes
@@ -53,8 +53,8 @@ def check_components(architecture: Architecture, packing: Packing, rows: list[Ro
         wanted = packing.parts[first.part].dtypes[0]
         message = (
             f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, "
-            f"but the config calls for {wanted.label}{list(first.shape)}"
+            f"but the config implies {wanted.label}{list(first.shape)}"
         )
-        fix = f"use the sizes and the {KEY} that these weights were quantized with"
+        fix = f"use the config.json and {KEY} that these weights were quantized with"
         names = [row.name for row in wrong]
         model.log.refusals.append(InputError(message, fix, "shape-wrong", names))

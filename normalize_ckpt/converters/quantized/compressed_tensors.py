@@ -58,9 +58,9 @@ def reader(settings: Config) -> Reader:
 
 def _scheme(weights: Any) -> Scheme:
     if not isinstance(weights, dict):
-        raise UnsupportedError(f"config_groups has {weights} in place of a scheme")
+        raise UnsupportedError(f"config_groups has {weights} in place of a quantization scheme")
     if unknown := [key for key, value in weights.items() if value and key not in WEIGHT_FIELDS]:
-        raise UnsupportedError(f"the meaning of {some(unknown)} in config_groups is unknown")
+        raise UnsupportedError(f"config_groups has unknown keys: {some(unknown)}")
     kind, bits = str(weights.get("type", "int")).lower(), weights.get("num_bits", 8)
     if bits not in {"int": range(1, 9), "float": (4, 8)}.get(kind, ()):
         raise UnsupportedError(f"{bits}-bit {kind} weights are not supported")
@@ -82,7 +82,7 @@ def _block(weights: Config) -> tiles.Block:
     implied = "channel" if size == -1 else "group" if size else "tensor"
     strategy = weights.get("strategy") or implied
     if not (found := strategies.get(str(strategy).lower())):
-        raise UnsupportedError(f"the strategy {strategy} is unknown, or lacks its size")
+        raise UnsupportedError(f"the strategy {strategy} is unknown, or has no group or block size")
     return found
 
 
@@ -106,7 +106,7 @@ def _read(layer: Layer, schemes: set[Scheme]) -> Tensor:
 def _drop_idle_zeros(layer: Layer) -> None:
     """Early versions saved them for symmetric layers too."""
     if ZERO_POINT in layer.parts and not is_zero(layer.stored(ZERO_POINT, list(DType))):
-        raise layer.refusal(f"it should be symmetric, but its {ZERO_POINT} is not zero")
+        raise layer.refusal(f"its scheme is symmetric, but its {ZERO_POINT} is not zero")
 
 
 def _integers(layer: Layer, part: str, schemes: list[Scheme]) -> Tensor:
@@ -131,14 +131,14 @@ def _packing(layer: Layer, codes: Tensor, schemes: list[Scheme]) -> tuple[Shape,
     """The weight's shape, and the bits of a code."""
     sizes = layer.require(layer.take("weight_shape", (DType.I64, DType.I32)), "weight_shape", (2,))
     if not isinstance(sizes, Stored | Supplied):  # the reader of rank files supplies it
-        raise layer.refusal("its weight_shape is not stored in one piece")
+        raise layer.refusal("its weight_shape is not a contiguous tensor in one file")
     data = sizes.make() if isinstance(sizes, Supplied) else read_bytes(sizes)
     rows, columns = array("q" if sizes.dtype is DType.I64 else "i", data)
     fitting = {s.bits for s in schemes if codes.shape == (rows, -(-columns * s.bits // 32))}
     if len(fitting) != 1:
         raise layer.refusal(
             f"its weight_packed is {list(codes.shape)}, which is not a dense packing of "
-            f"{[rows, columns]} at one of the config's widths"
+            f"{[rows, columns]} at any num_bits in config_groups"
         )
     return (rows, columns), fitting.pop()
 
@@ -150,7 +150,7 @@ def _zeros(layer: Layer, tiling: tiles.Tiles, bits: int) -> tuple[int, Component
     (rows, columns), groups = tiling.shape, tiling.component(zeros).items
     layer.require(zeros, ZERO_POINT, (-(-rows * bits // 32), groups))
     if tiling.scales.size != rows * groups:
-        raise layer.refusal(f"its {ZERO_POINT} is packed, but its scales are not by row")
+        raise layer.refusal(f"its {ZERO_POINT} is packed, but its scales are not per-channel")
     return PACKED_ZEROS, Component(zeros, 32 * columns, bits * groups)
 
 
@@ -160,5 +160,5 @@ def _order(layer: Layer, tiling: tiles.Tiles, needed: bool) -> Tensor | None:
         return None
     order = shuffled_groups(layer, G_IDX, columns, width, unset=-1)
     if order and columns % tiles.RUN:
-        raise layer.refusal(f"it has a {G_IDX}, and rows that are no multiple of {tiles.RUN} long")
+        raise layer.refusal(f"it has a {G_IDX}, and in_features is not a multiple of {tiles.RUN}")
     return order

@@ -29,7 +29,7 @@ def packing(settings: Config) -> str:
     fields, usual = FIELDS[method := settings["quant_method"]]
     form = str(next(filter(None, map(settings.get, fields)), usual)).lower()
     if (method, form) not in PACKINGS:
-        raise UnsupportedError(f"the {method} packing is {form}, which is not supported")
+        raise UnsupportedError(f"the {method} packing format ({form}) is not supported")
     return PACKINGS[method, form]
 
 
@@ -57,7 +57,7 @@ def _group_size(layer: Layer, inputs: int, groups: int) -> int:
     if isinstance(declared, int) and declared > 0 and -(-inputs // declared) == groups:
         return min(declared, inputs)
     if inputs % groups:
-        raise layer.refusal(f"{groups} groups do not divide its {inputs} inputs")
+        raise layer.refusal(f"its {inputs} input features do not divide into {groups} groups")
     return inputs // groups
 
 
@@ -65,7 +65,7 @@ def _gptq(layer: Layer, offset: int) -> Tensor:
     codes, zeros, scales = _tensors(layer)
     groups, outputs = scales.shape
     if (bits := zeros.shape[1] * 32 / outputs) not in (2, 3, 4, 8):
-        raise layer.refusal(f"qzeros and scales imply {bits:g} bits")
+        raise layer.refusal(f"its qzeros and scales imply {bits:g} bits, not 2, 3, 4 or 8")
     bits = int(bits)
     inputs = codes.shape[0] * 32 // bits
     layer.require(codes, "qweight", (-(-inputs * bits // 32), outputs))

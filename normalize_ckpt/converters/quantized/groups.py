@@ -18,7 +18,7 @@ def shuffled_groups(
     if indices == in_order(inputs, size) or (used := set(indices)) == {unset}:
         return None
     if min(used) < 0 or max(used) >= groups:
-        raise layer.refusal(f"its {part} names a group beyond its {groups}")
+        raise layer.refusal(f"its {part} has a group index outside 0 to {groups - 1}")
     return order
 
 

@@ -32,8 +32,8 @@ MARKER = re.compile(r"qweight|SCB|weight_(packed|blocks|scale.*)|weight\.quant_s
 PLAIN = (*FLOATS, DType.I64, DType.BOOL)
 # Other refusals send users to the flag, so this must not send them back.
 UNDECODABLE = (
-    "--dequantize cannot read this: convert the unquantized original, "
-    "or decode it with the tool that made it"
+    "--dequantize does not support this checkpoint: convert the unquantized original, "
+    "or dequantize it with the tool that quantized it"
 )
 
 Names = dict[str, str]  # a layer's parts, and the full name of each one's tensor
@@ -100,7 +100,7 @@ class Layer:
     def stored(self, part: str, dtypes: Collection[DType]) -> Stored:
         """Take a part whose bytes planning reads, or takes as another type."""
         if not isinstance(tensor := self.take(part, dtypes), Stored):
-            raise self.refusal(f"its {part} is not stored in one piece")
+            raise self.refusal(f"its {part} is not a contiguous tensor in one file")
         return tensor
 
     def read(
@@ -125,7 +125,7 @@ class Layer:
         return Computed(self.dtype, shape, Packed(codec, components))
 
     def refusal(self, why: str) -> InputError:
-        message = f"{self.path}: {self.name} cannot be decoded: {why}"
+        message = f"{self.path}: {self.name} cannot be dequantized: {why}"
         return UndecodableError(message, UNDECODABLE, "undecodable", [self.name])
 
 

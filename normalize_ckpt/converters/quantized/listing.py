@@ -34,7 +34,7 @@ def list_modules(model: Model) -> None:
         listed = [*before, *(module for module in plain if not exempt(module))]
     if listed != (settings.get(key) or []):
         settings[key] = listed
-        model.log.note("modules-listed", f"wrote {key} to agree with the tensors", [key])
+        model.log.note("modules-listed", f"set {key} to match the quantized modules", [key])
 
 
 def exempted(model: Model) -> list[str]:

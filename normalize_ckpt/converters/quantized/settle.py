@@ -54,10 +54,8 @@ def settle_quantization(model: Model, dequantize: bool, keep_undecodable: bool =
         model.packed.update(_activation_scales(model, settings))
         if settings["quant_method"] in ("gptq", "awq") and not any(in_config(model)):
             model.config[KEY] = dict(settings)
-            wrong = (
-                f"the config has no {KEY}, and no engine looks in the file that has the settings"
-            )
-            model.log.repair("config-completed", wrong, f"copied {KEY} into the config", [KEY])
+            wrong = f"config.json has no {KEY}, and engines do not read it from a separate file"
+            model.log.repair("config-completed", wrong, f"copied {KEY} into config.json", [KEY])
         settle_act_order(model, layers, settings)
 
 
@@ -108,13 +106,13 @@ def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> Non
         return
     forget_settings(model)
     model.declare_dtype(model.declared_dtype or DType.BF16)
-    message = f"decoded {count(len(layers), 'weight')} of {settings['quant_method']}"
+    message = f"dequantized {count(len(layers), settings['quant_method'] + ' weight')}"
     model.log.note(
-        "dequantized", f"{message}; the weights go from {before} to {_size(model)}", layers
+        "dequantized", f"{message}, which takes the model from {before} to {_size(model)}", layers
     )
     if has_disputed_zeros(settings):
-        message = "GPTQ tools disagree on a zero point of 0 in asymmetric version 1 files"
-        model.log.warn("gptq-zero-points", f"{message}; it was read as auto-round reads it")
+        message = "read asymmetric GPTQ v1 zero points of 0 as auto-round does"
+        model.log.warn("gptq-zero-points", f"{message}; GPTQ tools disagree on them")
 
 
 def _reader(model: Model, settings: Config) -> Reader:
@@ -122,15 +120,15 @@ def _reader(model: Model, settings: Config) -> Reader:
         if not (method := METHODS.get(settings["quant_method"])):
             raise UnsupportedError(f"its quant_method is {settings['quant_method']}")
         if rescalers := [name for name in model.weights if name.endswith("act.scales")]:
-            raise UnsupportedError(f"{some(rescalers)} rescale activations")
+            raise UnsupportedError(f"activation scaling ({some(rescalers)}) is not supported")
         read = method.reader(settings)
     except UnsupportedError as error:
-        message = f"{model.path} cannot be decoded: {error}"
+        message = f"{model.path} cannot be dequantized: {error}"
         raise UndecodableError(message, UNDECODABLE, "undecodable", [KEY]) from None
     if unknown := unknown_fields(settings):
         raise UndecodableError(
-            f"{model.path}: its {KEY} has {some(unknown)}, which may change what the weights mean",
-            f"if that only records how they were made, remove it. Otherwise {UNDECODABLE}",
+            f"{model.path}: {KEY} has unknown keys, which may affect the weights: {some(unknown)}",
+            f"remove the keys if they are only informational; otherwise {UNDECODABLE}",
             "undecodable",
             unknown,
         )
@@ -145,7 +143,7 @@ def _decoded(model: Model, layers: dict[str, Names], settings: Config) -> dict[s
         needed = {part: full for part, full in names.items() if full not in unused}
         weight = read(layer := Layer.of(model, name, needed, settings))
         if layer.parts:
-            raise layer.refusal(f"the meaning of its {some(layer.parts)} is unknown")
+            raise layer.refusal(f"it has unknown tensors: {some(layer.parts)}")
         # Quantizers turn a Conv1D into a Linear.
         decoded[name] = transposed(weight) if is_conv1d(model, layer.name) else weight
     return decoded

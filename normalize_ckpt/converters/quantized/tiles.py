@@ -53,10 +53,10 @@ def tiles_of(layer: Layer, shape: Shape, scales: Tensor, blocks: Iterable[Block]
     if len(fitting) != 1:
         raise layer.refusal(
             f"its scales are {list(scales.shape)} and its weight is {list(shape)}, which fits "
-            f"{'several of the blocks' if fitting else 'no block'} in the config"
+            f"{'more than one block' if fitting else 'no block'} or group size in the config"
         )
     if (block := fitting.pop())[1] % RUN:
-        raise layer.refusal(f"its blocks are {block[1]} wide, which is no multiple of {RUN}")
+        raise layer.refusal(f"its blocks are {block[1]} wide, which is not a multiple of {RUN}")
     return Tiles(shape, block, scales)
 
 

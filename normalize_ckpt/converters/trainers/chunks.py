@@ -13,7 +13,7 @@ from normalize_ckpt.layout import Piece, Shape, View, corner, dense
 from normalize_ckpt.tensors import Extent, Gathered, Stored, Tensor, strided
 
 MOST_CUT_AXES = 4
-ONE_SAVE = "check that all the files come from one save, and that none is missing"
+ONE_SAVE = "check that all the files come from the same checkpoint, and that none is missing"
 
 
 class Chunk(NamedTuple):
@@ -56,7 +56,7 @@ def assemble(
 
 def _require_cover(folder: Path, name: str, shape: Shape, chunks: Sequence[Chunk]) -> None:
     if any(len(chunk.start) != len(shape) or len(chunk.shape) != len(shape) for chunk in chunks):
-        raise misfit(folder, name, "do not all have its number of axes")
+        raise misfit(folder, name, "differ from the full tensor in number of dimensions")
     if (found := sum(prod(chunk.shape) for chunk in chunks)) < prod(shape):
         how = f"hold {found:,} of its {prod(shape):,} values"
         raise misfit(folder, name, how, "shard-missing")
@@ -66,7 +66,7 @@ def _require_cover(folder: Path, name: str, shape: Shape, chunks: Sequence[Chunk
         if any(chunk.start[axis] or chunk.shape[axis] != size for chunk in chunks)
     ]
     if len(cut) > MOST_CUT_AXES:
-        raise misfit(folder, name, f"cut more than {MOST_CUT_AXES} axes", "limit-exceeded")
+        raise misfit(folder, name, f"split more than {MOST_CUT_AXES} dimensions", "limit-exceeded")
     # Boxes tile a box exactly when their corners, with alternating signs, add up to its corners.
     corners: Counter[Shape] = Counter()
     signs = [prod(sides) for sides in product((1, -1), repeat=len(cut))]

@@ -157,7 +157,7 @@ def _chunks_in(
 ) -> Iterator[tuple[str, Chunk]]:
     sniff(path)
     if (end := max(place.offset + place.length for place in places)) > path.stat().st_size:
-        raise cut_short(path, f"{METADATA} says that it reaches to {end:,}")
+        raise cut_short(path, f"{METADATA} expects at least {end:,}")
     budget = _budget(path, [path])
     with open_binary(path) as file:
         for place in places:
@@ -175,7 +175,7 @@ def _chunk_at(file: BinaryIO, budget: Budget, place: ChunkExtent, known: Preambl
     archive = read_archive(file, Extent(path, offset, length), budget)
     tensor = archive.tensor(key, archive.root)
     if (tensor.dtype, tensor.shape) != (dtype, shape):
-        raise misfit(path, key, f"are not of the type and shape that {METADATA} gives")
+        raise misfit(path, key, f"do not have the dtype and shape that {METADATA} gives")
     chunk = chunk_of(start, shape, tensor)
     if isinstance(chunk.data, Extent) and chunk.data.offset - offset <= LONGEST_PREAMBLE:
         known[kind] = read_at(file, offset, chunk.data.offset - offset)

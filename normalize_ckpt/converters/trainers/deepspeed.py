@@ -54,12 +54,12 @@ def read_deepspeed(folder: Path) -> Checkpoint | None:
     home = home_of(step) if step == folder else folder
     if not optimizers and first.name == WHOLE_MODEL:
         tensors = _module(read_torch_file(first))
-        message = f"{step.name} has no optimizer states, so the weights are those of {first.name}"
+        message = f"read the weights from {first.name}, as {step.name} has no optimizer states"
         note = Finding("master-copy-absent", message, (first.name,))
         return Checkpoint("a DeepSpeed checkpoint", [first], tensors, home, findings=(note,))
     prefixes = sorted({match[1] for match in optimizers}) or ["zero_pp_rank_"]
     if len(prefixes) > 1:
-        raise several(step, "saves", prefixes)
+        raise several(step, "checkpoints", prefixes)
     template = f"{prefixes[0]}{{}}_mp_rank_00_optim_states.pt"
     if not optimizers:
         require_all(step, [step / template.format(0)])
@@ -82,8 +82,8 @@ def _step_in(folder: Path) -> Path | None:
             return folder / tag
         if steps or STEP.fullmatch(tag):
             there = f"give {some(steps)} as the source, or " if steps else ""
-            message = f"{latest} names {tag}, but {folder} has no states of that step"
-            raise InputError(message, f"{there}copy that folder here", "shard-missing", [tag])
+            message = f"{latest} names {tag}, but {folder} has no state files for that step"
+            raise InputError(message, f"{there}copy {tag}/ here", "shard-missing", [tag])
     if len(steps) > 1:
         raise several(folder, "steps", steps, "give one of them as the source")
     return folder / steps[0] if steps else None
@@ -99,8 +99,8 @@ def _optimizer_files(step: Path, template: str, ranks: list[int]) -> list[Path]:
             raise unsupported(step, SPLIT, GATHER)
     if max(ranks) >= (world := worlds.pop()):
         saves = [template.format(min(ranks)), template.format(max(ranks))]
-        fix = f"{saves[0]} is one of {world} files; move away those of any other save"
-        raise several(step, "saves", saves, fix)
+        fix = f"{saves[0]} is one of {world} files; move away the files of other checkpoints"
+        raise several(step, "checkpoints", saves, fix)
     return rank_files(step, template, world)
 
 
@@ -225,6 +225,6 @@ def _completed(
     buffers = {unwrapped(name_of(name)) for name in model.root["buffer_names"]}
     lost = [name for name, t in rest.items() if not t.size and unwrapped(name) not in buffers]
     if partitioned and lost:
-        message = f"{model.path.parent} has only placeholders for {some(lost)}"
+        message = f"{model.path.parent} has only empty ZeRO-3 placeholders for {some(lost)}"
         raise InputError(message, GATHER, "shard-missing", lost)
     return tensors | rest

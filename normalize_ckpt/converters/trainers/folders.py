@@ -28,7 +28,7 @@ def home_of(folder: Path) -> Path:
 def rank_files(folder: Path, template: str, world: int, first: int = 0) -> list[Path]:
     """`template` is a file's name, with a field for its rank."""
     if not 0 < world <= MOST_RANKS:
-        message = f"{folder} claims a number of ranks that is not between 1 and {MOST_RANKS:,}"
+        message = f"{folder} has a world size that is not between 1 and {MOST_RANKS:,}"
         raise InputError(message, "copy the checkpoint again", "limit-exceeded", [folder.name])
     ranks = range(first, first + world)
     return require_all(folder, [folder / template.format(rank) for rank in ranks])

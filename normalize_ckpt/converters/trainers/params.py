@@ -9,7 +9,7 @@ from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.model import Config
 
 USE_BASE = "pass --base with the folder of the model's Hugging Face config and tokenizer"
-USE_HF = "use the model's Hugging Face format"
+USE_HF = "use the Hugging Face release of this model"
 GEOMETRY = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
@@ -69,7 +69,7 @@ def overruled(path: Path, params: dict[str, Any], config: Config) -> list[Findin
     findings = []
     for key, name in REALS.items():
         if key in params and name in given and params[key] != given[name]:
-            message = f"the config's {name}, {given[name]}, is used; {path.name} has {params[key]}"
+            message = f"used {name} = {given[name]} from config.json; {path.name} has {params[key]}"
             findings.append(Finding("config-mismatch", message, (name,), warning=True))
     return findings
 
@@ -80,7 +80,7 @@ def _numbers(path: Path, stated: dict[str, Any], names: dict[str, str]) -> Confi
         if (value := stated.get(key)) is not None or name in REQUIRED or key in EXPERTS:
             kinds = (int, float) if key in REALS else (int,)
             if not isinstance(value, kinds) or isinstance(value, bool) or not 0 < value < math.inf:
-                shown = "missing" if value is None else f"{value!r:.60}, not one number above 0"
+                shown = "missing" if value is None else f"{value!r:.60}, not a positive number"
                 raise InputError(f"{path}: {key} is {shown}", USE_BASE, "format-unsupported", [key])
             config[name] = value
     return config
@@ -90,7 +90,7 @@ def _with_heads(path: Path, config: Config) -> Config:
     heads = config["num_attention_heads"]
     config = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads} | config
     if config["head_dim"] % 2:
-        message = f"{path} gives heads of an odd size, {config['head_dim']}"
+        message = f"{path} implies head_dim {config['head_dim']}, but RoPE needs an even one"
         raise InputError(message, USE_HF, "format-unsupported", ["head_dim"])
     return config
 
@@ -102,7 +102,7 @@ def config_of(path: Path, params: dict[str, Any], measured: Config) -> tuple[Con
     unknown = [k for k, v in params.items() if k not in known and v and USUAL.get(k) != v]
     unknown += [f"moe.{k}" for k, v in (params.get("moe") or {}).items() if k not in EXPERTS and v]
     if unknown:
-        message = f"{path} has {some(unknown)}, which cannot be put into a Hugging Face config"
+        message = f"{path} has {some(unknown)}, with no equivalent in a Hugging Face config"
         raise InputError(message, USE_BASE, "format-unsupported", unknown)
     family = "mixtral" if params.get("moe") else "mistral" if "hidden_dim" in params else "llama"
     config |= {
@@ -114,7 +114,7 @@ def config_of(path: Path, params: dict[str, Any], measured: Config) -> tuple[Con
     if family != "llama":
         config.setdefault("sliding_window", None)  # transformers would take 4096
     elif "sliding_window" in config:
-        message = f"{path} has a sliding_window, which Llama's config has no place for"
+        message = f"{path} sets sliding_window, which LlamaForCausalLM does not support"
         raise InputError(message, USE_BASE, "format-unsupported", ["sliding_window"])
     usual = _llama_defaults(config, params) if family == "llama" else _mistral_defaults(config)
     if params.get("use_scaled_rope"):
@@ -122,7 +122,7 @@ def config_of(path: Path, params: dict[str, Any], measured: Config) -> tuple[Con
     assumed = {key: value for key, value in usual.items() if key not in config}
     findings = [Finding("config-rebuilt", f"rebuilt the config from {path.name}", ("config.json",))]
     for key, value in assumed.items():
-        message = f"{path.name} does not record {key}, so {value} is assumed; if not, {USE_BASE}"
+        message = f"assumed {key} = {value}, which {path.name} lacks; if that is wrong, {USE_BASE}"
         findings.append(Finding("config-assumed", message, (key,), warning=True))
     return config | assumed, findings
 

@@ -51,7 +51,7 @@ def splits_of(spec: Any) -> tuple[MeshSplit, ...]:
     for entry in (spec.state.get("shard_order") or ())[:MOST_AXES]:
         order = sizes_of(entry.args[1])
         if order != tuple(sorted(order)) and all(split.after is None for split in splits):
-            raise UnknownPlacementError("an order of its own for its mesh axes")
+            raise UnknownPlacementError("a non-default shard_order")
     return tuple(splits)
 
 
@@ -61,7 +61,7 @@ def box_of(shape: Shape, splits: tuple[MeshSplit, ...], place: Shape, mesh: Shap
     for split in strided:
         later = (s for s in splits if s.axis == split.axis and s.mesh_axis > split.mesh_axis)
         if split.after != prod(mesh[s.mesh_axis] for s in later):
-            raise UnknownPlacementError("a strided placement that interleaves its shards")
+            raise UnknownPlacementError("a _StridedShard placement that interleaves its shards")
     start, sizes, room = [0] * len(shape), list(shape), list(shape)
     for axis, mesh_axis, _ in (*(split for split in splits if split.after is None), *strided):
         room[axis] = step = -(-sizes[axis] // mesh[mesh_axis])

@@ -33,7 +33,7 @@ ACCELERATE = re.compile(r"(pytorch_model_fsdp_\d+)_rank(\d+)\.bin")
 REPLICA_SAMPLE = 1 << 16  # bytes of an unsharded tensor that are compared between ranks
 MOST_LOCAL_SHARDS = 16
 GATHER = "save a full state dict from the training run"
-CRITIC_LEFT_OUT = Finding("files-left-out", "read actor/, and left out critic/", ("critic",))
+CRITIC_LEFT_OUT = Finding("files-left-out", "read the model in actor/, not critic/", ("critic",))
 
 
 def read_verl(folder: Path) -> Checkpoint | None:
@@ -42,7 +42,7 @@ def read_verl(folder: Path) -> Checkpoint | None:
         return None
     if len(worlds) > 1:
         saves = [f"model_world_size_{world}_*" for world in worlds]
-        raise several(shards, "saves", saves)
+        raise several(shards, "checkpoints", saves)
     paths = rank_files(shards, f"model_world_size_{worlds[0]}_rank_{{}}.pt", int(worlds[0]))
     tensors, described = _read_ranks(shards, paths), shards / "huggingface"
     home = described if described.is_dir() else shards
@@ -102,7 +102,7 @@ def _collect(file: TorchFile, name: str, record: Any, found: dict[str, Sharded])
     def entry(local: Tensor, shape: Shape) -> Sharded:
         sharded = found.get(name) or found.setdefault(name, Sharded(local.dtype, shape))
         if (sharded.dtype, sharded.shape) != (local.dtype, shape):
-            raise misfit(file.path, name, "differ between ranks in their type or whole shape")
+            raise misfit(file.path, name, "differ between ranks in dtype or global shape")
         return sharded
 
     value = bare(record)
@@ -140,7 +140,7 @@ def _add_replica(path: Path, name: str, sharded: Sharded, local: Tensor) -> None
         sharded.chunks.append(chunk_of((0,) * len(local.shape), local.shape, local))
         sharded.sample = sample
     elif sample != sharded.sample:
-        raise unsupported(path, f"{name} differs between ranks, but has no placement", GATHER)
+        raise unsupported(path, f"{name} differs between ranks, but is not a DTensor", GATHER)
 
 
 def _placed(folder: Path, name: str, sharded: Sharded) -> Iterator[Chunk]:

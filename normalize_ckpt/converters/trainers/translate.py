@@ -26,10 +26,10 @@ def translated(
     """Each part has a slice of every weight. `sizes` has the width and the heads."""
     stale = [name for name in parts[0] if ROPE_CACHE.fullmatch(name)]
     tensors = dict(_renamed(folder, parts, sizes, stale))
-    message = "gave the weights Hugging Face's names, and its order of the Q and K rows"
+    message = "converted the tensor names and the RoPE order of q_proj and k_proj to Hugging Face's"
     findings = [Finding("vendor-names", message, tuple(tensors))]
     if stale:
-        findings.append(Finding("idle-dropped", f"dropped {some(stale)}: rotary caches", (*stale,)))
+        findings.append(Finding("idle-dropped", f"dropped the RoPE cache {some(stale)}", (*stale,)))
     return tensors, findings
 
 
@@ -55,7 +55,7 @@ def _renamed(
         tensor = _joined(folder, name, weight, slices)
         heads = sizes.get(weight.heads)
         if heads and tensor.shape != (shape := (heads * sizes["head_dim"], sizes["hidden_size"])):
-            message = f"{folder}: {name} is {list(tensor.shape)}, but its heads need {list(shape)}"
+            message = f"{folder}: {name} is {list(tensor.shape)}, but its heads imply {list(shape)}"
             raise InputError(message, "use this model's own params.json", "config-mismatch", [name])
         yield weight.name, _unpermuted(tensor, sizes[weight.heads]) if weight.paired else tensor
 
@@ -63,7 +63,7 @@ def _renamed(
 def _joined(folder: Path, name: str, weight: VendorWeight, slices: list[Tensor]) -> Tensor:
     first, axis = slices[0], weight.axis
     if any((other.dtype, other.shape) != (first.dtype, first.shape) for other in slices):
-        raise misfit(folder, name, "differ in type or shape")
+        raise misfit(folder, name, "differ in dtype or shape")
     if axis is None:
         return first
     if len(first.shape) != 2:

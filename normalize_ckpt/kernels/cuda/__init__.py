@@ -102,7 +102,7 @@ class CheckedCuda(Cuda):
             raise EnvironmentFailure(f"the GPU failed: {error}", USE_THE_CPU) from error
         if not self._launched <= self._trusted:
             if not agree(band, result, Cpu().run(band)):
-                what = f"{band.codec.name} to {band.dtype.label}"
+                what = f"converting {band.codec.name} to {band.dtype.label}"
                 raise EnvironmentFailure(f"the GPU and the CPU disagree on {what}", USE_THE_CPU)
             self._trusted |= self._launched
         return result

@@ -100,7 +100,7 @@ def feature_layers(settings: Settings) -> list[int]:
     layers = settings.get(key := "outer.vision_feature_layer")
     layers = layers if isinstance(layers, list) and layers else [layers]
     if any(type(layer) is not int for layer in layers):
-        raise settings.refusal(key, "the number of a layer, or a list of them")
+        raise settings.refusal(key, "a layer index or a list of them")
     return list(layers)
 
 

@@ -37,7 +37,7 @@ def fill(draft: Draft, dialect: Dialect) -> int:
         draft.read(key, name)
     name, extra = dialect.keys["block_count"], draft.number("nextn_predict_layers", 0, zero=True)
     if type(extra) is not int or not extra < draft[name] <= len(draft.shapes):
-        raise draft.refusal("block_count", f"is {draft[name]}, which the tensors do not bear out")
+        raise draft.refusal("block_count", f"is {draft[name]}, which does not match the tensors")
     draft.recorded[name] -= extra
     for step in dialect.steps:
         step(draft)

@@ -55,7 +55,7 @@ class Draft:
         kinds = (int,) if whole else (int, float)
         if type(value) in kinds and (0 < value < math.inf or (zero and not value)):
             return value
-        wanted = f"is {value}, not a {'whole ' * whole}number above 0"
+        wanted = f"is {value}; expected a positive {'integer' if whole else 'number'}"
         raise self.refusal(key, wanted, USE_BASE if value == "missing" else USE_ORIGINAL)
 
     def read(self, key: str, name: str, assume: Any = None) -> None:

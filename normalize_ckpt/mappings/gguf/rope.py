@@ -22,13 +22,13 @@ def scaling_keys(settings: Mapping[str, Any]) -> Config:
 def whole_head(draft: Draft) -> None:
     head = draft["head_dim"]
     if (size := draft.number("rope.dimension_count", head)) != head or head % 2:
-        raise draft.refusal("rope.dimension_count", f"is {size}, which must be the even head size")
+        raise draft.refusal("rope.dimension_count", f"is {size}; it must be head_dim, and even")
 
 
 def part_of_head(draft: Draft) -> None:
     head = draft["head_dim"]
     if (size := draft.number("rope.dimension_count", head)) > head:
-        raise draft.refusal("rope.dimension_count", f"is {size}, more than the head size {head}")
+        raise draft.refusal("rope.dimension_count", f"is {size}, more than head_dim ({head})")
     share = size / head  # loaders round head * share down
     share = share if head * share >= size else math.nextafter(share, 1)
     draft.recorded["partial_rotary_factor"] = share
@@ -110,7 +110,7 @@ def longrope(draft: Draft) -> None:
     steps = int(draft["head_dim"] * draft["partial_rotary_factor"]) // 2
     for key, name in names.items():
         if len(factors[key]) != steps or not all(0 < x < math.inf for x in factors[key]):
-            problem = f"calls for {steps} values above 0 in {name}"
+            problem = f"requires {steps} values above 0 in {name}"
             raise draft.refusal("rope.dimension_count", problem)
     draft.recorded |= scaling_keys({"rope_type": "longrope"} | factors)
     original = max(2, draft[ORIGINAL])

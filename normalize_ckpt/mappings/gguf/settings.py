@@ -13,9 +13,9 @@ def attention_heads(draft: Draft) -> None:
     count = draft["num_attention_heads"]
     size = draft.number("attention.key_length", draft["hidden_size"] // count)
     if (values := draft.number("attention.value_length", size)) != size:
-        raise draft.refusal("attention.value_length", f"is {values}, unlike the head size {size}")
+        raise draft.refusal("attention.value_length", f"is {values}, but head_dim is {size}")
     if count % (shared := draft.number("attention.head_count_kv", count)):
-        problem = f"is {shared}, which does not divide {count}"
+        problem = f"is {shared}, which does not divide {count} attention heads"
         raise draft.refusal("attention.head_count_kv", problem)
     draft.recorded |= {"num_key_value_heads": shared, "head_dim": size}
 
@@ -93,7 +93,7 @@ def require_rope(draft: Draft) -> None:
 
 def refuse_mrope(draft: Draft) -> None:
     if "rope.dimension_sections" in draft.unread:
-        raise draft.refusal("rope.dimension_sections", "marks the text half of a vision model")
+        raise draft.refusal("rope.dimension_sections", "marks a vision model that uses M-RoPE")
 
 
 def qwen_experts(draft: Draft) -> None:

@@ -141,22 +141,20 @@ class Vocabulary:
     def _spaces(self, prefix: bool) -> Config:
         marks = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
         if self._phi3:
-            self.assumed["rstrip"] = "added tokens swallow the whitespace after them, as in Phi-3"
+            self.assumed["rstrip"] = "added tokens strip the whitespace after them, as in Phi-3"
         if not prefix:
             return {"normalizer": marks}
         if self._phi3:
-            self.assumed["prepend_scheme"] = "a space goes before the text between added tokens"
+            self.assumed["prepend_scheme"] = "a space is prepended to text between added tokens"
             steps = [{"type": "Prepend", "prepend": SPACE}, marks]
             return {"normalizer": {"type": "Sequence", "normalizers": steps}}
-        self.assumed["prepend_scheme"] = "a space goes before a text that starts with none"
+        self.assumed["prepend_scheme"] = "a space is prepended to text that does not start with one"
         first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first"}
         return {"normalizer": marks, "pre_tokenizer": first | {"split": False}}
 
     def _byte_pairs(self) -> tuple[Config, bool]:
         if not (rule := SPLIT_RULES.get(name := str(self._keys.get("pre", "default")))):
-            message = (
-                f"{self._path}: the split rule that tokenizer.ggml.pre calls {name} is unknown"
-            )
+            message = f"{self._path}: tokenizer.ggml.pre is {name}, an unknown pre-tokenizer"
             raise InputError(message, USE_BASE)
         model = {"type": "BPE", "ignore_merges": rule.whole_words}
         if rule.nfc:
