@@ -6,7 +6,7 @@ from pathlib import Path
 
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
 
-RESAVE = "if you trust the file, load it with torch and save its state dict as safetensors"
+RESAVE = "load it with torch (only if you trust it) and save its state dict as safetensors"
 
 
 def damaged(path: Path, how: str) -> InputError:
