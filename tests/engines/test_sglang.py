@@ -80,7 +80,7 @@ def test_what_is_not_proved_gets_the_hf_layout(tmp_path, out, refused, kind):
     ("kind", "changes", "words"),
     [
         ("llama-biased", {}, "mlp_bias is false"),
-        ("qwen3-moe-sparse", {}, "no place for a plain MLP"),
+        ("qwen3-moe-sparse", {}, "dense MLP layers"),
         ("gpt2", {"tie_word_embeddings": False}, "always ties lm_head"),
         ("mixtral", {"head_dim": 32}, "ignores head_dim"),
     ],

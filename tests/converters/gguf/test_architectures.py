@@ -82,7 +82,7 @@ def test_a_base_supplies_what_gguf_does_not_record(pair, tmp_path, out):
 def test_an_unknown_split_rule_needs_a_base(pair, tmp_path, out, refused):
     convert(pair("gemma2")[1], base := tmp_path / "base")
     source = rewrite_gguf(pair("gemma2")[1], tmp_path / "m.gguf", {"tokenizer.ggml.pre": "new"})
-    refused(source, "tokenizer.ggml.pre calls new", "--base")
+    refused(source, "tokenizer.ggml.pre is new", "--base")
     convert(source, out, base=base)
     assert (out / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
 
@@ -113,7 +113,7 @@ def test_a_layer_for_speculative_decoding_is_dropped(pair, tmp_path, out):
 def test_a_tensor_without_a_place_is_refused_for_every_target(pair, tmp_path, refused, target):
     extra = {"blk.1.attn_v.scale": np.ones(3, "f")}
     source = rewrite_gguf(pair("gemma2")[1], tmp_path / "m.gguf", tensors=extra)
-    refused(source, "m.gguf", "no place for blk.1.attn_v.scale", target=target)
+    refused(source, "m.gguf", "no parameter for blk.1.attn_v.scale", target=target)
 
 
 def test_an_f16_file_with_float32_routers_is_float16(pair, tmp_path, out):

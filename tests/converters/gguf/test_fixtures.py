@@ -269,7 +269,7 @@ def test_a_base_with_another_tokenizer(gguf_fixtures, tmp_path, out, refused):
         ("qwen3_5", {"qwen35.ssm.group_count": 3}, {}, "does not divide 4"),
         ("qwen3_5", {}, {"blk.0.ssm_a": torch.ones(4).numpy()}, "blk.0.ssm_a has values"),
         ("phi3", {}, {"rope_factors_long.weight": torch.ones(5).numpy()}, "12 values"),
-        ("phi3", {}, {"rope_factors_long.weight": None}, "no place for rope_factors_short"),
+        ("phi3", {}, {"rope_factors_long.weight": None}, "no parameter for rope_factors_short"),
         ("deepseek_v3", {"deepseek2.expert_gating_func": 1}, {}, "takes sigmoid"),
         ("deepseek_v3", {}, {"blk.1.attn_v_b.weight": None}, "blk.1.attn_v_b.weight"),
         ("mixtral", {"llama.expert_count": 2}, {}, "blk.0.ffn_gate_inp.weight is [4, 256]"),
