@@ -81,6 +81,10 @@ def test_a_read_only_install_runs_the_main_jobs(repository, tmp_path, package):
             ids = call(tmp_path, venv / "bin" / "python", "-c", ENCODE, out / "tokenizer.json")
             expected = Tokenizer.from_file(str(here / "tokenizer.json")).encode(PROMPT).ids
             assert json.loads(ids) == expected != []
+        (bad := tmp_path / "bad.gguf").write_bytes(GGUF.read_bytes().replace(b"h e", b"h \t", 1))
+        with pytest.raises(subprocess.CalledProcessError) as refusal:  # a merge of no token
+            call(tmp_path, tool, bad, tmp_path / "refused", "--json")
+        assert "its tokenizer is invalid" in refusal.value.output
         # Modes do not stop root.
         assert {file: file.lstat().st_mtime_ns for file in venv.rglob("*")} == before
     finally:

@@ -19,6 +19,7 @@ from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Finding
+from normalize_ckpt.formats.tokenizer_json import load_tokenizer
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.report import Comparison, Logits
@@ -76,14 +77,9 @@ def _tokens(a: Model, b: Model) -> list[int]:
 
 
 def prompt_ids(file: Path | bytes) -> list[int]:
-    from tokenizers import Tokenizer
-
     try:
         text = file if isinstance(file, bytes) else file.read_bytes()
-        tokenizer = Tokenizer.from_str(text.decode())
-        if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, only a compiled one encodes
-            tokenizer = tokenizer.compile()
-        return list(tokenizer.encode(PROMPT).ids)
+        return list(load_tokenizer(text.decode()).encode(PROMPT).ids)
     except Exception as error:  # the library raises nothing more specific
         raise InputError(f"tokenizer.json does not load: {error}", WITHOUT_LOGITS) from error
 

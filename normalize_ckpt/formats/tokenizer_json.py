@@ -33,6 +33,14 @@ def read_tokens(file: Path | bytes) -> Tokens:
         raise invalid(path, "its added_tokens or its vocab is malformed") from error
 
 
+def load_tokenizer(text: str) -> Any:
+    """Since tokenizers 1.0, one must be compiled before it is validated or can encode."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(text)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def _value_of(text: str, key: str) -> Any:
     if not (match := re.search(rf'"{key}"\s*:\s*(?=[\[{{])', text)):
         raise KeyError(key)

@@ -10,6 +10,7 @@ from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.gguf import Gguf
 from normalize_ckpt.formats.jsonfile import json_bytes, read_object
+from normalize_ckpt.formats.tokenizer_json import load_tokenizer
 from normalize_ckpt.mappings.files import NAMED_TEMPLATES, SETTINGS, TEMPLATE, VOCABULARIES
 from normalize_ckpt.mappings.gguf.draft import USE_BASE
 from normalize_ckpt.mappings.gguf.tokenizer import Vocabulary, chat_templates, differing_tokens
@@ -27,8 +28,6 @@ def add_tokenizer(model: Model, gguf: Gguf) -> None:
 
 
 def _rebuild(model: Model, gguf: Gguf) -> None:
-    from tokenizers import Tokenizer
-
     vocabulary = Vocabulary(gguf.path, gguf.metadata)
     size, rows = len(vocabulary.tokens), gguf.tensors[EMBEDDING].shape[0]
     if vocabulary.has_ordinary_from(rows):  # Gemma 3 has an added token beyond its last row
@@ -36,7 +35,7 @@ def _rebuild(model: Model, gguf: Gguf) -> None:
         raise InputError(message, USE_BASE)
     text = json.dumps(vocabulary.tokenizer(), ensure_ascii=False)
     try:
-        Tokenizer.from_str(text)
+        load_tokenizer(text)
     except Exception as error:  # the library raises nothing more specific
         raise InputError(f"{gguf.path}: its tokenizer is invalid: {error}", USE_BASE) from error
     ids = vocabulary.token_ids()
