@@ -7,7 +7,9 @@ from scripts.coverage.trial import BFLOAT16, FLOAT32, GPU, TP
 
 LONGEST = 170
 HEAD = """\
-# Architectures with rank files
+# Traced architectures
+
+Look an architecture up here to see whether [`--engine-python`](engine.md) gives it rank files.
 
 `make coverage` writes this page. For each text generator that both transformers and vLLM know, it
 makes a tiny random model, converts that [through the probe](engine.md) at TP {tp} for {gpu}, and
@@ -23,7 +25,7 @@ where the forward pass needs a GPU kernel for which the tests have no stand-in. 
 differ, the `hf` layout gives the very same logits. For Cohere2-Vision, vLLM multiplies them by the
 text model's `logit_scale`, and transformers does not.
 
-A miss is that of the generated model; a published checkpoint has another config, and may pass.
+A failure is that of the generated model. A published checkpoint has another config, and may pass.
 Every architecture still gets the `hf` layout.
 
 | Architecture | Result | Logits | Remark |
