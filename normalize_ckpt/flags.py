@@ -109,8 +109,9 @@ def flags_for(keywords: Mapping[str, Any]) -> Iterator[Flag]:
 
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        params = self.get_params(ctx) if ctx.command is self else self.params  # with --help
         for group in FLAGS:
-            flags = [flag for flag in self.params if isinstance(flag, Flag) and flag.group == group]
+            flags = [flag for flag in params if getattr(flag, "group", "Printing") == group]
             if records := [record for flag in flags if (record := flag.get_help_record(ctx))]:
                 with formatter.section(group):
                     formatter.write_dl(records, col_max=26)

@@ -61,11 +61,11 @@ def test_all_are_planned_first_and_a_failure_stops_no_other(jobs, monkeypatch, t
     assert sorted(folder.name for folder in out.iterdir()) == ["tiny-llama", "tiny-q8_0"]
 
 
-def test_the_command_ends_with_a_table_or_json(jobs, capsys):
+def test_the_command_prints_a_table_or_json(jobs, capsys):
     file = str(jobs("[defaults]\ntp = 3\n" + JOB + JOB.replace("out", "good") + "tp = 2"))
     assert cli.execute(["batch", file]) == 1
     table, errors = capsys.readouterr()
-    assert [line.split()[0] for line in table.splitlines()] == ["status", "failed", "written", "2"]
+    assert [line.split()[0] for line in table.splitlines()] == ["2", "status", "failed", "written"]
     assert "fix:" in errors
     assert cli.execute(["batch", file, "--json"]) == 1
     bad, good = json.loads(capsys.readouterr().out)["jobs"]

@@ -433,7 +433,7 @@ def test_a_field_that_no_shape_bears_out(tmp_path, verdict, changes):
 def test_dropping_trained_layers_is_never_offered_as_a_repair(base):
     edit_json(with_tokenizer(base) / CONFIG, num_hidden_layers=1)
     [finding] = check(base).findings
-    assert (finding.repairable, "depth" in finding.fix) == (False, True)
+    assert (finding.repairable, "num_hidden_layers" in finding.fix) == (False, True)
 
 
 def test_a_model_that_is_published_with_its_adapters(base, out):

@@ -254,7 +254,7 @@ def test_an_adapter_inside_the_repository(hub, out, same_as, refused, monkeypatc
     hub.publish("org/verl", tmp_path / "verl")
     report = convert("org/verl", out, lora=["org/verl/lora_adapter"])
     assert same_as(MODEL, lora=[ADAPTER])  # once
-    assert "org/verl is no path here" in findings(report)["from-hub"].message
+    assert "took org/verl at commit" in findings(report)["from-hub"].message
     shutil.rmtree(out)
     shutil.rmtree(next(hub.cache.glob("models--org--verl/snapshots/*/lora_adapter")))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -152,7 +152,7 @@ def test_files_that_contradict_themselves_are_refused(ranks, refused, recorded):
     refused(ranks, "two sets")
     (ranks / "model-pp-0-tp-0-part-0.safetensors").unlink()
     (ranks / SECOND).unlink()
-    refused(ranks, "model-rank-1-part-*" if recorded else "misshapen")
+    refused(ranks, "model-rank-1-part-*" if recorded else "the wrong shape")
 
 
 def test_a_head_that_vllm_untied_is_kept(published, saved, tmp_path):
@@ -230,13 +230,13 @@ def joined(folder, pieces, dtype=DType.BF16, steps=()):
         ([run(0, 3, 2), run(0, 3, 2)], {}, "all of its values"),
         ([run(0, 6)], {"dtype": DType.F16}, "rounded to float16"),
         ([run(0, 6)], {"steps": (Step("round", 0, DType.F16),)}, "rounded to float16"),
-        ([run(0, 6)], {"steps": (Step("exp", 0, DType.F32),)}, "step exp"),
+        ([run(0, 6)], {"steps": (Step("exp", 0, DType.F32),)}, "exp step"),
     ],
 )
 def test_only_what_is_exact_is_undone(tmp_path, pieces, more, words):
     assert joined(tmp_path, [run(0, 3, 2), run(1, 3, 2)], DType.F32).dtype is DType.BF16
     assert joined(tmp_path, [run(0, 4), run(2, 4)]).shape == (6,)
-    with pytest.raises(InputError, match=f"w cannot be had back.*{words}"):
+    with pytest.raises(InputError, match=f"w cannot be recovered.*{words}"):
         joined(tmp_path, pieces, **more)
 
 

@@ -207,10 +207,10 @@ LONG_ROPE = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4} | F
         ("gpt2", {}, "ignores head_dim"),
         ("qwen2_5_vl", {}, "ignores head_dim"),
         ("chatglm", {}, "ignores head_dim"),
-        ("chameleon", {}, "obeys head_dim is not known"),
+        ("chameleon", {}, "honours head_dim is not known"),
         ("phi3", LONG_ROPE, "RoPE size"),
         ("neox", {}, "not known to this tool"),
-        ("llava", {"hidden_size": 96}, "4 attention heads of the tower cannot grow"),
+        ("llava", {"hidden_size": 96}, "4 attention heads of the tower cannot be padded"),
     ],
 )
 def test_what_cannot_be_exact_is_refused(tmp_path, refused, kind, changes, why):

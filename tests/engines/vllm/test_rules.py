@@ -98,7 +98,7 @@ def test_an_adapter_as_the_model_on_0_4_1(tmp_path, repaired):
 def test_granite_gguf_at_tp_2_on_0_6_6(tmp_path, repaired):
     source = quantized.save_gguf(tmp_path / "granite.gguf", vocabulary=32008)
     [finding] = found(source, engine_version="0.6.6", tp=2).values()
-    assert "16004 rows a rank, where it needs 16032" in finding.message
+    assert "16004 rows on each rank, but needs 16032" in finding.message
     repaired(source, "gguf-unpadded", engine_version="0.6.6", tp=2)
     assert check(source, engine_version="0.7", tp=2).exit_code == 5
     assert list(found(source)) == ["gguf-unsupported"]
