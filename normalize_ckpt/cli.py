@@ -3,23 +3,25 @@
 import gc
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
+from inspect import signature
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
 import normalize_ckpt
 from normalize_ckpt import NormalizeError, UsageError, display
-from normalize_ckpt.codes import codes
 from normalize_ckpt.commands.explain import explain
 from normalize_ckpt.errors import os_failures
-from normalize_ckpt.flags import PATH, Command, completion, flags_for
+from normalize_ckpt.flags import HELP, PATH, Command, argument, flags_for
 from normalize_ckpt.report import Result, error_fields
 from normalize_ckpt.signals import exiting
 
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 OWN_FLAGS = ("--version", "--make-fragment")
-SHARED_FLAGS = ("--json", "--quiet", "-q", "--verbose", "-v")
+SHARED_FLAG = re.compile("--json|--quiet|--verbose|-[qv]+")
 SIGNALLED = 128  # plus the signal's number, as shells report it
 
 
@@ -36,18 +38,21 @@ class Commands(click.Group):
     """`convert` is the default command."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        shared = list(takewhile(SHARED_FLAGS.__contains__, args))
-        first, *rest = args[len(shared) :] or [""]
-        if first in self.commands:
-            args = [first, *shared, *rest]
+        shared = list(takewhile(SHARED_FLAG.fullmatch, args))
+        if (rest := args[len(shared) :]) and rest[0] in self.commands:
+            args = [rest[0], *shared, *rest[1:]]
         elif args and args[0] not in (*ctx.help_option_names, *OWN_FLAGS):
-            meant = get_close_matches(first, self.commands, 1, cutoff=0.75)
-            if meant and first.isalpha() and not os.path.lexists(first):
-                raise UsageError(
-                    f"{first} is neither a command nor a path", f"did you mean {meant[0]}?"
-                )
+            if not ctx.resilient_parsing:
+                self._refuse_mistyped_command(args)
             args = ["convert", *args]
         return super().parse_args(ctx, args)
+
+    def _refuse_mistyped_command(self, args: list[str]) -> None:
+        lenient: dict[str, Any] = {"resilient_parsing": True, "ignore_unknown_options": True}
+        word = str(self.commands["convert"].make_context("", args[:], **lenient).params["src"])
+        meant = get_close_matches(word, [*self.commands, *OWN_FLAGS], 1, cutoff=0.8)
+        if meant and word.lstrip("-").isalpha() and not os.path.lexists(word):
+            raise UsageError(f"{word} does not exist", f"did you mean `normalize-ckpt {meant[0]}`?")
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -96,21 +101,13 @@ def commands() -> None:
     """
 
 
-def _add(
-    work: Callable[..., Result],
-    show: Callable[[Any, int], None],
-    usage: str,
-    text: str,
-    *examples: str,
-) -> None:
-    """The command's flags are the keywords of `work`. Those not given keep its defaults."""
-    keywords, (name, *arguments) = work.__kwdefaults__ or {}, usage.split()
+def _command(work: Callable[..., Result], show: Callable[[Any, int], None]) -> Command:
+    """Its arguments and flags are those of `work`. The flags not given keep its defaults."""
+    name, keywords = work.__name__, work.__kwdefaults__ or {}
 
     def run(**values: Any) -> int:
         source = click.get_current_context().get_parameter_source
-        given = {
-            k: v for k, v in values.items() if source(k) is not click.core.ParameterSource.DEFAULT
-        }
+        given = {key: v for key, v in values.items() if source(key) is not ParameterSource.DEFAULT}
         as_json, detail = given.pop("json", False), given.pop("verbose", 0) - given.pop("quiet", 0)
         with display.progress(quiet=detail < 0) as progress:
             result = work(**given, **({"progress": progress} if "progress" in keywords else {}))
@@ -118,71 +115,19 @@ def _add(
             click.echo(json.dumps(result.to_dict())) if as_json else show(result, detail)
         return result.exit_code
 
-    params: list[click.Parameter] = [
-        click.Argument([each], shell_complete=completion(codes))
-        if each == "CODE"
-        else click.Argument([each], type=PATH)
-        for each in arguments
-    ]
+    text, *examples = HELP[name]
     text += "\n\n\b\nExamples:" + "".join(f"\n  normalize-ckpt {name} {each}" for each in examples)
-    commands.add_command(
-        Command(name, callback=run, params=[*params, *flags_for(keywords)], help=text)
-    )
+    arguments = [argument(each) for each in signature(work).parameters if each not in keywords]
+    return Command(name, callback=run, params=[*arguments, *flags_for(keywords)], help=text)
 
 
-_add(
-    normalize_ckpt.convert,
-    display.show_report,
-    "convert SRC DST",
-    "Convert the checkpoint SRC into the folder DST. This is the default command.",
-    "in/ out/ --tp 2 --gpu-arch h100",
-    "base/ out/ --lora sft/ --lora style/:0.5 --dtype bf16",
-)
-_add(
-    normalize_ckpt.check,
-    display.show_diagnosis,
-    "check SRC",
-    "Say whether SRC serves as it is, and if not, what to run. Rank files are judged at their own "
-    "TP, PP and EP sizes unless others are given.",
-    "in/ --tp 8 --engine-version 0.35.0",
-    "adapter/ --base llama/",
-)
-_add(
-    normalize_ckpt.inspect,
-    display.show_description,
-    "inspect SRC",
-    "Show the format, architecture, dtypes and sizes of SRC.",
-    "model.gguf --tensors",
-)
-_add(
-    normalize_ckpt.verify,
-    display.show_verification,
-    "verify FOLDER",
-    "Verify a folder against its SHA256SUMS or the Hub's hashes.",
-    "out/",
-)
-_add(
-    normalize_ckpt.diff,
-    display.show_comparison,
-    "diff A B",
-    "Compare two checkpoints, whatever their formats.",
-    "in/ out/ --atol 1e-3",
-    "adapter/ merged/ --base llama/ --logits",
-)
-_add(
-    normalize_ckpt.batch,
-    display.show_batch,
-    "batch JOBS",
-    "Run the conversions that the TOML file JOBS lists.",
-    "jobs.toml --dry-run",
-)
-_add(
-    explain,
-    display.show_explanation,
-    "explain CODE",
-    "Give the cause and the remedy of a code that a message shows.",
-    "tp-indivisible",
-)
+commands.add_command(_command(normalize_ckpt.convert, display.show_report))
+commands.add_command(_command(normalize_ckpt.check, display.show_diagnosis))
+commands.add_command(_command(normalize_ckpt.inspect, display.show_description))
+commands.add_command(_command(normalize_ckpt.verify, display.show_verification))
+commands.add_command(_command(normalize_ckpt.diff, display.show_comparison))
+commands.add_command(_command(normalize_ckpt.batch, display.show_batch))
+commands.add_command(_command(explain, display.show_explanation))
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:

@@ -132,10 +132,9 @@ def _warnings(report: Report, about: str = "") -> None:
 def show_batch(result: Batch, detail: int) -> None:
     rows = [("status", "size", "seconds", "source", "destination")]
     for job in result.jobs:
-        own = job.report
-        figures = (
-            (own.status, show_size(own.nbytes), f"{own.seconds:.1f}") if own else ("failed", "", "")
-        )
+        figures = "failed", "", ""
+        if report := job.report:
+            figures = report.status, show_size(report.nbytes), f"{report.seconds:.1f}"
         rows.append((*figures, job.source, job.destination))
     if detail >= 0:
         failed = sum(not job.report for job in result.jobs)
@@ -233,10 +232,7 @@ def show_comparison(result: Comparison, detail: int) -> None:
 
     if result.ok and detail < 0:
         return
-    verdict, colour = (
-        "match" if result.ok else "mismatch",
-        VERDICT_COLOURS[result.exit_code],
-    )
+    verdict, colour = "match" if result.ok else "mismatch", VERDICT_COLOURS[result.exit_code]
     largest = f"the largest difference is {figure(result.largest)} (--atol {result.atol:g})"
     if logits := result.logits:
         agreement = f"top-1 agreement {logits.top1_agreement:.1%}"
@@ -246,11 +242,8 @@ def show_comparison(result: Comparison, detail: int) -> None:
         differing = f": {len(result.differences)} of {count(result.weights, 'weight')} differ, and "
         say(verdict, colour, (differing + largest) * bool(result.weights))
     worst = result.differences if detail > 0 else result.differences[:WORST_SHOWN]
-    _table(
-        [
-            (d.name, f"by up to {figure(d.largest)}", f"relative {figure(d.relative)}")
-            for d in worst
-        ],
-        "  ",
-    )
+    rows = [(d.name, f"max {figure(d.largest)}", f"relative {figure(d.relative)}") for d in worst]
+    _table(rows, "  ")
+    if more := len(result.differences) - len(worst):
+        say(f"  and {more} more, which -v lists")
     _entries("problem", result.findings)

@@ -90,7 +90,7 @@ class EnvironmentFailure(NormalizeError):  # noqa: N818 (EnvironmentError is a b
 
 def did_you_mean(typed: object, choices: Iterable[str]) -> str:
     """The start of a fix, or nothing."""
-    close = get_close_matches(str(typed).lower(), list(choices), 1)
+    close = get_close_matches(str(typed).lower(), list(choices), 1, cutoff=0.8)
     return f"did you mean {close[0]}? Otherwise " if close else ""
 
 

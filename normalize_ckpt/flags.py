@@ -1,11 +1,32 @@
-"""The command line's flags: their spellings, their help and the values that a shell completes."""
+"""The command line's help, its flags, and the values that a shell completes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import click
 
+from normalize_ckpt.codes import codes
+
+# What each command does, and examples.
+HELP = {
+    "convert": (
+        "Convert the checkpoint SRC into the folder DST. This is the default command.",
+        "in/ out/ --tp 2 --gpu-arch h100",
+        "base/ out/ --lora sft/ --lora style/:0.5 --dtype bf16",
+    ),
+    "check": (
+        "Say whether SRC serves as it is, and if not, what to run. Rank files are judged at their "
+        "own TP, PP and EP sizes unless others are given.",
+        "in/ --tp 8 --engine-version 0.35.0",
+        "adapter/ --base llama/",
+    ),
+    "inspect": ("Show the format, architecture, dtypes and sizes of SRC.", "model.gguf --tensors"),
+    "verify": ("Verify a folder against its SHA256SUMS or the Hub's hashes.", "out/"),
+    "diff": ("Compare two checkpoints, whatever their formats.", "in/ out/ --atol 1e-3"),
+    "batch": ("Run the conversions that the TOML file JOBS lists.", "jobs.toml --dry-run"),
+    "explain": ("Give the cause and the remedy of a code that a message shows.", "tp-indivisible"),
+}
 # By group in --help. A command has the flags whose first spelling is a keyword of its function.
 FLAGS = {
     "Engine": {
@@ -15,8 +36,8 @@ FLAGS = {
         "--gpu-arch GPU": "The GPU that will serve it, such as h100, l40s or sm90.",
     },
     "Parallelism": {
-        "--tp --tensor-parallel-size N": "The tensor-parallel size. [default: 1]",
-        "--pp --pipeline-parallel-size N": "The pipeline-parallel size. [default: 1]",
+        "--tp --tensor-parallel-size -tp N": "The tensor-parallel size. [default: 1]",
+        "--pp --pipeline-parallel-size -pp N": "The pipeline-parallel size. [default: 1]",
         "--ep --enable-expert-parallel": "Give each rank whole experts.",
         "--layout hf|ranks": "An ordinary Hugging Face folder, or files for each rank. "
         "[default: ranks for more than one GPU]",
@@ -52,8 +73,8 @@ FLAGS = {
     },
     "Resources": {
         "--device auto|cpu|cuda": "Where to compute; cuda:N picks a GPU. [default: auto]",
-        "--threads N": "[default: twice the usable cores]",
-        "--max-memory SIZE": "Stay below this by using fewer threads, or the disk with --logits.",
+        "--threads N": "The number of worker threads. [default: twice the usable cores]",
+        "--max-memory SIZE": "The most memory to use, such as 2GB.",
         "--ray ADDRESS": "Write on a Ray cluster: HOST:PORT, auto or local.",
     },
     "Printing": {
@@ -68,7 +89,7 @@ PATH = click.Path(readable=False)  # for completion alone: the API judges all va
 TYPES: dict[str, Any] = {"N": int, "X": float, "PATH": PATH, "PATH[:WEIGHT]": PATH}
 
 
-def _values(metavar: str) -> Iterable[str]:
+def _complete(metavar: str, _context: object, _parameter: object, typed: str) -> list[str]:
     from normalize_ckpt.dtypes import DTYPE_NAMES
     from normalize_ckpt.mappings import gpus
     from normalize_ckpt.mappings.vllm.releases import RELEASES
@@ -78,12 +99,16 @@ def _values(metavar: str) -> Iterable[str]:
         "DTYPE": ("auto", *DTYPE_NAMES),
         "VERSION": RELEASES,
         "ADDRESS": ("auto", "local"),
+        "CODE": codes(),
     }
-    return metavar.split("|") if "|" in metavar else known.get(metavar, ())
+    values = metavar.split("|") if "|" in metavar else known.get(metavar.partition("[")[0], ())
+    return [value for value in values if value.startswith(typed)]
 
 
-def completion(values: Callable[[], Iterable[str]]) -> Callable[..., list[str]]:
-    return lambda _context, _flag, typed: [each for each in values() if each.startswith(typed)]
+def argument(name: str) -> click.Argument:
+    if name == "code":
+        return click.Argument([name], shell_complete=partial(_complete, "CODE"))
+    return click.Argument([name], type=PATH)
 
 
 class Flag(click.Option):
@@ -100,7 +125,7 @@ def flags_for(keywords: Mapping[str, Any]) -> Iterator[Flag]:
             settings: dict[str, Any] = {"is_flag": True}
             if (metavar := usage.split()[-1]) not in names:
                 settings = {"metavar": metavar, "multiple": keywords[keyword] == ()}
-                values = {"shell_complete": completion(partial(_values, metavar))}
+                values = {"shell_complete": partial(_complete, metavar)}
                 settings |= {"type": TYPES[metavar]} if metavar in TYPES else values
             flag = Flag([*names, keyword], help=text, **settings)
             flag.group = group
@@ -110,8 +135,9 @@ def flags_for(keywords: Mapping[str, Any]) -> Iterator[Flag]:
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         params = self.get_params(ctx) if ctx.command is self else self.params  # with --help
+        options = [each for each in params if isinstance(each, click.Option)]
         for group in FLAGS:
-            flags = [flag for flag in params if getattr(flag, "group", "Printing") == group]
+            flags = [flag for flag in options if getattr(flag, "group", "Printing") == group]
             if records := [record for flag in flags if (record := flag.get_help_record(ctx))]:
                 with formatter.section(group):
                     formatter.write_dl(records, col_max=26)

@@ -73,7 +73,7 @@ def test_routine_repairs_are_listed_only_on_request(run, tmp_path):
     source = ROOT / "samples" / "adapter"
     short, long = (run(source, tmp_path / f"out{v}", *v.split())[1] for v in ("", "-v"))
     assert "3 routine repairs" in short
-    assert ("chat template" in short, "chat template" in long) == (False, True)
+    assert ("chat_template" in short, "chat_template" in long) == (False, True)
     assert re.search(r"plan [\d.]+ s, write [\d.]+ s, publish [\d.]+ s", long)
 
 
@@ -101,6 +101,9 @@ def test_colour_is_for_terminals_alone(base, terminal, no_color, coloured):
     [
         ("chek in/", "check"),
         ("--json verfy in/", "verify"),
+        ("chek in/ --deep", "check"),
+        ("--tp 2 check in/", "check"),
+        ("--verison", "--version"),
         ("in out --dequantise", "--dequantize"),
         ("in out --target vlm", "vllm"),
         ("in out --dtype bflaot16", "bfloat16"),
@@ -129,6 +132,7 @@ def test_a_folder_may_be_named_like_a_command(run, base, out, monkeypatch):
         ("--dtype half", {"dtype": "float16"}),
         ("--dtype fp32", {"dtype": "float32"}),
         ("--tensor-parallel-size 2 --pipeline-parallel-size=2", {"tp": 2, "pp": 2}),
+        ("-tp 2 -pp 2", {"tp": 2, "pp": 2}),
     ],
 )
 def test_the_usual_spellings_work(run, base, out, flags, expected):
@@ -151,6 +155,7 @@ def test_help_has_examples_before_its_groups_of_flags(run, command):
     code, printed, _ = run(*command.split(), "--help")
     assert code == 0
     assert printed.index("Examples:") < printed.index("Printing:")
+    assert not re.search(r"^ +[A-Z]+$", printed, re.MULTILINE)  # an argument, listed as a flag
 
 
 def test_help_names_every_engine(run):

@@ -53,9 +53,7 @@ def check_options(given: dict[str, Any]) -> Options:
         flags = "--tp, --pp, --ep, --layout ranks and --engine-version"
         raise UsageError(f"{flags} do not apply to --target {target}", "use --target vllm")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
-        raise _invalid(
-            "device", given["device"], "auto, cpu, cuda or cuda:N", ("auto", "cpu", "cuda")
-        )
+        raise _invalid("device", given["device"], "auto, cpu, cuda or cuda:N", ("cpu", "cuda"))
     if given["ray"] and str(given["device"]).startswith("cuda"):
         raise UsageError("--ray runs its tasks on CPUs", "leave out --device cuda, or --ray")
     request = Request(
@@ -96,9 +94,8 @@ def check_options(given: dict[str, Any]) -> Options:
 
 
 def _invalid(flag: str, value: object, wanted: str, choices: Iterable[str] = ()) -> UsageError:
-    return UsageError(
-        f"--{flag} cannot be {value!r}", f"{did_you_mean(value, choices)}give {wanted}"
-    )
+    fix = f"{did_you_mean(value, choices)}give {wanted}"
+    return UsageError(f"--{flag} cannot be {value!r}", fix)
 
 
 def _choice(flag: str, value: object, choices: Collection[str]) -> str:
@@ -175,6 +172,7 @@ def split_lora(item: object, folder: Path) -> tuple[str, float]:
     text = path_text("adapter", path)
     if weight is None and ":" in text.rpartition("://")[2] and not (folder / text).exists():
         text, _, weight = text.rpartition(":")
+        text = path_text("adapter", text) if text else text  # it may be the URL of a Hub page
     try:
         number = 1.0 if weight is None else float(weight)
     except (TypeError, ValueError):

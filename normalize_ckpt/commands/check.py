@@ -54,9 +54,7 @@ def check_source(
 
         scan_values(model, progress)
     if model.log.refusals and not model.weights:
-        model.log.skipped(
-            "tensors-unjudged", "the tensors can be judged once the files can be read"
-        )
+        model.log.skipped("tensors-unjudged", "no tensor is judged while a file is unreadable")
     problems = [_as_problem(error, path) for error in model.log.refusals]
     problems += [problem for problem in model.log.problems if not engine.overlooks(problem.code)]
     flags_for_all = dict.fromkeys(error.flags for error in model.log.refusals)

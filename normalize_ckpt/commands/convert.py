@@ -65,9 +65,8 @@ class Conversion:
         self._command = command_text(self.plan.serve_command(self.destination.shown))
         self._restamp_downloads()
         # A release that only rewords a message does not make a finished job stale.
-        self._job_there = self._fingerprint(
-            manifest.as_worded_in(self.destination.path, self._manifest)
-        )
+        stored = manifest.as_worded_in(self.destination.path, self._manifest)
+        self._job_there = self._fingerprint(stored)
         self._needed = not self.destination.holds(self._job_there)
         if self._needed:
             self.destination.require_writable(options.force)
@@ -106,11 +105,7 @@ class Conversion:
             self._lap("publish")
         elif not self._options.dry_run:
             self.destination.sweep(self._job_there)
-        names = (
-            *self._files,
-            *(name for task in plan.tasks for name in task.files),
-            checksums.NAME,
-        )
+        names = (*self._files, *(name for t in plan.tasks for name in t.files), checksums.NAME)
         dtype = self._model.stored_dtype
         return Report(
             status=status,

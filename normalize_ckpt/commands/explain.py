@@ -18,6 +18,6 @@ class Explanation(Result):
 
 def explain(code: str) -> Explanation:
     if not (row := codes().get(code := code.strip("[]").lower())):
-        fix = did_you_mean(code, codes()) + "give the code that ends a message, in square brackets"
+        fix = did_you_mean(code, codes()) + "give a code from a message, such as tp-indivisible"
         raise UsageError(f"there is no code {code}", fix)
     return Explanation(code, row.kinds, row.cause, row.engine, row.remedy)

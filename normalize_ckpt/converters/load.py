@@ -8,7 +8,7 @@ from normalize_ckpt.converters import adapters
 from normalize_ckpt.converters.hf.metadata import reencode_side_files
 from normalize_ckpt.converters.hf.weight_files import whole
 from normalize_ckpt.converters.locate import locate
-from normalize_ckpt.converters.quantized import settle_quantization
+from normalize_ckpt.converters.quantized.settle import settle_quantization
 from normalize_ckpt.converters.readers import find_reader
 from normalize_ckpt.converters.repairs import names, ties, vendor
 from normalize_ckpt.converters.repairs.config import conform_config

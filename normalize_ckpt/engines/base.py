@@ -121,9 +121,7 @@ class Engine:
         """It is their activations that overflow, so no weight shows it."""
         if model.model_type not in WITHOUT_FLOAT16:
             return
-        message = (
-            f"{model.model_type} overflows in float16, and then generates empty or garbled text"
-        )
+        message = f"{model.model_type} overflows in float16, and generates empty or garbled text"
         if options.dtype is DType.F16:
             raise InputError(f"{model.path}: {message}", "use --dtype bfloat16", "float16-unstable")
         if not options.dtype and model.declared_dtype is DType.F16:

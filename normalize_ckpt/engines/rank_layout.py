@@ -43,9 +43,7 @@ class RankLayout(NamedTuple):
         trace = self.trace._replace(weights=headers_of(model))
         model.log.findings += self.findings
         if is_gpu_specific(self.gpus):
-            model.log.note(
-                "gpu-specific", f"the rank files are for {', '.join(self.gpus)} GPUs only"
-            )
+            model.log.note("gpu-specific", f"the rank files fit only {', '.join(self.gpus)} GPUs")
         if rounded := _rounded_scales(model, trace):
             model.log.note("cast", f"cast {some(rounded)} as the engine's loader would", rounded)
         digest = rank_record.config_digest(model.config)

@@ -82,9 +82,7 @@ def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool
     model.log.extend(original.log)
     model.unpadded = {name: original.weights[name] for name in original.unmerged}
     if not (before := architecture_of(model)):
-        raise UnpaddableError(
-            f"the heads and MLPs of {model.architecture} are not known to this tool"
-        )
+        raise UnpaddableError(f"the tensors of {model.architecture} are not known to this tool")
     padded = PaddedSizes(before, options.parallel)
     warning = padded.needs_heads() and engine.require_paddable_heads(before)
     sizes = padded.sizes(options.pad_vocab or 1)

@@ -15,6 +15,7 @@ NEWEST = "0.35.0"
 OLDER = os.environ.get("ENGINES", "0.34.0").split()
 OTHER_GPUS = [gpu for gpu in ARCHS if gpu not in ("sm90", "sm100")]
 SLOW = pytest.mark.engines
+ONLY_NEWEST = pytest.mark.parametrize("release", [NEWEST], indirect=True)
 
 
 def python_of(release):

@@ -109,9 +109,7 @@ def _follow_vocabulary(targets: Targets, embedding: str, before: int) -> None:
     model.log.note("vocab-size-set", f"set vocab_size to {rows}, as in the adapter", ["vocab_size"])
     if not VOCABULARIES & targets.adapter.files.keys():
         message = "kept the base's tokenizer, as the adapter resizes the vocabulary but has none"
-        model.log.warn(
-            "tokenizer-not-grown", f"{message}; save the trained one in the adapter's folder"
-        )
+        model.log.warn("tokenizer-not-grown", f"{message}; save the trained one beside the adapter")
 
 
 def _add_deltas(model: Model, adapter: Adapter) -> None:
@@ -130,7 +128,7 @@ def _add_deltas(model: Model, adapter: Adapter) -> None:
             names.append(name)
     _require_every_layer(targets, names)
     weighted = f" at weight {adapter.weight:g}" * (adapter.weight != 1)
-    message = f"merged {count(len(modules), 'module')} of {display_name(adapter.path)}{weighted}"
+    message = f"merged {count(len(modules), 'module')} from {display_name(adapter.path)}{weighted}"
     model.log.note("merged", message, names)
 
 

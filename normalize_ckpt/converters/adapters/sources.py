@@ -5,7 +5,6 @@ import re
 import shlex
 from pathlib import Path
 
-from normalize_ckpt.converters import gguf
 from normalize_ckpt.converters.adapters.adapter import (
     FROZEN,
     PREFIX,
@@ -14,6 +13,7 @@ from normalize_ckpt.converters.adapters.adapter import (
     role_of,
 )
 from normalize_ckpt.converters.adapters.settings import NAME, AdapterSettings
+from normalize_ckpt.converters.gguf import adapter as gguf
 from normalize_ckpt.converters.hf.leftovers import subfolders
 from normalize_ckpt.converters.hf.side_files import other_weights, tokenizer_files
 from normalize_ckpt.converters.hf.weight_files import WeightFiles, find_weights, read_tensors

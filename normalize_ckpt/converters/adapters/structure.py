@@ -52,7 +52,7 @@ def replicate_layers(model: Model, adapter: Adapter) -> None:
     config.update({key: len(order) for key in LAYER_COUNTS if key in config})
     if isinstance(kinds := config.get("layer_types"), list) and len(kinds) == depth:
         config["layer_types"] = [kinds[layer] for layer in order]
-    model.log.note("layers-replicated", f"replicated {depth} layers into {len(order)}")
+    model.log.note("layers-replicated", f"replicated the {depth} layers to make {len(order)}")
 
 
 def add_task_head(model: Model, adapter: Adapter) -> list[str]:

@@ -50,7 +50,7 @@ def read_gguf_model(path: Path, role: str, base: Path | None) -> Model:
         message = f"set vocab_size to {rows}, the size of the GGUF file's embedding"
         model.log.note("vocab-size-set", message, ["vocab_size"])
     found = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
-    model.log.note("gguf-decoded", f"converted the GGUF weights to {dtype.label} from {found}")
+    model.log.note("gguf-decoded", f"converted the GGUF tensors ({found}) to {dtype.label}")
     return model
 
 

@@ -92,6 +92,4 @@ def _cast_master_copy(model: Model) -> None:
         wide = (name for name, weight in model.weights.items() if weight.dtype is DType.F32)
         names = [name for name in wide if not KEEP_FLOAT32.search(name)]
         model.weights |= {name: cast(model.weights[name], dtype) for name in names}
-        model.log.note(
-            "cast", f"cast the float32 master weights to the config's {dtype.label}", names
-        )
+        model.log.note("cast", f"cast the float32 master weights to {dtype.label}", names)

@@ -11,7 +11,7 @@ HUB_ID = re.compile(
 )
 PAGE = re.compile(  # as a browser shows a model, a folder or a file
     r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)([\w.-]+(?:/[\w.-]+)??)"
-    r"(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/?#]+)(/[^?#]*)?)?/?(?:[?#].*)?"
+    r"(?:/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/?#:]+)(/[^?#:]*)?)?/?(?:[?#].*)?"
 )
 
 

@@ -86,7 +86,7 @@ def conform_config(model: Model) -> None:
                 idle = key in DTYPE_KEYS or (default and (key, value) == ("rope_theta", 10000))
                 (harmless if idle else needed).append(key)
     keys = list(dict.fromkeys(needed + harmless))
-    done = f"set {some(keys)} in config.json, so that transformers 4 reads it as 5 does"
+    done = f"set {some(keys)} in config.json for compatibility with transformers 4"
     if needed:
         wrong = f"transformers 4 would miss or misread {some(dict.fromkeys(needed))} in config.json"
         model.log.repair("config-respelled", wrong, done, keys)

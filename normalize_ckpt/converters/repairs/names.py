@@ -71,9 +71,7 @@ def unwrap(model: Model) -> None:
     old, model.weights = model.weights, strip_wrappers(model.path, model.weights)
     if wrapped := [name for name in old if name not in model.weights]:
         found = ", ".join(sorted(WRAPPERS & {word for name in wrapped for word in name.split(".")}))
-        wrong = (
-            f"training wrappers left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}"
-        )
+        wrong = f"training left {found} in {count(len(wrapped), 'name')}, such as {wrapped[0]}"
         done = f"removed {found} from {count(len(wrapped), 'tensor name')}"
         model.log.repair("wrappers-stripped", wrong, done, wrapped)
 

@@ -70,7 +70,7 @@ def _respell(model: Model, settings: Config) -> None:
         keys.append("extra_special_tokens")
     if keys:
         wrong = f"transformers 4 cannot load the {some(keys)} in {SETTINGS}"
-        done = f"set {some(keys)} in {SETTINGS} so that transformers 4 loads it too"
+        done = f"set {some(keys)} in {SETTINGS} for compatibility with transformers 4"
         model.log.repair("tokenizer-respelled", wrong, done, keys)
 
 
@@ -82,9 +82,7 @@ def _copy_template(model: Model, settings: Config, template: str) -> None:
     if not any(name.startswith(NAMED_TEMPLATES) for name in model.files):
         settings["chat_template"] = template
         wrong = f"the chat template is only in {TEMPLATE}, which older transformers do not read"
-        model.log.repair(
-            "template-copied", wrong, f"copied the chat template to {SETTINGS}", [TEMPLATE]
-        )
+        model.log.repair("template-copied", wrong, f"copied {TEMPLATE} into {SETTINGS}", [TEMPLATE])
 
 
 def _ids(value: Any) -> list[int]:
@@ -97,10 +95,8 @@ def _add_stop_tokens(model: Model, settings: Config, tokens: Tokens, template: s
     used = [token for token in used if token not in map(OUTRANKED.get, used)]
     generation = object_in(model.files, GENERATION)
     if GENERATION not in model.files:
-        keys, config = (
-            ("bos_token_id", "eos_token_id", "pad_token_id"),
-            model.text_config | model.config,
-        )
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        config = model.text_config | model.config
         generation = {key: config[key] for key in keys if config.get(key) is not None}
     stops = _ids(generation.get("eos_token_id"))
     own = _text(settings.get("eos_token"))

@@ -15,9 +15,7 @@ TRL_PREFIX = "pretrained_model."
 def settle_training_parts(model: Model) -> None:
     """A reward model's head is its output, and is kept: only a generator's value head goes."""
     if prefix := [name for name in model.weights if "prefix_encoder." in name]:
-        message = (
-            f"{model.path}: {prefix[0]} is from prefix tuning, which cannot be merged into weights"
-        )
+        message = f"{model.path}: {prefix[0]} is from prefix tuning, which cannot be merged"
         fix = "serve it with transformers; or pass --drop '*prefix_encoder.*' for the untuned model"
         raise InputError(message, fix, "prefix-tuned", prefix)
     generator = generates(model) and "auto_map" not in model.config
@@ -29,9 +27,7 @@ def settle_training_parts(model: Model) -> None:
     if any(name.startswith(TRL_PREFIX) for name in model.weights):
         names = rename_all(model, lambda n: n.removeprefix(TRL_PREFIX), f"without {TRL_PREFIX}")
         wrong = f"TRL left the prefix {TRL_PREFIX} on {count(len(names), 'tensor name')}"
-        model.log.repair(
-            "wrappers-stripped", wrong, f"removed {TRL_PREFIX} from the tensor names", names
-        )
+        model.log.repair("wrappers-stripped", wrong, f"removed the prefix {TRL_PREFIX}", names)
 
 
 def restore_vendor_form(model: Model) -> None:
@@ -70,9 +66,7 @@ def _restore_prefixes(model: Model) -> None:
     nested = text == vendors.NESTED_TEXT and model.model_type in vendors.PREFIXES
     code = "vlm-names-nested" if nested else "prefixes-restored"
     done = f"moved the language model from {text or 'the top level'} to {wanted.text}"
-    wrong = (
-        f"{model.architecture} expects {wanted.text} before its names, not {text or 'no prefix'}"
-    )
+    wrong = f"{model.architecture} names start with {wanted.text}, not {text or 'no prefix'}"
     if is_pooled(model):  # their loaders take either
         model.log.note(code, done, names)
     else:
@@ -154,9 +148,7 @@ def _transpose_experts(model: Model) -> None:
         wrong = f"{swapped[0]} and others have their last two axes swapped"
         model.log.repair("experts-turned", wrong, "transposed the experts' last two axes", swapped)
     if square := [name for name in fused if len(set(model.weights[name].shape[1:])) == 1]:
-        message = (
-            f"{square[0]} is square: vLLM reads it correctly, but transformers 5 transposes it"
-        )
+        message = f"{square[0]} is square: vLLM reads it as it is, transformers 5 transposed"
         model.log.warn("experts-square", message, square)
 
 

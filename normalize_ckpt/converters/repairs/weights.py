@@ -92,9 +92,7 @@ def _unused_and_absent(model: Model, architecture: Architecture, rows: list[Row]
     absent = (row for row in rows if row.name not in model.weights)
     names = [row.name for row in absent if unused(architecture.settings, row)]
     if names and not model.absent:
-        message = (
-            f"{some(names)} is missing: vLLM needs none, but transformers would use random values"
-        )
+        message = f"{some(names)} is missing: vLLM does not need it, but transformers does"
         model.log.warn("weights-absent", message, names)
     return names
 
@@ -152,9 +150,7 @@ def _settle_extras(
     if idle := list(filter(is_idle, extras)):
         for name in idle:
             del model.weights[name]
-        model.log.note(
-            "idle-dropped", f"dropped RoPE caches or all-zero biases: {some(idle)}", idle
-        )
+        model.log.note("idle-dropped", f"dropped RoPE caches or zero biases: {some(idle)}", idle)
     if not (unknown := [name for name in extras if name in model.weights]):
         return
     message = f"{model.architecture} has no parameter named {some(unknown)}"

@@ -55,7 +55,7 @@ def _require_paddable(model: Model, names: list[str], rows: int) -> None:
 
 def _refusal(model: Model, why: str, fix: str = "leave out --pad-vocab") -> InputError:
     return InputError(
-        f"{model.path}: its vocabulary cannot be padded: {why}", fix, "vocabulary-unpaddable"
+        f"{model.path}: cannot pad the vocabulary: {why}", fix, "vocabulary-unpaddable"
     )
 
 

@@ -69,9 +69,7 @@ def _identify(model: Model) -> tuple[Wrapper, Decoder]:
         raise _refusal(model, "its config has no text_config")
     kind = str(text.get("model_type", wrapper.decoder)) if wrapper.free else wrapper.decoder
     if not (decoder := tables.DECODERS.get(kind)):
-        raise _refusal(
-            model, f"its language model, {kind}, is not known to give the same logits alone"
-        )
+        raise _refusal(model, f"its language model, {kind}, may give other logits on its own")
     if disputed := list(filter(text.get, tables.DISPUTED)):
         raise _refusal(model, f"loaders disagree on whether it applies {some(disputed)}")
     return wrapper, decoder

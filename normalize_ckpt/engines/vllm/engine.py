@@ -110,9 +110,7 @@ class Vllm(base.Engine):
         if model.packed:
             list_modules(model)
             if modules := exempted(model):
-                why = (
-                    f"its quantization_config exempts {some(modules)}, whose weights are quantized"
-                )
+                why = f"its quantization_config exempts {some(modules)}, which is quantized"
                 raise NoRanksError(why, "correct the config, or pass --dequantize")
 
 

@@ -17,12 +17,7 @@ from normalize_ckpt.mappings.vllm.classes import (
 )
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.splits import padded
-from normalize_ckpt.mappings.vllm.tables import (
-    ASK,
-    DECODE_OR_ASK,
-    Deployment,
-    NoRanksError,
-)
+from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Deployment, NoRanksError
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Trace

@@ -14,15 +14,10 @@ LARGEST_EXP = 1 << 22  # elements: it is computed whole
 
 
 def layout_from_trace(model: Model, options: Options, python: str) -> RankLayout:
-    install, dtype, parallel = (
-        probe_client.find_install(python),
-        model.declared_dtype,
-        options.parallel,
-    )
+    install, dtype = probe_client.find_install(python), model.declared_dtype
+    parallel, weights = options.parallel, headers_of(model)
     assert dtype
-    question = probe_client.Question(
-        model, headers_of(model), dtype.label, parallel, options.gpu_arch
-    )
+    question = probe_client.Question(model, weights, dtype.label, parallel, options.gpu_arch)
     answer, engine = probe_client.ask(install, question), f"vLLM {install.versions['vllm']}"
     if not (trace := answer.trace):
         verb = "would not load it as it is" if answer.rejected else "could not be traced"

@@ -47,9 +47,7 @@ def load_unmerged(source: str, options: Options, engine: Engine) -> tuple[Loaded
     with model.log.refusals.kept():
         sharding.require_divisible(model, options.parallel, release.series)
     if not release.is_known:
-        model.log.skipped(
-            "engine-unjudged", f"{release} is outside the releases that this tool knows"
-        )
+        model.log.skipped("engine-unjudged", f"this tool does not know {release}")
     for wrong, subjects in _beyond_lora(loaded, release):
         model.log.repairable(NEEDS_MERGE, wrong, subjects)
     rank = rank_of(model)

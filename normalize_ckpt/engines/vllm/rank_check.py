@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from normalize_ckpt.converters import ranks
-from normalize_ckpt.converters.quantized import settle_quantization
+from normalize_ckpt.converters.quantized.settle import settle_quantization
 from normalize_ckpt.converters.ranks.files import RankFiles
 from normalize_ckpt.converters.ranks.matching import Matcher
 from normalize_ckpt.converters.ranks.origin import Origin
@@ -43,9 +43,7 @@ def compare_with_release(
         wrong = f"vLLM saved {some(names)}, but does not expect it when it loads this config"
         return model.log.repairable("ranks-wrong", wrong, names)
     if record and not record.is_for(model.config):
-        model.log.skipped(
-            "ranks-unjudged", f"the config has changed since the files were made; {ASK}"
-        )
+        model.log.skipped("ranks-unjudged", f"the config has changed since the conversion; {ASK}")
     proved = release.is_known or (record and "torch" in record.versions)  # which a trace names
     if record and proved and parse_version(made_for or "") == release.version:
         return _compare_with_record(model, record, gpu)
@@ -54,18 +52,13 @@ def compare_with_release(
         return model.log.repairable("ranks-wrong", wrong, [model.path.name])
     if why := _misfit(model, trace, release):
         wrong, name = f"{model.architecture} of {release} {why}", str(model.architecture)
-        return model.log.unrepairable(
-            "engine-differs",
-            wrong,
-            "serve them with the release that they were written for",
-            [name],
-        )
+        fix = "serve them with the release that they were written for"
+        return model.log.unrepairable("engine-differs", wrong, fix, [name])
     wanted = _from_tables(model, trace, release)
     if not wanted or (record and not _gpus_by_tables(model, record)):
         made = f"the files are for release {made_for}, and " if record else ""
-        return model.log.skipped(
-            "ranks-unjudged", f"{made}their layout on {release} is not known; {ASK}"
-        )
+        message = f"{made}their layout on {release} is not known; {ASK}"
+        return model.log.skipped("ranks-unjudged", message)
     if origin.unsure:
         model.log.skipped("ranks-unjudged", f"{origin.unsure.message}; {origin.unsure.fix}")
     wrong_on = {
@@ -125,11 +118,8 @@ def _from_tables(model: Model, trace: Trace, release: Release) -> dict[tuple[str
     with suppress(NoRanksError, InputError):
         settle_quantization(blank, dequantize=False)
         architecture, dtype = architecture_of(blank), model.declared_dtype
-        if (
-            architecture
-            and uses_transformers_backend(architecture, release.series)
-            and CODE in model.config
-        ):
+        remote = CODE in model.config
+        if architecture and remote and uses_transformers_backend(architecture, release.series):
             return {}
         if known and architecture and dtype and not indivisible(architecture.axes, trace.parallel):
             tied, quantized = architecture.head not in trace.weights, Quantized.of(architecture)

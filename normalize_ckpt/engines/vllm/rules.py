@@ -71,12 +71,7 @@ def _glm_vision(model: Model, options: Options, release: Release) -> None:
         del model.config["vision_config"]
         model.config["architectures"] = [GLM_TEXT]
         wrong = "the config describes a vision tower that the weights lack"
-        model.log.repair(
-            "architecture-renamed",
-            wrong,
-            "removed vision_config, for a text model",
-            ["vision_config"],
-        )
+        model.log.repair("architecture-renamed", wrong, "removed vision_config", ["vision_config"])
     elif not release.does("reads GLM-4V"):
         raise InputError(
             f"{model.path}: {release} takes it for a text model, and cannot load its vision tower",
@@ -194,7 +189,7 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         model.log.unrepairable("quantization-exempted", wrong, fix, modules)
     elif modules := unexempted(model, quantized.expected()):
         wrong = f"{release} would load the unquantized {some(modules)} as quantized"
-        model.log.repairable("modules-listed", f"{wrong}: the config does not exempt them", modules)
+        model.log.repairable("modules-listed", f"{wrong}: the config does not exempt it", modules)
         list_modules(model)
     elif quantized.is_misguessed(release.series):
         wrong = f"{release} would load the quantized MLPs as unquantized: the config lists none"
@@ -202,9 +197,7 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         list_modules(model)
     elif modules := unexempted(model, quantized.towers()):
         message = f"{release} may load the unquantized {some(modules)} as quantized"
-        model.log.skipped(
-            "tensors-unjudged", f"{message}: the config does not exempt them", modules
-        )
+        model.log.skipped("tensors-unjudged", f"{message}: the config does not exempt it", modules)
 
 
 RULES = (

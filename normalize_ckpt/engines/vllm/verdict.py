@@ -5,7 +5,6 @@ from pathlib import Path
 
 from normalize_ckpt.converters.hf.reader import read_hf
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE
-from normalize_ckpt.diagnostics import CONVERT_IT
 from normalize_ckpt.engines.rank_check import Judged, source_weights
 from normalize_ckpt.engines.rank_layout import headers_of
 from normalize_ckpt.engines.vllm import probe_client
@@ -53,19 +52,17 @@ class _Asking:
         self.model.log.skipped("engine-unasked", f"{self.engine} gave no verdict: {why}")
 
     def settle(self, answer: probe_client.Answer, fix: str, *settled: str) -> None:
+        """Without a `fix`, converting repairs what the engine rejects."""
         log = self.model.log
         if not answer.trace and not answer.rejected:
             return self.give_up(answer.why)
         log.withdraw(*SETTLED, *settled)
         if answer.trace:
             return log.findings.extend(gaps(self.engine, answer.trace.ignored(), answer.defaults))
-        message, name = (
-            f"{self.engine} would not load it correctly: {answer.why}",
-            self.model.path.name,
-        )
-        return log.problems.append(
-            Problem("engine-rejects", message, (name,), fix, fix == CONVERT_IT)
-        )
+        wrong, name = f"{self.engine} would not load it: {answer.why}", self.model.path.name
+        if not fix:
+            return log.repairable("engine-rejects", wrong, [name])
+        return log.problems.append(Problem("engine-rejects", wrong, (name,), fix))
 
     def about_folder(self, path: Path) -> None:
         model, stored = self.model, read_hf(path, "source", None)
@@ -79,7 +76,7 @@ class _Asking:
             and not model.log.refusals
             and self.ask(model, headers_of(model), gpu).trace
         ):
-            fix = CONVERT_IT
+            fix = ""
         return self.settle(answer, fix)
 
     def about_ranks(self, judged: Judged) -> None:

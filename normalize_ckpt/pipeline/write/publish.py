@@ -49,9 +49,7 @@ class Destination:
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
         if os.path.lexists(self.path) and not self.path.is_dir():
-            raise InputError(
-                f"{path} is not a folder", "give a folder as the destination", UNUSABLE
-            )
+            raise InputError(f"{path} is not a folder", "choose a new or empty folder", UNUSABLE)
         self._beside = self.path.parent / f".{self.path.name}{STAGING}"
         self._read_state()
 

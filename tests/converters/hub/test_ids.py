@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from normalize_ckpt.commands.arguments import split_lora
 from normalize_ckpt.converters.hub.ids import id_in_url, parse_id
 
 SITE = "https://huggingface.co"
@@ -27,3 +30,8 @@ def test_the_url_of_a_model_gives_its_id(url, expected):
 )
 def test_other_urls_give_none(url):
     assert id_in_url(url) is None
+
+
+@pytest.mark.parametrize("page", ["", "/tree/main"])
+def test_an_adapters_url_may_have_a_weight(page):
+    assert split_lora(f"{SITE}/org/name{page}:0.5", Path()) == ("hf://org/name", 0.5)

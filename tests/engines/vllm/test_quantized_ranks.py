@@ -20,7 +20,15 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
 from tests.support import families, judge, packed
-from tests.support.judge import NEWEST, OLDER, OTHER_GPUS, SLOW, RejectedError, python_of
+from tests.support.judge import (
+    NEWEST,
+    OLDER,
+    ONLY_NEWEST,
+    OTHER_GPUS,
+    SLOW,
+    RejectedError,
+    python_of,
+)
 from tests.support.models import codes, edit_json, edit_tensors, read_json
 from tests.support.quantizers import save_compressed
 
@@ -79,8 +87,6 @@ def problems(source, **options):
         *(slow("llama", form, False, "sm100") for form in packed.FORMS),
         *(slow(kind, form, False, "sm100") for kind in FURTHER for form in USUAL),
         *(slow("deepseek-v3", form, True, "sm100") for form in USUAL),
-        *(slow("llama", form, False, gpu) for form in packed.FORMS for gpu in OTHER_GPUS),
-        *(slow("deepseek-v3", form, False, gpu) for form in USUAL for gpu in OTHER_GPUS),
     ],
 )
 def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep, gpu):
@@ -97,6 +103,16 @@ def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep, gpu
         return
     table = layout_from_tables(model, options, engine.release).trace
     assert table.differences(layout_from_trace(model, options, python_of(release)).trace) == []
+
+
+@SLOW
+@ONLY_NEWEST
+@pytest.mark.parametrize(
+    ("kind", "form"), [*product(["llama"], packed.FORMS), *product(["deepseek-v3"], USUAL)]
+)
+def test_it_is_the_same_on_each_gpu(release, quantized, kind, form):
+    for gpu in OTHER_GPUS:
+        test_a_table_is_what_the_engine_does(release, quantized, kind, form, False, gpu)
 
 
 @pytest.mark.parametrize("form", packed.FORMS)

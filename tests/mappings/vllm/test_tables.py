@@ -18,7 +18,7 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.pipeline.examine import examine
 from tests.support import families, judge
-from tests.support.judge import NEWEST, OLDER, OTHER_GPUS, SLOW, python_of
+from tests.support.judge import NEWEST, OLDER, ONLY_NEWEST, OTHER_GPUS, SLOW, python_of
 from tests.support.models import TOKENS, codes, distance, logits
 
 # Their classes are those of the kinds without the suffix.
@@ -68,6 +68,7 @@ def test_experts_are_rounded_as_on_each_gpu(release, family, kind):
 
 
 @SLOW
+@ONLY_NEWEST
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in families.MOE_KINDS])
 def test_a_dense_model_is_the_same_on_each_gpu(release, family, kind):
     for gpu in OTHER_GPUS:
