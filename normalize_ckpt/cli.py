@@ -43,13 +43,13 @@ class Commands(click.Group):
             args = [rest[0], *shared, *rest[1:]]
         elif args and args[0] not in (*ctx.help_option_names, *OWN_FLAGS):
             if not ctx.resilient_parsing:
-                self._refuse_mistyped_command(args)
+                self._refuse_mistyped_command(ctx, args)
             args = ["convert", *args]
         return super().parse_args(ctx, args)
 
-    def _refuse_mistyped_command(self, args: list[str]) -> None:
+    def _refuse_mistyped_command(self, ctx: click.Context, args: list[str]) -> None:
         lenient: dict[str, Any] = {"resilient_parsing": True, "ignore_unknown_options": True}
-        word = str(self.commands["convert"].make_context("", args[:], **lenient).params["src"])
+        word = str(self.commands["convert"].make_context("", args[:], ctx, **lenient).params["src"])
         meant = get_close_matches(word, [*self.commands, *OWN_FLAGS], 1, cutoff=0.8)
         if meant and word.lstrip("-").isalpha() and not os.path.lexists(word):
             raise UsageError(f"{word} does not exist", f"did you mean `normalize-ckpt {meant[0]}`?")

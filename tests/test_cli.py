@@ -158,6 +158,10 @@ def test_help_has_examples_before_its_groups_of_flags(run, command):
     assert not re.search(r"^ +[A-Z]+$", printed, re.MULTILINE)  # an argument, listed as a flag
 
 
+def test_help_may_follow_the_arguments():
+    assert b"Examples:" in subprocess.check_output([*COMMAND, "in", "out", "-h"])
+
+
 def test_help_names_every_engine(run):
     assert f"--target {'|'.join(ENGINES)} " in run("--help")[1]
 
