@@ -110,9 +110,9 @@ def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep, gpu
 @pytest.mark.parametrize(
     ("kind", "form"), [*product(["llama"], packed.FORMS), *product(["deepseek-v3"], USUAL)]
 )
-def test_it_is_the_same_on_each_gpu(release, quantized, kind, form):
-    for gpu in OTHER_GPUS:
-        test_a_table_is_what_the_engine_does(release, quantized, kind, form, False, gpu)
+@pytest.mark.parametrize("gpu", OTHER_GPUS)
+def test_it_is_the_same_on_each_gpu(release, quantized, kind, form, gpu):
+    test_a_table_is_what_the_engine_does(release, quantized, kind, form, False, gpu)
 
 
 @pytest.mark.parametrize("form", packed.FORMS)

@@ -57,7 +57,7 @@ def test_the_engine_refuses_the_gpus_that_the_table_does(release, plain, scheme)
         why = probe_client.ask(
             install, probe_client.Question(model, {}, "auto", Parallel(), gpu)
         ).why
-        refused = "for the current GPU" in why or "No compressed-tensors compatible scheme" in why
+        refused = "for the current GPU" in why or "compatible scheme was found" in why
         assert refused == bool(missing_kernel(settings, series, gpu)), (gpu, why)
 
 
