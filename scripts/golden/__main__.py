@@ -30,6 +30,7 @@ RELEASE = "89f82c2"
 CODED = {"InputError": 2} | dict.fromkeys(
     ("Finding", "Problem", "coded", "note", "warn", "repair", "mend", "flaw", "doubt"), 0
 )
+CODED |= dict.fromkeys(("repairable", "unrepairable", "skipped"), 0)  # as later trees name those
 
 
 class Tree:
@@ -163,12 +164,12 @@ def main() -> int:
     lock = (cache / "lock").open("w")
     fcntl.flock(lock, fcntl.LOCK_EX)  # all runs write to the same paths, so they take turns
     export(commit, cache / "release")
-    release, tree = (
-        Tree(path, cache / "work") for path in (cache / "release", given.tree.resolve())
-    )
+    export(RELEASE, cache / "builder")  # `inputs` imports that release's tests, whatever REF is
+    paths = cache / "builder", cache / "release", given.tree.resolve()
+    builder, release, tree = (Tree(path, cache / "work") for path in paths)
     isolate(tree.work)
-    key = digest(build_inputs(release), Path(__file__), HERE / "runner.py", HERE / "compare.py")
-    serve_hub(release)
+    key = digest(build_inputs(builder), Path(__file__), HERE / "runner.py", HERE / "compare.py")
+    serve_hub(builder)
     (stored := cache / f"results-{key}").mkdir(exist_ok=True)
 
     same_version = release.version() == tree.version()

@@ -13,7 +13,7 @@ TEXT_BELOW = 6000  # bytes; a smaller file is kept whole, so that a difference c
 DIFF_LINES = 12
 VARYING = {
     r'(?<="seconds": )[\d.]+': "0",
-    r"(?<=, in )[\d.]+(?= s on )": "0",
+    r"(?<= in )[\d.]+(?= s on )": "0",
     r"(?m)^((?:written|planned|up-to-date) +\S+ \S+ +)[\d.]+ +": r"\g<1>0 ",
     r"(?m)^\d+% of \S+ \w+\n": "",
     r"(?<=127\.0\.0\.1:)\d+": "0",

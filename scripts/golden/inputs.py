@@ -1,6 +1,6 @@
-"""Builds the inputs in the current folder, with the release's own tool and tests' helpers.
+"""Builds the inputs in the current folder, with 0.1.0's own tool and tests' helpers.
 
-It is started by path with the release as PYTHONPATH. `cases` finds the inputs by their folders.
+It is started by path with that release as PYTHONPATH. `cases` finds the inputs by their folders.
 """
 
 import itertools
