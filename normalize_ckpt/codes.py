@@ -1,6 +1,5 @@
 """What each code means. The table is codes.toml, from which the manual's page is written too."""
 
-import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -33,6 +32,8 @@ class Code(NamedTuple):
 @cache
 def codes() -> Mapping[str, Code]:
     """In the table's order, which keeps each topic together."""
+    import tomllib  # not at start-up: most commands look up no code
+
     topics = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     return {
         name: Code(topic, tuple(row.pop("kinds")), **row)

@@ -7,3 +7,8 @@ from pathlib import Path
 def expanded(text: str | os.PathLike[str]) -> Path:
     """With `~` replaced. pathlib's own method raises for a user that does not exist."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def folder_of(path: Path) -> Path:
+    """A source may be given as its folder, or as a file in it."""
+    return path if path.is_dir() else path.parent

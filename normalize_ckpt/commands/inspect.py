@@ -11,6 +11,7 @@ from normalize_ckpt.converters.hf.weight_files import read_tensors
 from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.readers import GGUF, find_reader
 from normalize_ckpt.mappings.names import natural
+from normalize_ckpt.paths import folder_of
 from normalize_ckpt.report import Description
 
 ADAPTER_FIELDS = (
@@ -42,6 +43,6 @@ def _contents(path: Path) -> Contents:
     if not adapters.is_adapter(path):
         reader, found = find_reader(path, GGUF)  # even where rank files lie beside it
         return reader.describe(found)
-    fields = read_settings(path if path.is_dir() else path.parent).fields
+    fields = read_settings(folder_of(path)).fields
     tensors = entries(read_tensors(weight_files_of(path)))
     return Contents(path, "PEFT adapter", None, tensors, {k: fields.get(k) for k in ADAPTER_FIELDS})

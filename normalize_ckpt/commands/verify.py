@@ -9,6 +9,7 @@ from normalize_ckpt.errors import FETCH_AGAIN, InputError
 from normalize_ckpt.findings import Finding, count, some
 from normalize_ckpt.formats import checksums
 from normalize_ckpt.model import Source
+from normalize_ckpt.paths import folder_of
 from normalize_ckpt.report import Progress, Verification
 
 PROBLEMS = {
@@ -53,7 +54,7 @@ def verify_sources(
     unlisted: list[Path] = []
     missing: list[Path] = []
     for source in sources:
-        folder = source.path if source.path.is_dir() else source.path.parent
+        folder = folder_of(source.path)
         listing = folder / checksums.NAME
         names = checksums.read_checksums(listing) if listing.is_file() else {}
         listed = {folder / name: digest for name, digest in names.items()}

@@ -84,7 +84,7 @@ def _padded(original: Model, options: Options, engine: Engine, shapes_only: bool
     if not (before := architecture_of(model)):
         raise UnpaddableError(f"the tensors of {model.architecture} are not known to this tool")
     padded = PaddedSizes(before, options.parallel)
-    warning = padded.needs_heads() and engine.require_paddable_heads(before)
+    warning = padded.needs_heads and engine.require_paddable_heads(before)
     sizes = padded.sizes(options.pad_vocab or 1)
     rows = sizes.pop(VOCABULARY, None)
     grown = pad_heads_and_mlp(before, sizes) if sizes else []

@@ -9,6 +9,7 @@ from typing import Any
 
 from normalize_ckpt.converters.locate import display_name
 from normalize_ckpt.model import Source
+from normalize_ckpt.paths import folder_of
 from normalize_ckpt.pipeline.plan import Plan
 from normalize_ckpt.version import __version__
 
@@ -52,7 +53,7 @@ def as_worded_in(folder: Path, manifest: bytes) -> bytes:
     """The folder's own manifest, if it differs from this one only in its messages."""
     with suppress(OSError, ValueError, RecursionError):
         stored = (folder / NAME).read_bytes()
-        if _without_messages(stored) == _without_messages(manifest):
+        if stored != manifest and _without_messages(stored) == _without_messages(manifest):
             return stored
     return manifest
 
@@ -62,7 +63,7 @@ def _without_messages(manifest: bytes) -> Any:
 
 
 def _identity(source: Source) -> dict[str, Any]:
-    folder = source.path if source.path.is_dir() else source.path.parent
+    folder = folder_of(source.path)
     sizes = {
         Path(os.path.relpath(file, folder)).as_posix(): stamp[0]
         for file, stamp in source.files.items()

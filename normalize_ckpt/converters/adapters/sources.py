@@ -27,6 +27,7 @@ from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.formats.sniff import sniff
 from normalize_ckpt.mappings.architectures import EMBEDDING
 from normalize_ckpt.model import Model, Source
+from normalize_ckpt.paths import folder_of
 from normalize_ckpt.tensors import transposed
 
 WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -34,10 +35,6 @@ VERL_FOLDER, VERL_SETTINGS = "lora_adapter", "lora_train_meta.json"
 NEW_ROWS = "new_embeddings.safetensors"
 NOT_LORA = re.compile(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)")
 PASS_BASE = "pass --base with the model that it was trained on"
-
-
-def _folder_of(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
 
 
 def _weights_in(folder: Path) -> Path | None:
@@ -58,7 +55,7 @@ def is_adapter(path: Path, prefer: bool = False) -> bool:
 
 def declared_base(path: Path) -> Path:
     """A relative name may be meant from the trainer's folder, which is often above the adapter."""
-    settings = read_settings(_folder_of(path))
+    settings = read_settings(folder_of(path))
     if not (name := str(settings.get("base_model_name_or_path", ""))):
         message = f"{path} is an adapter, and does not name its base model"
         raise InputError(message, PASS_BASE, "base-missing")
@@ -93,7 +90,7 @@ def _settings_files(folder: Path) -> list[Path]:
 
 
 def weight_files_of(path: Path) -> WeightFiles:
-    folder = _folder_of(path)
+    folder = folder_of(path)
     file = _weights_in(folder) if path.is_dir() else path
     if not (files := WeightFiles([file]) if file else find_weights(folder)):
         inner = f", such as {folder / names[-1]}" if (names := subfolders(folder)) else ""
@@ -107,7 +104,7 @@ def weight_files_of(path: Path) -> WeightFiles:
 def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
     if not path.is_dir() and sniff(path) == "gguf":
         return _read_gguf(path, weight, model)
-    folder, files = _folder_of(path), weight_files_of(path)
+    folder, files = folder_of(path), weight_files_of(path)
     tokenizer = tokenizer_files(folder)
     paths = [*files.paths, *tokenizer.values(), *_settings_files(folder)]
     source = Source.of("adapter", path, paths)
@@ -152,13 +149,13 @@ def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
 
 def find_within(model: Model, named: list[Path], already_merged: bool) -> list[Adapter]:
     """Adapters that lie in a model's own folder or state dict, less those `named` by the user."""
-    folder = _folder_of(model.path)
+    folder = folder_of(model.path)
     if any(map(role_of, model.weights)):
         wrong = "the checkpoint is a PEFT state dict whose adapter is not merged"
         model.log.repairable("adapter-unmerged", wrong)
         return [_split_state_dict(model, folder)]
     _strip_peft_names(model)
-    taken = {_folder_of(path).resolve() for path in named}
+    taken = {folder_of(path).resolve() for path in named}
     places = [p for p in (folder, folder / VERL_FOLDER) if _weights_in(p) and model.path.is_dir()]
     if not (places := [place for place in places if place.resolve() not in taken]):
         return []

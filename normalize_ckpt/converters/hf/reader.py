@@ -18,6 +18,7 @@ from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.mappings.files import CONFIG, PICKLES
 from normalize_ckpt.mappings.names import KEEP_FLOAT32
 from normalize_ckpt.model import Config, Model, Source
+from normalize_ckpt.paths import folder_of
 from normalize_ckpt.tensors import cast
 
 
@@ -27,7 +28,7 @@ def read_hf(path: Path, role: str, base: Path | None, bare: bool = False) -> Mod
     The model has no weights if they could not be read; nor, unless `bare`, if the config could not.
     """
     model = Model(path, {}, {}, sources=[Source(role, path, {})])
-    home, own_config, master_copy = path if path.is_dir() else path.parent, None, False
+    home, own_config, master_copy = folder_of(path), None, False
     with model.log.refusals.kept("weights-missing"):
         if checkpoint := _read_weights(model, base):
             home, own_config = checkpoint.home, checkpoint.config

@@ -1,7 +1,6 @@
 """Decides what becomes of a model's quantization: decoded, kept, or found to be gone."""
 
 import re
-from contextlib import suppress
 
 from normalize_ckpt.converters.quantized.act_order import settle_act_order
 from normalize_ckpt.converters.quantized.gptq import has_disputed_zeros
@@ -46,9 +45,12 @@ def settle_quantization(model: Model, dequantize: bool, keep_undecodable: bool =
         _remove_settings(model)
         return
     if dequantize:
-        with suppress(*[UndecodableError] * keep_undecodable):
+        try:
             _dequantize(model, layers, settings)
             return
+        except UndecodableError:
+            if not keep_undecodable:
+                raise
     if layers:
         model.packed = {name for names in layers.values() for name in names.values()}
         model.packed.update(_activation_scales(model, settings))

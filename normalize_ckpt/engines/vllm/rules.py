@@ -9,7 +9,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, releases_with
+from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, releases_with
 from normalize_ckpt.mappings.vllm.classes import ModelClass, class_of
 from normalize_ckpt.mappings.vllm.kernels import KERNELS, missing_kernel
 from normalize_ckpt.mappings.vllm.limits import Quantized
@@ -34,7 +34,7 @@ def served_architecture(model: Model, release: Release) -> str | None:
 
 def _architecture(model: Model, options: Options, release: Release) -> None:
     if not release.is_known:
-        known = f"{Release(KNOWN_RELEASES[0]).label} to {Release().label}"
+        known = f"{label(KNOWN_RELEASES[0])} to {label(KNOWN_RELEASES[-1])}"
         model.log.skipped(
             "engine-unjudged", f"{release} is outside the releases that this tool knows, {known}"
         )
@@ -57,7 +57,7 @@ def _chameleon(model: Model, options: Options, release: Release) -> None:
         model.log.unrepairable(
             "engine-bug",
             f"{release} cannot split Chameleon's per-head q_norm and k_norm of any checkpoint",
-            f"use --tp 1, or vLLM {Release(CHAMELEON_SPLITS_SINCE).label} to {last}",
+            f"use --tp 1, or vLLM {label(CHAMELEON_SPLITS_SINCE)} to {last}",
             [name for name in model.weights if "layers.0." in name and "_norm." in name],
         )
 

@@ -1,6 +1,6 @@
 """`check --engine-python`: whether the installed engine would load a folder, in its own words."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from normalize_ckpt.converters.hf.reader import read_hf
@@ -51,16 +51,21 @@ class _Asking:
     def give_up(self, why: str) -> None:
         self.model.log.skipped("engine-unasked", f"{self.engine} gave no verdict: {why}")
 
-    def settle(self, answer: probe_client.Answer, fix: str, *settled: str) -> None:
-        """Without a `fix`, converting repairs what the engine rejects."""
+    def settle(
+        self,
+        answer: probe_client.Answer,
+        fix: str,
+        settled: Iterable[str],
+        repairable: bool = False,
+    ) -> None:
         log = self.model.log
         if not answer.trace and not answer.rejected:
             return self.give_up(answer.why)
-        log.withdraw(*SETTLED, *settled)
+        log.withdraw(*settled)
         if answer.trace:
             return log.findings.extend(gaps(self.engine, answer.trace.ignored(), answer.defaults))
         wrong, name = f"{self.engine} would not load it: {answer.why}", self.model.path.name
-        if not fix:
+        if repairable:
             return log.repairable("engine-rejects", wrong, [name])
         return log.problems.append(Problem("engine-rejects", wrong, (name,), fix))
 
@@ -71,13 +76,9 @@ class _Asking:
         gpu = self.options.gpu_arch or GPUS[0]  # whether it loads does not depend on it
         answer = self.ask(stored, headers_of(stored), gpu)
         fix = "correct what it names, or use another release of vLLM"
-        if (
-            answer.rejected
-            and not model.log.refusals
-            and self.ask(model, headers_of(model), gpu).trace
-        ):
-            fix = ""
-        return self.settle(answer, fix)
+        convertible = answer.rejected and not model.log.refusals
+        repairable = convertible and bool(self.ask(model, headers_of(model), gpu).trace)
+        return self.settle(answer, fix, SETTLED, repairable)
 
     def about_ranks(self, judged: Judged) -> None:
         model, files, origin = judged
@@ -87,7 +88,7 @@ class _Asking:
         gpu = self.options.gpu_arch or (record.gpus if record else GPUS)[0]
         answer = self.ask(model, weights, gpu)
         unsure = answer.trace and origin and origin.unsure  # of what the files hold
-        self.settle(answer, FROM_SOURCE, *["ranks-unjudged"] * (not unsure))
+        self.settle(answer, FROM_SOURCE, SETTLED if unsure else (*SETTLED, "ranks-unjudged"))
         if not (now := answer.trace):
             return None
         moved = files.misfits(now.ranks) or (record.trace.differences(now) if record else [])

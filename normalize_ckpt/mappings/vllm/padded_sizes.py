@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count, product
 from typing import Any
 
@@ -58,6 +59,7 @@ class PaddedSizes:
         spellings = {**COMMON_AXES, **architecture.family.axes}
         self._spellings = {name: spellings[name] for name in architecture.axes}
 
+    @cached_property
     def needs_heads(self) -> bool:
         """Raises if it does, and the model itself rules that out."""
         if needed := self._splits_badly({}, HEADS, KV_HEADS):
@@ -66,7 +68,7 @@ class PaddedSizes:
 
     def sizes(self, vocabulary_step: int = 1) -> Sizes:
         """The settings that have to change."""
-        sizes = self._heads() if self.needs_heads() else {}
+        sizes = self._heads() if self.needs_heads else {}
         for key in (key for key in WIDTHS if self._splits_badly({}, key)):
             sizes[key] = self._width(key, ALIGNMENT * self._parallel.tp)
         if (rows := self._width(VOCABULARY, vocabulary_step)) > self._number(VOCABULARY):
