@@ -2,11 +2,27 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from normalize_ckpt.errors import InputError, Refusals
 from normalize_ckpt.findings import Finding, Problem
 
 CONVERT_IT = "convert it"
+
+
+class Tally(NamedTuple):
+    """Sums over the `values` of a weight that were quantized, some of them perhaps twice.
+
+    `weight`, `error` and an adapter's `change` are squares. `along` is the error times the change.
+    """
+
+    name: str
+    values: float
+    weight: float
+    error: float
+    change: float
+    along: float
+    clipped: float
 
 
 @dataclass
@@ -24,6 +40,7 @@ class Diagnostics:
     skips: list[Finding] = field(default_factory=list)
     allowable: list[InputError] = field(default_factory=list)
     allowed: list[str] = field(default_factory=list)
+    tallies: list[Tally] = field(default_factory=list)
 
     def note(self, code: str, message: str, subjects: Iterable[str] = ()) -> None:
         self.findings.append(Finding(code, message, tuple(subjects)))

@@ -122,6 +122,13 @@ def _changes(report: Report, detail: int) -> Iterator[str]:
     if merge := report.merge:
         moved = f"{count(merge.weights, 'weight')} by {100 * merge.relative_change:.3g}%"
         yield f"the merge changes {moved}; {merge.survived:.0%} of that change survives rounding"
+    if rounding := report.rounding:
+        yield f"the largest relative error is {rounding.relative_error:.1%}, in {rounding.worst}"
+        if rounding.kept is not None:
+            yield (
+                f"rounding keeps {rounding.kept:.0%} of the adapter's change, adds noise of "
+                f"{rounding.noise:g} times its size, and clips {rounding.clipped:.2%} of the values"
+            )
     if routine:
         yield f"made {count(len(routine), 'routine repair')}, which -v lists"
 

@@ -54,6 +54,7 @@ FLAGS = {
         "--no-merge": "Write an adapter for vLLM's --enable-lora instead of merging it.",
         "--already-merged": "Leave out an adapter that lies in SRC and is in its weights already.",
         "--residual-base": "The base is the one that PiSSA or a similar method modified.",
+        "--qlora": "Round the 16-bit base through NF4 before merging, as QLoRA trained on it.",
         "--source-engine VERSION[:MOE_BACKEND]": "The vLLM that saved the source's rank files.",
         "--verify-source": "Verify every file of the inputs against its checksum first.",
         "--no-verify-source": "Skip the checksums that came with the weights.",
@@ -61,6 +62,9 @@ FLAGS = {
     "Weights": {
         "--dtype DTYPE": "Cast to bf16, fp16 or fp32. [default: auto]",
         "--dequantize": "Dequantize GPTQ, AWQ, FP8 and other quantized safetensors.",
+        "--quantize SCHEME": "Quantize to fp8, fp8-block, w8a8, w8a16, w4a16, mxfp4 or nvfp4; or "
+        "keep the format of a quantized base while merging.",
+        "--keep-precision GLOB": "Leave the layers that match unquantized. May be repeated.",
         "--text-only": "Keep only the language model of a vision-language model.",
         "--drop GLOB": "Leave out the tensors that match. May be repeated.",
         "--rename OLD=NEW": "Replace a prefix of tensor names. May be repeated.",
@@ -109,12 +113,13 @@ TYPES: dict[str, Any] = {"N": int, "X": float, "PATH": PATH, "PATH[:WEIGHT]": PA
 
 def _complete(metavar: str, _context: object, _parameter: object, typed: str) -> list[str]:
     from normalize_ckpt.dtypes import DTYPE_NAMES
-    from normalize_ckpt.mappings import gpus
+    from normalize_ckpt.mappings import gpus, schemes
     from normalize_ckpt.mappings.vllm.releases import RELEASES
 
     known: dict[str, Iterable[str]] = {
         "GPU": (*gpus.NAMES, *gpus.ARCHS),
         "DTYPE": ("auto", *DTYPE_NAMES),
+        "SCHEME": (*schemes.SCHEMES, schemes.KEEP),
         "VERSION": RELEASES,
         "ADDRESS": ("auto", "local"),
         "CODE": codes(),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from normalize_ckpt.diagnostics import Diagnostics
 from normalize_ckpt.dtypes import MODEL_DTYPES, DType
 from normalize_ckpt.errors import require_present
+from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import Tensor
 
 Config = dict[str, Any]
@@ -81,6 +82,7 @@ class Model:
     requested: set[str] = field(default_factory=set)
     as_read: dict[str, Tensor] = field(default_factory=dict)
     settings: dict[tuple[str, ...], Any] = field(default_factory=dict)
+    merge: Merge | None = None  # if it was measured before the weights were quantized
     resaved: frozenset[Path] = frozenset()  # input files that are newer than their SHA256SUMS
 
     def draft(self) -> "Model":

@@ -31,6 +31,8 @@ class Options:
     parallel: Parallel = field(default_factory=Parallel)
     layout: str | None = None
     dtype: DType | None = None
+    quantize: str | None = None
+    keep_precision: tuple[str, ...] = ()
     pad_vocab: int | None = None
     pad_for_tp: bool = False
     no_merge: bool = False
@@ -49,3 +51,8 @@ class Options:
     @property
     def tp(self) -> int:
         return self.parallel.tp
+
+    @property
+    def scheme(self) -> str | None:
+        """The one to quantize to, if that is not the source's own."""
+        return None if self.request.keep_format else self.quantize

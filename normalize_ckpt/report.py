@@ -45,12 +45,28 @@ class Merge:
     """Estimated from a fixed sample of rows.
 
     `relative_change` is the length of the change over that of the base weights. `survived` is one
-    less the relative error that rounding leaves in the change.
+    less the relative error that rounding leaves in the change. In weights that are quantized, it is
+    the share of the change that they have on average.
     """
 
     weights: int
     relative_change: float
     survived: float
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Of the weights that this run quantized. `worst` has the largest `relative_error`, in L2.
+
+    Under --quantize keep, the codes moved by `kept` times the adapter's change, and by `noise`
+    times its length in other directions. `clipped` is the share of values beyond their scales.
+    """
+
+    worst: str
+    relative_error: float
+    kept: float | None = None
+    noise: float | None = None
+    clipped: float | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,7 @@ class Report(Result):
     seconds: float
     stages: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # for -v
     evaluation: Evaluation | None = None
+    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,43 @@ class Computed(Dense):
         return lcm(row, *(component.values for component in components if component.values))
 
 
-Tensor = Stored | Supplied | Gathered | Computed
+class Scaling(NamedTuple):
+    """How new scales follow from the largest magnitude in each `block` of rows and columns.
+
+    The weights that are `fused`, by their names, share a global scale.
+    """
+
+    codec: Codec
+    dtype: DType
+    block: tuple[int, int]
+    fused: tuple[tuple[str, "Tensor"], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """How the matrix `name` becomes codes: `codec` gives a byte for each value, which `pack` packs.
+
+    The codec reads the `operands`, all of one shape, and the new scales if it has a `scaling`.
+    It can be run on any range of values that starts and ends at a multiple of `granule`.
+    """
+
+    name: str
+    operands: tuple["Tensor", ...]
+    codec: Codec
+    granule: int
+    pack: Codec | None = None
+    scaling: Scaling | None = None
+
+
+@dataclass(frozen=True)
+class Encoded(Dense):
+    """One of the tensors that an encoding gives."""
+
+    encoding: Encoding
+    part: Literal["codes", "scales", "global scale"] = "codes"
+
+
+Tensor = Stored | Supplied | Gathered | Computed | Encoded
 
 
 def constant(dtype: DType, shape: Shape, data: bytes) -> Supplied:
@@ -241,6 +277,15 @@ def recipes(tensor: Tensor) -> Iterator[Computed]:
             yield from recipes(source)
 
 
+def encodings(tensor: Tensor) -> Iterator[Encoding]:
+    """The outermost encodings whose codes go into a tensor."""
+    if isinstance(tensor, Encoded) and tensor.part == "codes":
+        yield tensor.encoding
+    elif isinstance(tensor, Gathered):
+        for source in {id(source): source for source, _ in tensor.pieces}.values():
+            yield from encodings(source)
+
+
 def stored_in(tensors: Iterable[Tensor]) -> Iterator[Stored]:
     """Every stored tensor that goes into these, once."""
     left, seen = list(tensors), set()
@@ -255,6 +300,12 @@ def stored_in(tensors: Iterable[Tensor]) -> Iterator[Stored]:
                 left += tensor.inputs
             case Gathered():
                 left += (source for source, _ in tensor.pieces)
+            case Encoded():
+                scaling = tensor.encoding.scaling
+                left += (
+                    *tensor.encoding.operands,
+                    *dict(scaling.fused if scaling else ()).values(),
+                )
             case Computed(source=source):
                 parts = source.components if isinstance(source, Packed) else [Component(source)]
                 left += (part.tensor for part in parts)

@@ -13,12 +13,13 @@ from urllib.parse import urlsplit
 from normalize_ckpt.codes import codes
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.converters.locate import path_text
-from normalize_ckpt.dtypes import DTYPE_NAMES
+from normalize_ckpt.dtypes import DTYPE_NAMES, DType
 from normalize_ckpt.engines import ENGINES
 from normalize_ckpt.errors import UsageError, did_you_mean
 from normalize_ckpt.findings import one_of
 from normalize_ckpt.mappings.gpus import ARCHS, NAMES, parse_gpu
 from normalize_ckpt.mappings.release import Version, parse_version
+from normalize_ckpt.mappings.schemes import KEEP, SCHEMES
 from normalize_ckpt.mappings.vllm.saved import SourceEngine, parse_source_engine
 from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Criteria, Options
 from normalize_ckpt.parallel import Parallel
@@ -61,10 +62,11 @@ def check_options(given: dict[str, Any]) -> Options:
         raise UsageError("--ray runs its tasks on CPUs", "leave out --device cuda, or --ray")
     if given["verify_source"] and given["no_verify_source"]:
         raise UsageError("--verify-source contradicts --no-verify-source", "leave out one of them")
+    quantize = _quantize(given)
     request = Request(
         base=given["base"] and path_text("base", given["base"]),
         lora=split_loras(given["lora"], Path()),
-        dequantize=bool(given["dequantize"]),
+        dequantize=bool(given["dequantize"]) or quantize in SCHEMES,
         text_only=bool(given["text_only"]),
         drop=[str(pattern) for pattern in _several(given["drop"])],
         rename=[_rename(item) for item in _several(_pairs(given["rename"]))],
@@ -75,6 +77,8 @@ def check_options(given: dict[str, Any]) -> Options:
         settings=[_setting(item) for item in _several(_pairs(given["set"]))],
         chat_template=given["chat_template"] and path_text("chat-template", given["chat_template"]),
         copy=[str(pattern) for pattern in _several(given["copy"])],
+        keep_format=quantize == KEEP,
+        qlora=bool(given["qlora"]),
     )
     return Options(
         request=request,
@@ -85,6 +89,8 @@ def check_options(given: dict[str, Any]) -> Options:
         parallel=parallel,
         layout=layout,
         dtype=DTYPE_NAMES.get(_choice("dtype", given["dtype"], ("auto", *DTYPE_NAMES))),
+        quantize=quantize,
+        keep_precision=tuple(map(str, _several(given["keep_precision"]))),
         pad_vocab=None
         if given["pad_vocab"] is None
         else _positive("pad-vocab", given["pad_vocab"]),
@@ -102,6 +108,23 @@ def check_options(given: dict[str, Any]) -> Options:
         dry_run=bool(given["dry_run"]),
         force=bool(given["force"]),
     )
+
+
+def _quantize(given: dict[str, Any]) -> str | None:
+    name = given["quantize"]
+    name = None if name is None else _choice("quantize", name, (*SCHEMES, KEEP))
+    if given["keep_precision"] and name not in SCHEMES:
+        message = "--keep-precision applies only where --quantize names a scheme"
+        raise UsageError(message, "add one, such as --quantize fp8, or leave it out")
+    if given["no_merge"] and (name or given["qlora"]):
+        message = "--no-merge writes an adapter for the unchanged base"
+        raise UsageError(message, "leave out --quantize and --qlora, or --no-merge")
+    if name == KEEP and (given["dequantize"] or given["qlora"]):
+        message = "--quantize keep contradicts --dequantize and --qlora"
+        raise UsageError(message, "leave out one of them")
+    if name in SCHEMES and DTYPE_NAMES.get(str(given["dtype"]).lower()) is DType.F32:
+        raise UsageError("no quantized kernel computes in float32", "use --dtype bf16 or fp16")
+    return name
 
 
 def _invalid(flag: str, value: object, wanted: str, choices: Iterable[str] = ()) -> UsageError:

@@ -13,6 +13,7 @@ from normalize_ckpt.commands.inputs import Inputs
 from normalize_ckpt.commands.source_checks import Checker, SourceChecks
 from normalize_ckpt.commands.verify import verify_folder, verify_sources
 from normalize_ckpt.compute.integrity import checks_of, run_checks
+from normalize_ckpt.compute.measure import measure_rounding
 from normalize_ckpt.compute.scan import Scan
 from normalize_ckpt.converters.locate import command_text, origins, refuse_url
 from normalize_ckpt.diagnostics import Diagnostics
@@ -136,6 +137,7 @@ class Conversion:
             evaluation = self._evaluate(self.destination.path, {}, progress)
         # What the values showed, and the user allowed.
         (late := Diagnostics(allowable=self._model.log.allowable)).allow(self._options.allow)
+        rounding = measure_rounding(self._model.log.tallies, late)
         self._findings += late.findings
         names = (*self._files, *(name for t in plan.tasks for name in t.files), checksums.NAME)
         dtype = self._model.stored_dtype
@@ -155,6 +157,7 @@ class Conversion:
             seconds=round(sum(self._stages.values()), 3),
             stages=self._stages,
             evaluation=evaluation,
+            rounding=rounding,
         )
 
     def _evaluate(

@@ -62,6 +62,7 @@ class Gate:
         """The source, if the job changes its numbers or --max-kl asks."""
         asked = self._criteria.max_kl is not None
         computes = any(any(recipes(weight)) for weight in self._plan.model.weights.values())
+        computes = computes or bool(self._plan.options.quantize)
         if not (asked or computes or self._source.adapters):
             return None
         try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from normalize_ckpt.compute.encoding import Encoder, Notes, window_of
 from normalize_ckpt.compute.limits import usable_cores
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.dtypes import DType
@@ -24,6 +25,7 @@ from normalize_ckpt.tensors import (
     Component,
     Computed,
     Delta,
+    Encoded,
     Gathered,
     Packed,
     Stored,
@@ -72,9 +74,13 @@ class BandReader:
     """
 
     def __init__(
-        self, make_device: Callable[[], Device[Any]] = Cpu, reader: Reader | None = None
+        self,
+        make_device: Callable[[], Device[Any]] = Cpu,
+        reader: Reader | None = None,
+        notes: Notes | None = None,
     ) -> None:
         self._make_device, self._reader = make_device, reader or Reader()
+        self.notes = notes or Notes()
         self._memory = Cpu()  # for bytes that no kernel sees
         self._cached = self._matrix = Cached()
         self._panels: dict[int, Cached] = {}
@@ -86,16 +92,20 @@ class BandReader:
 
     @cached_property
     def _sources(self) -> "BandReader":
-        return BandReader(self._make_device, self._reader)
+        return BandReader(self._make_device, self._reader, self.notes)
 
     @cached_property
     def _operands(self) -> "BandReader":
-        return BandReader(Cpu, self._reader)
+        return BandReader(Cpu, self._reader, self.notes)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._device, self._sources.fill, self.notes)
 
     @cached_property
     def twin(self) -> "BandReader":
         """For a second tensor that is read side by side. It is closed with this one."""
-        return BandReader(self._make_device, self._reader)
+        return BandReader(self._make_device, self._reader, self.notes)
 
     def close(self) -> None:
         self._reader.close()
@@ -121,6 +131,8 @@ class BandReader:
 
     def _window(self, tensor: Tensor) -> tuple[int, int]:
         """The unit that reads are widened to, whole rows if they fit, and the size of a band."""
+        if isinstance(tensor, Encoded):
+            return window_of(tensor, self._device.band_bytes)
         computed = isinstance(tensor, Computed)
         granule = tensor.granule if isinstance(tensor, Computed | Gathered) else 1
         nbytes = (self._device if computed else self._memory).band_bytes
@@ -154,6 +166,8 @@ class BandReader:
         start, stop = start - start % unit, min(tensor.size, stop + -stop % unit)
         if isinstance(tensor, Computed):
             return Cached(tensor, start, stop, self._device.run(self._band(tensor, start, stop)))
+        if isinstance(tensor, Encoded):
+            return Cached(tensor, start, stop, self._encoder.read(tensor, start, stop))
         out = self._memory.staging("stored", (stop - start) * tensor.dtype.size)
         return Cached(tensor, start, stop, self.fill(tensor, start, out))
 

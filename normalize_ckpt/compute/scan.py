@@ -22,7 +22,7 @@ from normalize_ckpt.mappings.files import USUAL_NAMES
 from normalize_ckpt.mappings.names import natural
 from normalize_ckpt.model import Model
 from normalize_ckpt.report import Progress
-from normalize_ckpt.tensors import Stored, Tensor, stored_in
+from normalize_ckpt.tensors import Stored, Tensor, encodings, stored_in
 
 FIXES = {
     "not-finite": "copy the file again, or use a checkpoint from before the training diverged",
@@ -158,7 +158,9 @@ class Scan:
     def _names(self) -> dict[Stored, str]:
         """For each stored tensor, a weight that is made from it."""
         weights = reversed(self._model.weights.items())
-        return {tensor: name for name, weight in weights for tensor in stored_in([weight])}
+        names = {tensor: name for name, weight in weights for tensor in stored_in([weight])}
+        coded = (each for weight in self._model.weights.values() for each in encodings(weight))
+        return names | {tensor: each.name for each in coded for tensor in stored_in(each.operands)}
 
     def _found(self, code: str, name: str, wrong: str) -> None:
         if code not in self._tolerated:

@@ -1,6 +1,7 @@
 """From a source of any kind to one sound model, with its adapters merged."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from normalize_ckpt.converters.hf.accounting import account_for_files
 from normalize_ckpt.converters.hf.metadata import reencode_side_files
 from normalize_ckpt.converters.hf.weight_files import whole
 from normalize_ckpt.converters.locate import locate
+from normalize_ckpt.converters.quantized.keep import keeping_format
 from normalize_ckpt.converters.quantized.settle import settle_quantization
 from normalize_ckpt.converters.readers import find_reader
 from normalize_ckpt.converters.repairs import config_fields, names, overrides, ties, vendor
@@ -18,6 +20,7 @@ from normalize_ckpt.converters.repairs.templates import replace_templates
 from normalize_ckpt.converters.repairs.tokenizer import conform_side_files
 from normalize_ckpt.converters.repairs.weights import conform, require_values
 from normalize_ckpt.converters.trainers.renaming import translate_names
+from normalize_ckpt.converters.transforms.qlora import round_through_nf4
 from normalize_ckpt.converters.transforms.text_only import keep_language_model
 from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.mappings.vllm.saved import SourceEngine
@@ -30,6 +33,7 @@ class Request(NamedTuple):
     """The options that bear on reading. With `strict`, unmapped tensors are refused.
 
     With `keep_undecodable`, a quantization that cannot be decoded stays as it is stored.
+    With `keep_format`, adapters are merged into quantized weights, which stay quantized.
     """
 
     base: str | None = None
@@ -46,6 +50,8 @@ class Request(NamedTuple):
     settings: Sequence[tuple[str, Any]] = ()
     chat_template: str | None = None
     copy: Sequence[str] = ()
+    keep_format: bool = False
+    qlora: bool = False
 
 
 class Loaded(NamedTuple):
@@ -112,6 +118,11 @@ def _settle_weights(
     ties.find_tie(model)
     with coded("adapter-unusable"):
         found += [adapters.read_adapter(path, weight, model) for path, weight in merges]
+    if request.qlora:
+        round_through_nf4(model, bool(found or request.already_merged))
+    replicating = any(adapter.settings.get("layer_replication") for adapter in found)
+    keeping = keeping_format(model, replicating) if request.keep_format else nullcontext()
+    with keeping, coded("adapter-unusable"):
         adapters.merge_all(model, found, request.residual_base)
     if request.text_only:
         keep_language_model(model)

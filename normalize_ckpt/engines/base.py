@@ -86,6 +86,10 @@ class Engine:
         name = architecture.model.architecture
         raise UnpaddableError(f"{name} of {self} is not known to honour head_dim")
 
+    def objection_to(self, scheme: str, experts: bool, gpu: str | None) -> str:
+        """Why it could not run a model, perhaps with `experts`, in this scheme of --quantize."""
+        return ""
+
     def rank_layout(self, model: Model, options: Options) -> RankLayout:
         raise NoRanksError(f"no rank layout of {self} is known")
 

@@ -41,6 +41,7 @@ class Side(NamedTuple):
 def load_decoded(source: str, request: Request) -> Side:
     """As `convert` would write it. A quantization that cannot be decoded stays as it is stored."""
     request = request._replace(dequantize=True, keep_undecodable=True, strict=False)
+    request = request._replace(keep_format=False)
     model, adapters = load_model(source, request)
     model.log.refusals.raise_any()
     return Side(model, adapters, request)

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.kernels.formulas import FORMULAS
-from normalize_ckpt.tensors import Codec
+from normalize_ckpt.tensors import Codec, Scaling
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Buffer = TypeVar("Buffer")
-Step = Literal["decode", "merge", "rescale"]
+Step = Literal["decode", "merge", "rescale", "measure", "encode"]
 SLACK = 4096  # bytes after each buffer that a kernel may touch, so that loads need no mask
+SUMS, SUMS_PART = 5, 5  # how many terms an encoder may give, and the part that they are added to
+NOTHING = np.empty(0, np.uint8)
 
 
 def plain(dtype: DType) -> Codec:
@@ -42,12 +44,38 @@ class Band(NamedTuple):
     updates: Sequence[Update] = ()
 
 
+class Draft(NamedTuple):
+    """`total` values that become codes, as an `Encoding` describes it.
+
+    With a `scaling`, the parts are values of `dtype` and the global scale. Without a `codec`, only
+    the scales are wanted.
+    """
+
+    codec: Codec | None
+    parts: Sequence[Bytes]
+    total: int
+    columns: int
+    dtype: DType = DType.F32
+    scaling: Scaling | None = None
+    pack: Codec | None = None
+
+
+class Coded(NamedTuple):
+    """`sums` are those of the terms that the encoder gives for each value."""
+
+    codes: Bytes
+    scales: Bytes
+    sums: Floats
+
+
 class Kernel(NamedTuple):
     """What to compile. Every step reads `codec`, works in float32 and rounds to `dtype`.
 
     decode: the parts are the codec's.
     merge: the parts are values, down and up; adds `scale * up @ down`, summed in rank order.
     rescale: the parts are values and magnitudes; gives each row that length.
+    measure: the part is values; gives the largest magnitude in each block, NaN above all.
+    encode: the parts are the codec's, then the sums to add to; gives a byte for each value.
     """
 
     step: Step
@@ -100,6 +128,38 @@ class Device(ABC, Generic[Buffer]):
                 steps.append(("rescale", [self.upload(f"length {i}", as_bytes(magnitude))], sizes))
         return steps
 
+    def encode(self, draft: Draft) -> Coded:
+        """Raises OverflowError if a scale is too large for its type."""
+        parts = [self.upload(f"part {i}", part) for i, part in enumerate(draft.parts)]
+        sizes, scales, nbytes = Sizes(draft.total, draft.columns), NOTHING, draft.total
+        if scaling := draft.scaling:
+            (height, width), rows = scaling.block, draft.total // draft.columns
+            blocks = Sizes(-(-rows // height) * -(-draft.columns // width), 1)
+            measure = Codec("plain", (*plain(draft.dtype).constants, height, width))
+            largest = self._step("measure", measure, parts[:1], DType.F32, sizes, blocks.total)
+            operands = [largest, parts[1]]
+            parts.insert(1, self._step("decode", scaling.codec, operands, scaling.dtype, blocks))
+            scales = self.download(parts[1], blocks.total * scaling.dtype.size, "scales")
+        if not draft.codec:
+            return Coded(NOTHING, scales, np.zeros(SUMS, np.float32))
+        sums = self.upload("sums", np.zeros(4 * SUMS, np.uint8))
+        parts += [sums] * (SUMS_PART + 1 - len(parts))
+        codes = self._step("encode", draft.codec, parts, DType.U8, sizes)
+        if draft.pack:
+            nbytes = draft.total * draft.pack.constants[0] // 8
+            words = Sizes(nbytes // 4, draft.columns)
+            codes = self._step("decode", draft.pack, [codes], DType.I32, words)
+        terms = self.download(sums, 4 * SUMS, "summed").view(np.float32)
+        return Coded(self.download(codes, nbytes), scales, terms)
+
+    def _step(
+        self, step: Step, codec: Codec, parts: list[Buffer], dtype: DType, sizes: Sizes, n: int = 0
+    ) -> Buffer:
+        """It gives `n` elements, if that is not one for each value."""
+        out = self.allocate(f"{step} {codec.name}", (n or sizes.total) * dtype.size)
+        self.launch(Kernel(step, codec, dtype), parts, out, sizes)
+        return out
+
     def stage(self, name: str, data: Bytes) -> Bytes:
         """`data` in the staging memory of this name, where it may well be already."""
         staged = self.staging(name, len(data))
@@ -125,7 +185,8 @@ class Device(ABC, Generic[Buffer]):
     def launch(self, kernel: Kernel, parts: list[Buffer], out: Buffer, sizes: Sizes) -> None: ...
 
     @abstractmethod
-    def download(self, buffer: Buffer, nbytes: int) -> Bytes: ...
+    def download(self, buffer: Buffer, nbytes: int, name: str = "result") -> Bytes:
+        """The same name may give the same memory."""
 
 
 def as_bytes(array: Floats) -> Bytes:

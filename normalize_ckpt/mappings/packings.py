@@ -200,6 +200,7 @@ def _compressed(settings: Config, model: Model) -> Packing | None:
         "tensor": (WHOLE, WHOLE),
         "channel": (1, WHOLE),
         "group": (1, size) if size else None,
+        "tensor_group": (1, size) if size else None,
         "block": block_of(weights.get("block_structure")),
     }.get(str(weights.get("strategy")))
     form, stored = f"{weights.get('type')}{bits}", str(own.get("format") or settings.get("format"))
@@ -210,6 +211,9 @@ def _compressed(settings: Config, model: Model) -> Packing | None:
         form, parts = f"packed {form}", {"weight_packed": Part(f"out in/{word}", WORDS)}
         parts["weight_shape"] = Part("2", (DType.I64, DType.I32))
         zeros = Part(f"out/{word} in/{tile[1]}", WORDS)
+    elif (stored, tile) in FP4 and form == "float4" and not inputs:
+        form, parts = stored.partition("-")[0], dict(FP4[stored, tile])
+        zeros, scales = scales, parts["weight_scale"]
     elif stored in UNPACKED and form in CODES:
         parts, zeros = {"weight": Part("out in", CODES[form])}, Part(scales.axes, BYTES)
     else:
@@ -227,6 +231,12 @@ def _compressed(settings: Config, model: Model) -> Packing | None:
 
 
 UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
+NIBBLES = {"weight_packed": Part("out in/2", (DType.U8,))}
+FP4 = {
+    ("mxfp4-pack-quantized", (1, 32)): NIBBLES | {"weight_scale": Part("out in/32", (DType.U8,))},
+    ("nvfp4-pack-quantized", (1, 16)): NIBBLES
+    | {"weight_scale": Part("out in/16", (*FP8, *FLOATS)), "weight_global_scale": Part("out/0")},
+}
 CODES = {"int8": BYTES, "float8": FP8}
 TABLES: Mapping[str, Callable[[Config, Model], Packing | None]] = {
     "gptq": _gptq,

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from normalize_ckpt.formats.jsonfile import json_bytes
-from normalize_ckpt.layout import Layout
+from normalize_ckpt.layout import Layout, Slot
 from normalize_ckpt.parallel import Parallel
 
 # SHA-256 is serial within a file, so all but small models get enough files to fill the cores.
 SMALL_MODEL, FEWEST_PARTS, SMALLEST_PART = 512 << 20, 16, 64 << 20
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PAIRED, WIDEST = ("weight", "weight_packed", "weight_scale"), 8
 
 
 class PartTask(NamedTuple):
@@ -22,10 +23,22 @@ class PartTask(NamedTuple):
         return sum(slot.nbytes for layout in self.files.values() for slot in layout.values())
 
 
-def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
+class Division(NamedTuple):
+    """If `paired`, scales follow their codes, which lets the two be computed in one pass."""
+
+    max_shard_size: int
+    paired: bool = False
+
+    def width(self, name: str, slot: Slot) -> int:
+        """With the wider types first, every tensor is aligned to its own."""
+        paired = self.paired and name.endswith(PAIRED) and not slot.nbytes % WIDEST
+        return WIDEST if paired else slot.dtype.size
+
+
+def _groups(layout: Layout, ranks: int, division: Division) -> list[list[str]]:
     total = ranks * sum(slot.nbytes for slot in layout.values())
     share = total if total <= SMALL_MODEL else max(total // FEWEST_PARTS, SMALLEST_PART)
-    limit, filled = min(share // ranks, max_shard_size), 0
+    limit, filled = min(share // ranks, division.max_shard_size), 0
     groups: list[list[str]] = [[]]
     for name, slot in layout.items():
         if groups[-1] and filled + slot.nbytes > limit:
@@ -33,15 +46,14 @@ def _groups(layout: Layout, ranks: int, max_shard_size: int) -> list[list[str]]:
             filled = 0
         groups[-1].append(name)
         filled += slot.nbytes
-    # With the wider types first, every tensor is aligned to its own.
-    return [sorted(group, key=lambda name: -layout[name].dtype.size) for group in groups]
+    return [sorted(group, key=lambda name: -division.width(name, layout[name])) for group in groups]
 
 
 def rank_tasks(
     layouts: Sequence[Layout],
     parallel: Parallel,
     name_of: Callable[[Parallel, int, int], str],
-    max_shard_size: int,
+    division: Division,
 ) -> list[PartTask]:
     def task(gpus: Sequence[int], part: int, names: list[str]) -> PartTask:
         files = {name_of(parallel, gpu, part): layouts[gpu] for gpu in gpus}
@@ -50,13 +62,13 @@ def rank_tasks(
     return [
         task(gpus, part, names)
         for gpus in parallel.by_stage(range(parallel.size))
-        for part, names in enumerate(_groups(layouts[gpus[0]], parallel.tp, max_shard_size))
+        for part, names in enumerate(_groups(layouts[gpus[0]], parallel.tp, division))
     ]
 
 
-def hf_tasks(layout: Layout, max_shard_size: int) -> tuple[list[PartTask], dict[str, bytes]]:
+def hf_tasks(layout: Layout, division: Division) -> tuple[list[PartTask], dict[str, bytes]]:
     """The tasks, and the index if there is more than one."""
-    if len(groups := _groups(layout, 1, max_shard_size)) == 1:
+    if len(groups := _groups(layout, 1, division)) == 1:
         return [PartTask({SINGLE: {name: layout[name] for name in groups[0]}})], {}
     files = {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
     tasks = [PartTask({file: {name: layout[name] for name in files[file]}}) for file in files]

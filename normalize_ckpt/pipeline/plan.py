@@ -30,7 +30,7 @@ from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.examine import examine
-from normalize_ckpt.pipeline.parts import PartTask, hf_tasks, rank_tasks
+from normalize_ckpt.pipeline.parts import Division, PartTask, hf_tasks, rank_tasks
 from normalize_ckpt.report import Merge
 from normalize_ckpt.tensors import cast
 
@@ -75,23 +75,23 @@ def make_plan(source: str, options: Options) -> Plan:
     _stop_at_refusals(model, options)
     ranks = _rank_layout(model, options, engine)
     layout = "ranks" if ranks else "hf"
-    if dtype := options.dtype or (ranks and _rank_dtype(model)):
+    if dtype := options.dtype or ((ranks or options.scheme) and _rank_dtype(model)):
         _cast_all(model, dtype, ranks.kept_as_stored(dtype) if ranks else None)
         require_settings_held(model)
-    merge = measure_merge(model)
+    merge = model.merge or measure_merge(model)
     if options.pad_vocab:
         pad_vocabulary(model, options.pad_vocab)
-    files = dict(model.files)
+    files, division = dict(model.files), Division(options.max_shard_size, bool(options.scheme))
     if ranks:
         if model.packed:
             list_modules(model)
         if ranks.transformers_backend:
             disable_remote_code(model)
         layouts, more = ranks.apply(model)
-        tasks = rank_tasks(layouts, options.parallel, engine.rank_file, options.max_shard_size)
+        tasks = rank_tasks(layouts, options.parallel, engine.rank_file, division)
     else:
         names = sorted(model.distinct_weights, key=natural)
-        tasks, more = hf_tasks(_slots(model, names), options.max_shard_size)
+        tasks, more = hf_tasks(_slots(model, names), division)
     flags = engine.serve_flags(model, layout, options)
     files |= more | {CONFIG: json_bytes(model.config)} | engine.serve_file(flags)
     _stop_at_refusals(model, options)

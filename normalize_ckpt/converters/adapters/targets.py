@@ -36,7 +36,7 @@ class Targets:
             raise self.refusal(f"{name} could mean any of {some(found)}")
         if self.model.packed and (not found or found[0] in self.model.packed):
             message = f"{self.model.path} is quantized, so {self.adapter.path} cannot change {name}"
-            fix = "pass --dequantize, or give the unquantized base"
+            fix = "pass --dequantize or --quantize keep, or give the unquantized base"
             raise InputError(message, fix, "base-quantized", [name], ["--dequantize"])
         if found and (other := self._claims.setdefault(found[0], name)) != name:
             raise self.refusal(f"{other} and {name} both mean {found[0]}")

@@ -54,7 +54,7 @@ def settle_quantization(model: Model, dequantize: bool, keep_undecodable: bool =
         message = f"ignored {some(idle)} in {KEY}: unknown, but switched off"
         model.log.note("quantization-setting-ignored", message, idle)
     uneven = settle_zeros(model, layers, settings)
-    if dequantize and not (keep_undecodable and _unfollowed(settings)):
+    if dequantize and not (keep_undecodable and unfollowed(settings)):
         try:
             _dequantize(model, layers, settings)
             warn_of_decoded_zeros(model, settings, uneven)
@@ -98,13 +98,13 @@ def report_unknown_settings(model: Model) -> None:
 
 def dequantize_modules(model: Model, layers: dict[str, Names]) -> None:
     """Only these. Their scales for activations go too."""
-    decoded = _decoded(model, layers, all_settings(model))
+    decoded = decode_layers(model, layers, all_settings(model))
     gone = {name for names in layers.values() for name in names.values()}
     model.weights = {n: w for n, w in model.weights.items() if n not in gone} | decoded
     model.packed -= gone
 
 
-def _unfollowed(settings: Config) -> list[str]:
+def unfollowed(settings: Config) -> list[str]:
     return unknown_fields(settings) + undecoded_fields(settings)
 
 
@@ -113,7 +113,7 @@ def _evident_settings(model: Model, layers: dict[str, Names], dequantize: bool) 
     settings = {"quant_method": evident_method(next(iter(layers.values())))}
     message = f"{model.path}: {some(layers)} are quantized, but the config has no {KEY}"
     try:
-        _decoded(model, layers, settings)
+        decode_layers(model, layers, settings)
     except InputError as error:
         raise InputError(message, RESTORE, "quantization-undeclared", layers) from error
     if not dequantize:
@@ -132,7 +132,7 @@ def _activation_scales(model: Model, settings: Config) -> list[str]:
 def _is_stale(model: Model, settings: Config) -> bool:
     """Given that no weight is quantized: whether the settings have nothing else to say."""
     method = METHODS.get(settings["quant_method"])
-    other = _unfollowed(settings) or settings.get("kv_cache_scheme")
+    other = unfollowed(settings) or settings.get("kv_cache_scheme")
     covered = method and method.covers_weights(settings)
     return bool(covered and not other and not _activation_scales(model, settings))
 
@@ -144,8 +144,8 @@ def _remove_settings(model: Model) -> None:
 
 
 def _dequantize(model: Model, layers: dict[str, Names], settings: Config) -> None:
-    decoded, before = _decoded(model, layers, settings), _size(model)
-    if unknown := _unfollowed(settings):
+    decoded, before = decode_layers(model, layers, settings), _size(model)
+    if unknown := unfollowed(settings):
         model.log.refuse_unless_allowed(
             "undecodable",
             f"{model.path}: {KEY} has settings that no decoder follows, and that may affect the "
@@ -182,7 +182,7 @@ def _reader(model: Model, settings: Config) -> Reader:
         raise UndecodableError(message, UNDECODABLE, "undecodable", [KEY]) from None
 
 
-def _decoded(model: Model, layers: dict[str, Names], settings: Config) -> dict[str, Tensor]:
+def decode_layers(model: Model, layers: dict[str, Names], settings: Config) -> dict[str, Tensor]:
     """A recipe for each layer. The model is left as it is."""
     read = _reader(model, settings)
     decoded, unused = {}, set(_activation_scales(model, settings))

@@ -8,10 +8,11 @@ from normalize_ckpt.converters.quantized.layers import Layer
 from normalize_ckpt.dtypes import FLOATS, NUMBERS, DType
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings.packings import SCALES
+from normalize_ckpt.mappings.schemes import ENDLESS as ENDLESS
+from normalize_ckpt.mappings.schemes import ROW as ROW
 from normalize_ckpt.tensors import Codec, Component, Computed, Tensor
 
-ENDLESS = 1 << 30  # a side that no matrix outgrows
-WHOLE, ROW = (ENDLESS, ENDLESS), (1, ENDLESS)
+WHOLE = (ENDLESS, ENDLESS)
 MX, NV = (1, 32), (1, 16)
 RUN = 16  # the kernels take one scale for this many values
 Block = tuple[int, int]

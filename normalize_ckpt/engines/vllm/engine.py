@@ -20,7 +20,9 @@ from normalize_ckpt.mappings.language_models import ANY_TOWER
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
+from normalize_ckpt.mappings.schemes import SCHEMES
 from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
+from normalize_ckpt.mappings.vllm.kernels import SCHEMES_SINCE, missing_kernel
 from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
@@ -72,6 +74,13 @@ class Vllm(base.Engine):
 
     def require_paddable_heads(self, architecture: Architecture) -> str | None:
         return require_head_dim_obeyed(architecture, self.release)
+
+    def objection_to(self, scheme: str, experts: bool, gpu: str | None) -> str:
+        if self.version < (first := SCHEMES_SINCE[scheme][experts]):
+            return f"vLLM is known to run {'experts in ' * experts}it only since {label(first)}"
+        if gpu and missing_kernel(SCHEMES[scheme].settings([]), self.release.series, gpu):
+            return f"{self} has no kernel for it on {gpu}"
+        return ""
 
     def rank_layout(self, model: Model, options: Options) -> RankLayout:
         self._require_splittable(model, options.parallel)

@@ -42,5 +42,5 @@ class Cpu(Device[Bytes]):
         if compiler.function(kernel, self._generic)(pointers, out.ctypes.data, *sizes):
             raise OverflowError
 
-    def download(self, buffer: Bytes, nbytes: int) -> Bytes:
+    def download(self, buffer: Bytes, nbytes: int, name: str = "result") -> Bytes:
         return buffer

@@ -99,6 +99,14 @@ class Lanes:
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.new(self.builder.call(function, values))
 
+    def reduced(self, operation: str) -> "Lanes":
+        """All the lanes as one scalar."""
+        name = f"llvm.vector.reduce.{operation}.v{self.width}{self.element.intrinsic_name}"
+        function = ir.Function(
+            self.builder.module, ir.FunctionType(self.element, [self.value.type]), name
+        )
+        return self.new(self.builder.call(function, [self.value]))
+
     def ramp(self, width: int) -> "Lanes":
         """This scalar, and the next `width - 1` integers."""
         ramp: Lanes = iota(self.builder, width) + self
@@ -136,7 +144,7 @@ class Lanes:
     __mul__ = __rmul__ = _binary("mul", "fmul")
     __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
     __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
-    __truediv__ = _binary("", "fdiv")
+    __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swap=True)
     __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
     __lshift__, __rlshift__ = _binary("shl"), _binary("shl", swap=True)
     __rshift__, __rrshift__ = _binary("ashr"), _binary("ashr", swap=True)

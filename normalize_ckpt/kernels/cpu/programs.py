@@ -12,9 +12,9 @@ from llvmlite import ir
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Variable, each, iota, where
-from normalize_ckpt.kernels.cpu.operations import SHORT, primitives
+from normalize_ckpt.kernels.cpu.operations import as_bits, primitives
 from normalize_ckpt.kernels.cpu.tile import PANEL, STRIP, WIDEST
-from normalize_ckpt.kernels.device import Kernel
+from normalize_ckpt.kernels.device import SUMS, SUMS_PART, Kernel
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
 from normalize_ckpt.kernels.formulas.primitives import bind
 
@@ -48,8 +48,8 @@ class Program:
     def put(self, index: Lanes, x: Lanes, room: Lanes, spill: bool = False) -> None:
         """Round `x` and store its first `room` lanes at `index`; with `spill`, the rest too."""
         dtype, inside = self.kernel.dtype, iota(self.builder, x.width) < room
-        bits = self.bound(floats.rounded)(x, FLOATS.index(dtype))
-        bits = bits.cast("trunc", SHORT) if dtype.size == 2 else bits
+        bits = self.bound(floats.rounded)(x, FLOATS.index(dtype)) if dtype in FLOATS else x
+        bits = bits.cast("trunc", ir.IntType(8 * dtype.size)) if dtype.size < 4 else bits
         if dtype is DType.F16:
             flags = (self.bound(floats.overflows_f16)(x) & inside).value
             mask = (x.new(self.builder.bitcast(flags, ir.IntType(x.width))) != 0).cast("zext", INT)
@@ -165,6 +165,42 @@ class Program:
             with each(self.columns, PANEL) as left:
                 x = values.load((start + left).ramp(PANEL), FLOAT)
                 self.put(start + left, x * factor, self.columns - left)
+
+    def measure(self) -> None:
+        """Magnitudes order as their bits do, so they are compared as integers of their width."""
+        kind, height, width = self.kernel.codec.constants
+        bits = 8 * FLOATS[kind].size
+        element, one = ir.IntType(bits), self.rows.new(INT(1))
+        wide = (one * width).call("smin", self.columns) if width > 128 else one * width
+        across = self.columns // wide
+        with each((self.rows + height - 1) // height) as down, each(across) as block:
+            largest = Variable(one.new(element(0)).spread(PANEL))
+            rows = (self.rows - down * height).call("smin", one * height) if height > 1 else one
+            with each(rows) as row, each(wide, PANEL) as left:
+                start = (down * height + row) * self.columns + block * wide + left
+                x = self.parts[0].load(start.ramp(PANEL), element) & (1 << bits - 1) - 1
+                largest.update(lambda seen: seen.call("umax", x))
+            found = largest.get().reduced("umax")
+            if bits == 16:
+                found = found.cast("zext", INT)
+                found = as_bits(self.primitives["from_f16"](found)) if kind else found << 16
+            self.out.store(down * across + block, found)
+
+    def encode(self) -> None:
+        """Each run's terms are folded in half, so that their sums take fewer registers."""
+        formula = FORMULAS[self.kernel.codec.name]
+        sizes, run = (self.rows, self.columns, *self.kernel.codec.constants), formula.run
+        low, high = range(run // 2), range(run // 2, run)
+        sums = [Variable(self.rows.new(FLOAT(0)).spread(len(low))) for _ in range(SUMS)]
+        with each(self.rows) as row, each(self.columns // run) as item:
+            lane = iota(self.builder, run)
+            code, terms = self.bound(formula.value)(self.parts, sizes, (row, item), lane)
+            self.put(row * self.columns + item * run, code, self.columns, spill=True)
+            for total, term in zip(sums, terms, strict=False):
+                total.set(total.get() + (term.shuffle(low) + term.shuffle(high)))
+        for i, total in enumerate(sums[: len(terms)]):
+            lanes = (self.builder.extract_element(total.get().value, INT(j)) for j in low)
+            self.parts[SUMS_PART].store(i, self.rows.new(reduce(self.builder.fadd, list(lanes))))
 
 
 def _transpose(rows: list[Lanes]) -> list[Lanes]:

@@ -1,8 +1,8 @@
 """The CUDA back end. Importing it needs the `cuda` extra."""
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import triton
 from normalize_ckpt.errors import EnvironmentFailure
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.cuda import programs
-from normalize_ckpt.kernels.device import SLACK, Band, Bytes, Device, Kernel, Sizes
+from normalize_ckpt.kernels.device import SLACK, Band, Bytes, Coded, Device, Draft, Kernel, Sizes
 
 # A fused multiply-add would round differently from the CPU, which scales and then adds.
 COMPILER_OPTIONS = {"enable_fp_fusion": False}
@@ -35,11 +35,17 @@ class Cuda(Device[torch.Tensor]):
 
     def run(self, band: Band) -> Bytes:
         with self._on_stream():
-            self._overflow = self.allocate("overflow", 4)[:4].view(torch.int32).zero_()
             return super().run(band)
 
-    def _on_stream(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+    def encode(self, draft: Draft) -> Coded:
+        with self._on_stream():
+            return super().encode(draft)
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            self._overflow = self.allocate("overflow", 4)[:4].view(torch.int32).zero_()
+            yield
 
     def _pinned(self, name: str, nbytes: int) -> torch.Tensor:
         if name not in self._host or len(self._host[name]) < nbytes:
@@ -70,8 +76,8 @@ class Cuda(Device[torch.Tensor]):
                 tuple(parts), out, self._overflow, *arguments, num_warps=warps, **COMPILER_OPTIONS
             )
 
-    def download(self, buffer: torch.Tensor, nbytes: int) -> Bytes:
-        result, overflow = self._pinned("result", nbytes), self._pinned("overflow", 4)
+    def download(self, buffer: torch.Tensor, nbytes: int, name: str = "result") -> Bytes:
+        result, overflow = self._pinned(name, nbytes), self._pinned("overflow", 4)
         result.copy_(buffer[:nbytes], non_blocking=True)
         overflow.copy_(self._overflow.view(torch.uint8), non_blocking=True)
         if self._stream:  # a blocking event sleeps, which leaves the core to hashing
@@ -95,17 +101,33 @@ class CheckedCuda(Cuda):
         self._launched.add(kernel)
         super().launch(kernel, parts, out, sizes)
 
-    def run(self, band: Band) -> Bytes:
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
         try:
-            result = super().run(band)
+            with super()._on_stream():
+                yield
         except (RuntimeError, triton.TritonError) as error:
             raise EnvironmentFailure(f"the GPU failed: {error}", USE_THE_CPU) from error
+
+    def run(self, band: Band) -> Bytes:
+        result = super().run(band)
         if not self._launched <= self._trusted:
-            if not agree(band, result, Cpu().run(band)):
-                what = f"converting {band.codec.name} to {band.dtype.label}"
-                raise EnvironmentFailure(f"the GPU and the CPU disagree on {what}", USE_THE_CPU)
-            self._trusted |= self._launched
+            what = f"converting {band.codec.name} to {band.dtype.label}"
+            self._trust(agree(band, result, Cpu().run(band)), what)
         return result
+
+    def encode(self, draft: Draft) -> Coded:
+        result = super().encode(draft)
+        if not self._launched <= self._trusted and np.isfinite(result.sums).all():
+            codes, scales, _ = Cpu().encode(draft)
+            same = np.array_equal(result.codes, codes) and np.array_equal(result.scales, scales)
+            self._trust(same, "quantizing")
+        return result
+
+    def _trust(self, agreed: bool, what: str) -> None:
+        if not agreed:
+            raise EnvironmentFailure(f"the GPU and the CPU disagree on {what}", USE_THE_CPU)
+        self._trusted |= self._launched
 
 
 def agree(band: Band, ours: Bytes, reference: Bytes) -> bool:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from normalize_ckpt.dtypes import FLOATS
-from normalize_ckpt.kernels.device import Kernel, Sizes
+from normalize_ckpt.kernels.device import SUMS_PART, Kernel, Sizes
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
 from normalize_ckpt.kernels.formulas.primitives import bind
 
@@ -109,7 +109,12 @@ number, rounded, overflows_f16 = map(_bound, (floats.number, floats.rounded, flo
 
 @triton.jit
 def put(out: Value, overflow: Value, index: Value, x: Value, mask: Value, kind: Value) -> None:
-    if kind == 0 and ROUNDS_NATIVELY:
+    """A negative `kind` is the size of a type that is no float."""
+    if kind == -1:
+        tl.store(out + index, x.to(tl.uint8), mask)
+    elif kind == -4:
+        tl.store(_typed(out, tl.int32) + index, x, mask)
+    elif kind == 0 and ROUNDS_NATIVELY:
         tl.store(_typed(out, tl.bfloat16) + index, x.to(tl.bfloat16), mask)
     elif kind == 2:
         tl.store(_typed(out, tl.int32) + index, rounded(x, kind), mask)
@@ -196,6 +201,38 @@ def rescale(
         put(out, overflow, row * columns + column, x, column < columns, kind)
 
 
+@triton.jit
+def measure(
+    parts: Value, out: Value, overflow: Value, rows: Value, columns: Value,
+    base: tl.constexpr, height: tl.constexpr, width: tl.constexpr,
+    items: tl.constexpr, run: tl.constexpr,
+) -> None:  # fmt: skip
+    across, item = columns // width, tl.program_id(0) * items + tl.arange(0, items)
+    top, left = (item // across * height)[:, None], (item % across * width)[:, None]
+    largest = tl.zeros((items, run), tl.int32)
+    for row in range(height):
+        for start in range(0, width, run):
+            column = left + tl.minimum(start + tl.arange(0, run)[None, :], width - 1)
+            x = number(parts[0], tl.minimum(top + row, rows - 1) * columns + column, base)
+            largest = tl.maximum(largest, as_bits(x) & 0x7FFFFFFF)
+    inside = item < tl.cdiv(rows, height) * across
+    tl.store(_typed(out, tl.int32) + item, tl.max(largest, 1), inside)
+
+
+@triton.jit
+def encode(
+    parts: Value, out: Value, overflow: Value, sizes: Value,
+    value: tl.constexpr, sums: tl.constexpr, items: tl.constexpr, run: tl.constexpr,
+) -> None:  # fmt: skip
+    item = tl.program_id(0) * items + tl.arange(0, items)[:, None]
+    lane, runs = tl.arange(0, run)[None, :], sizes[1] // run
+    inside = item < sizes[0] * runs
+    code, terms = value(parts, sizes, (tl.minimum(item // runs, sizes[0] - 1), item % runs), lane)
+    put(out, overflow, item * run + lane, code, inside, -1)
+    for i in tl.static_range(len(terms)):
+        tl.atomic_add(_typed(parts[sums], tl.float32) + i, tl.sum(tl.where(inside, terms[i], 0.0)))
+
+
 class Launch(NamedTuple):
     """A program, its grid, and the arguments that follow (parts, out, overflow)."""
 
@@ -211,7 +248,14 @@ TUNING = {"flat": (2048, 2), "transposed": (32, 64, 1), "merge": (64, 64, 4), "r
 
 def plan_launch(kernel: Kernel, sizes: Sizes) -> Launch:
     total, columns, rank, scale = sizes
-    rows, kind, constants = total // columns, FLOATS.index(kernel.dtype), kernel.codec.constants
+    rows, constants = total // columns, kernel.codec.constants
+    kind = FLOATS.index(kernel.dtype) if kernel.dtype in FLOATS else -kernel.dtype.size
+    if kernel.step == "measure":
+        (values, warps), height, width = TUNING["flat"], constants[1], min(constants[2], columns)
+        run = min(values, triton.next_power_of_2(width))
+        programs = triton.cdiv(triton.cdiv(rows, height) * (columns // width), values // run)
+        shape = (rows, columns, constants[0], height, width, values // run, run)
+        return Launch(measure, (programs,), shape, warps)
     if kernel.step == "merge":
         height, width, warps = TUNING["merge"]
         tiles = triton.cdiv(rows, height) * triton.cdiv(columns, width)
@@ -230,5 +274,7 @@ def plan_launch(kernel: Kernel, sizes: Sizes) -> Launch:
     tile = (values // formula.run, formula.run)
     if formula.by_row:
         grid = (triton.cdiv(rows * triton.cdiv(columns, formula.run), tile[0]), 1)
+        if kernel.step == "encode":
+            return Launch(encode, grid, (*shared[:2], SUMS_PART, *tile), warps)
         return Launch(decode_by_row, grid, (*shared, *tile), warps)
     return Launch(decode, (triton.cdiv(total, values),), (total, *shared, *tile), warps)

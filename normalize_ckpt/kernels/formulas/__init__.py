@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from normalize_ckpt.kernels.formulas import floats, ggml, ggml_grids, quantized, tiled
+from normalize_ckpt.kernels.formulas import encoders, floats, ggml, ggml_grids, quantized, tiled
 from normalize_ckpt.kernels.formulas.primitives import Value
 
 TRANSPOSED = 0
@@ -17,7 +17,8 @@ class Formula(NamedTuple):
     Where `run` is TRANSPOSED it is the value in column `item` of row `lane`.
     With `by_row`, `item` is a row and a run in it, and rows may have any length.
     The runs of a `block` of values share a header, which the CPU then unpacks only once.
-    A `table` of int8 is passed as the last of the parts.
+    A `table` of int8 is passed as the last of the parts. For a type that is no float, the value is
+    its bits.
     """
 
     value: Callable[[Value, Value, Value, Value], Value]
@@ -75,3 +76,20 @@ FORMULAS = {
     "integers": Formula(tiled.integers, 16, by_row=True),
     "integers_indexed": Formula(tiled.integers_indexed, 16, by_row=True),
 }
+# What only quantizing needs. Those that round run in the step `encode`, the others as decoders do.
+ENCODERS = {
+    "nearest": Formula(encoders.nearest, 16, by_row=True),
+    "stochastic": Formula(encoders.stochastic, 16, by_row=True),
+    "float_scale": Formula(encoders.float_scale, 16),
+    "mxfp4_scale": Formula(encoders.mxfp4_scale, 16),
+    "nvfp4_scale": Formula(encoders.nvfp4_scale, 16),
+    "nvfp4_global_scale": Formula(encoders.nvfp4_global_scale, 16),
+    "through_nf4": Formula(encoders.through_nf4, 16),
+    "pack_nibbles": Formula(encoders.pack_nibbles, 8),
+    "pack_awq": Formula(encoders.pack_awq, 8),
+    "pack_gptq": Formula(encoders.pack_gptq, 16, by_row=True),
+    "gptq_as_stored": Formula(quantized.gptq_as_stored, 16, by_row=True),
+    "gptq_indexed_as_stored": Formula(quantized.gptq_indexed_as_stored, 16, by_row=True),
+    "awq_as_stored": Formula(quantized.awq_as_stored, 16, by_row=True),
+}
+FORMULAS |= ENCODERS

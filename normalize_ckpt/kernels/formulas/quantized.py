@@ -21,8 +21,9 @@ def field(words: Value, first: Value, step: Value, index: Value, bits: Value) ->
 
 # qweight int32[in x bits / 32, out]  qzeros int32[groups, out x bits / 32]  scales[groups, out]
 # g_idx int32[in]. Version 1 of the format stores each zero less one.
-def gptq_in_group(parts: Value, sizes: Value, item: Value, lane: Value, group: Value) -> Value:
-    rows = sizes[0]
+def gptq_in_group(
+    parts: Value, sizes: Value, rows: Value, item: Value, lane: Value, group: Value
+) -> Value:
     zero = field(parts[1], group * (rows * sizes[2] // 32), 1, lane, sizes[2]) + sizes[4]
     code = field(parts[0], lane, rows, item, sizes[2])
     return number(parts[2], group * rows + lane, sizes[3]) * real(code - zero)
@@ -30,12 +31,22 @@ def gptq_in_group(parts: Value, sizes: Value, item: Value, lane: Value, group: V
 
 def gptq(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """Constants: bits, the scales' kind, what to add to a stored zero, the group size."""
-    return gptq_in_group(parts, sizes, item, lane, item // sizes[5])
+    return gptq_in_group(parts, sizes, sizes[0], item, lane, item // sizes[5])
 
 
 def gptq_indexed(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """With activation order, g_idx gives each input's group."""
-    return gptq_in_group(parts, sizes, item, lane, i32(parts[3], item))
+    return gptq_in_group(parts, sizes, sizes[0], item, lane, i32(parts[3], item))
+
+
+def gptq_as_stored(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    """The weight's transpose, by row."""
+    return gptq_in_group(parts, sizes, sizes[1], item[0], item[1] * 16 + lane, item[0] // sizes[5])
+
+
+def gptq_indexed_as_stored(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    group = i32(parts[3], item[0])
+    return gptq_in_group(parts, sizes, sizes[1], item[0], item[1] * 16 + lane, group)
 
 
 def awq_field(words: Value, line: Value, rows: Value, lane: Value) -> Value:
@@ -44,11 +55,19 @@ def awq_field(words: Value, line: Value, rows: Value, lane: Value) -> Value:
 
 # qweight int32[in, out / 8]  qzeros int32[groups, out / 8]  scales[groups, out]
 # A word's nibbles are outputs 0 2 4 6 1 3 5 7.
-def awq(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
-    """Constants: the scales' kind, the group size."""
-    rows, group = sizes[0], item // sizes[3]
+def awq_in_rows(parts: Value, sizes: Value, rows: Value, item: Value, lane: Value) -> Value:
+    group = item // sizes[3]
     code = awq_field(parts[0], item, rows, lane) - awq_field(parts[1], group, rows, lane)
     return number(parts[2], group * rows + lane, sizes[2]) * real(code)
+
+
+def awq(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    """Constants: the scales' kind, the group size."""
+    return awq_in_rows(parts, sizes, sizes[0], item, lane)
+
+
+def awq_as_stored(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    return awq_in_rows(parts, sizes, sizes[1], item[0], item[1] * 16 + lane)
 
 
 def mapped_nibble(parts: Value, item: Value, lane: Value) -> Value:

@@ -31,6 +31,16 @@ KERNELS = {
     "modelopt with FP8_PB_WO": Kernel(WITH_FP8, (0, 27)),
     "modelopt with MIXED_PRECISION": Kernel(WITH_FP8, (0, 24)),
 }
+# The first release that is known to run each scheme of --quantize, and the first with its experts.
+SCHEMES_SINCE = {
+    "fp8": ((0, 5, 3), (0, 8, 5)),
+    "fp8-block": ((0, 11, 0), (0, 11, 0)),
+    "w8a8": ((0, 5, 3), (0, 9, 0)),
+    "w8a16": ((0, 5, 3), (0, 8, 5)),
+    "w4a16": ((0, 5, 3), (0, 6, 0)),
+    "mxfp4": ((0, 14, 0), (0, 15, 0)),
+    "nvfp4": ((0, 9, 1), (0, 14, 0)),
+}
 
 
 def missing_kernel(settings: Config, series: Series, gpu: str) -> str | None:

@@ -214,7 +214,7 @@ def _unusual_setting(packing: Packing, settings: Config) -> str | None:
             if packed
             else (packing.block, packing.group) in TILES.get(packing.form, ()),
             "input_activations": not inputs
-            if packed
+            if "weight_packed" in packing.parts
             else f"{inputs.get('type')}{inputs.get('num_bits')}" == packing.form,
             "symmetric": packed or weights.get("symmetric", True),
             "kv_cache_scheme": not cache
@@ -225,3 +225,4 @@ def _unusual_setting(packing: Packing, settings: Config) -> str | None:
 
 
 TILES = {"float8": ((WHOLE, WHOLE), (1, WHOLE), (128, 128)), "int8": ((1, WHOLE),)}
+TILES |= {"mxfp4": ((1, 32),), "nvfp4": ((1, 16),)}

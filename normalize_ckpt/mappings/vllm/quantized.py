@@ -38,6 +38,10 @@ PACKED = {
     "weight_shape": Held(DType.I64, single=True),
 }
 PACKED_EXPERTS = PACKED | {"weight_shape": Held(single=True)}
+GLOBAL, INPUTS_GLOBAL = "weight_global_scale", "input_global_scale"
+MXFP4 = dict.fromkeys(("weight_packed", "weight_scale"), Held(DType.U8))
+NVFP4 = MXFP4 | {"weight_scale": Held(DType.F8_E4M3), GLOBAL: WIDE}
+NVFP4_EXPERTS = NVFP4 | {INPUTS_GLOBAL: WIDE}
 
 
 class Cache(NamedTuple):
@@ -95,6 +99,8 @@ METHODS: Mapping[tuple[str, str], Mapping[Series, Method]] = {
     ("compressed-tensors", "int8"): _compressed({OLDEST_LAYOUT: Method(INT8, INT8)}),
     ("compressed-tensors", "packed int4"): WNA16,
     ("compressed-tensors", "packed int8"): WNA16,
+    ("compressed-tensors", "mxfp4"): _compressed({OLDEST_LAYOUT: Method(MXFP4, MXFP4)}),
+    ("compressed-tensors", "nvfp4"): _compressed({OLDEST_LAYOUT: Method(NVFP4, NVFP4_EXPERTS)}),
 }
 CHANGES = {*REFINES_SINCE.values(), *(series for own in METHODS.values() for series in own)}
 
@@ -108,13 +114,17 @@ class Holding(NamedTuple):
 
     def held(self, row: Row) -> Held | None:
         held = (self.method.linear if row.expert is None else self.method.experts).get(row.part)
-        return held if held and (held.even_idle or not self.packing.parts[row.part].idle) else None
+        idle = row.name and row.part and self.packing.parts[row.part].idle
+        return held if held and (held.even_idle or not idle) else None
 
     def rows(self, stored: Iterable[Row]) -> Iterator[Row]:
         """A row without a name is zeros."""
         for row in stored:
             if not row.part or self.held(row):
                 yield row
+            if row.part == GLOBAL and row.expert is not None:  # which nothing reads without W4A4
+                stem, part = row.stem.replace(GLOBAL, INPUTS_GLOBAL), INPUTS_GLOBAL
+                yield row._replace(name="", stem=stem, part=part)
             if self.method.biased and row.part == "scales" and row.expert is not None:
                 stem = row.stem.removesuffix(row.part) + "bias"
                 yield Row("", "", row.axes[1:], row.shape[1:], stem, row.layer, row.expert)

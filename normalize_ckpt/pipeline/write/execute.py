@@ -43,6 +43,7 @@ def write_parts(
                     digests |= _write_task(
                         model, task, folder, band_reader, pool, scan, open_output
                     )
+        model.log.tallies.extend(band_reader.notes.tallies())
 
     pool.run(resources.threads, tasks, work)
     scan.report(model.log)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.compute.bands import MATRIX_BYTES, PANEL_BYTES
+from normalize_ckpt.compute.encoding import SCALE_BYTES
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.extras import require_extra
@@ -18,7 +19,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.sizes import show_size
-from normalize_ckpt.tensors import Computed, Packed, recipes
+from normalize_ckpt.tensors import Computed, Encoding, Packed, encodings, recipe, recipes
 
 PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
 BANDS_IN_FLIGHT = 8  # a thread's buffers, as multiples of a band: input, float32 steps, output
@@ -41,7 +42,9 @@ def cpu_seconds(recipe: Computed) -> float:
 
 
 def choose_resources(model: Model, options: Options, tasks: Sequence[PartTask]) -> Resources:
-    work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
+    coded = [each for weight in model.weights.values() for each in encodings(weight)]
+    operands = [recipe(operand) for each in coded for operand in each.operands]
+    work = [each for weight in model.weights.values() for each in recipes(weight)] + operands
     cores = usable_cores()
     # Two for each core: while some wait for the disk, others hash.
     threads = min(len(tasks), options.threads or 2 * cores)
@@ -55,7 +58,9 @@ def choose_resources(model: Model, options: Options, tasks: Sequence[PartTask]) 
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
     if options.max_memory:
-        each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, tasks)
+        band_bytes = make_device().band_bytes
+        each = _buffer_bytes(work, band_bytes) + _matrix_bytes(model, tasks)
+        each += max((_encoding_bytes(own, band_bytes) for own in coded), default=0)
         threads = min(threads, _affordable(each, options.max_memory))
     return Resources(device, make_device, threads)
 
@@ -68,6 +73,12 @@ def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
         return BANDS_IN_FLIGHT * max(band_bytes, 2 * recipe.granule) + panels + factors
 
     return max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
+
+
+def _encoding_bytes(encoding: Encoding, band_bytes: int) -> int:
+    """A band of each operand, one for the codes, and the scales that wait for their turn."""
+    band = max(band_bytes, 4 * encoding.granule)
+    return (len(encoding.operands) + 1) * band + SCALE_BYTES * bool(encoding.scaling)
 
 
 def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:

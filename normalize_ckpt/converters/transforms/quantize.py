@@ -1,0 +1,222 @@
+"""Quantizes a model's projections without data, in the format of compressed-tensors."""
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from normalize_ckpt.converters.quantized import compressed_tensors
+from normalize_ckpt.converters.quantized.layers import Layer
+from normalize_ckpt.converters.quantized.tiles import RUN
+from normalize_ckpt.dtypes import MODEL_DTYPES, NUMBERS, DType
+from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import count, some
+from normalize_ckpt.mappings.families import architecture_of, embedding_and_head
+from normalize_ckpt.mappings.packings import KEY
+from normalize_ckpt.mappings.projections import Projection, is_tower, projections_of
+from normalize_ckpt.mappings.schemes import ENDLESS, Scheme
+from normalize_ckpt.model import Model
+from normalize_ckpt.sizes import show_size
+from normalize_ckpt.tensors import (
+    Codec,
+    Encoded,
+    Encoding,
+    Scaling,
+    Tensor,
+    cast,
+    constant,
+    recipes,
+)
+
+EXPERTS = re.compile(r"(.*?)\b(\d+)(\.[\w.]*\bexperts)\.(?!.*bias)")
+NUMBER = re.compile(r"\b\d+\b")
+
+
+class Choice(NamedTuple):
+    """What a scheme would make of a model. The `unfit` have shapes that its blocks do not fit."""
+
+    scheme: Scheme
+    chosen: list[Projection]
+    unfit: list[str]
+    exempted: list[str]
+
+
+def choose(model: Model, scheme: Scheme, globs: Sequence[str]) -> Choice:
+    """With the largest group that fits as many weights as any does."""
+    projections = projections_of(model)
+    units = {each.unit for glob in globs for each in _matching(model, projections, glob)}
+    exempted = [each.name for each in projections if each.unit in units]
+    wanted = [each for each in projections if each.unit not in units]
+    last = {each.fused: each for each in wanted}
+
+    def fits(each: Projection, height: int, width: int) -> bool:
+        """Only the last part of a fused matrix may end in a partial block, and no expert."""
+        inputs, short = model.weights[each.name].shape[1], each.unit == each.fused
+        whole = each.outputs[:-1] if short and last[each.fused] is each else each.outputs
+        return not inputs % (RUN if width == ENDLESS else width) and not any(
+            n % height for n in whole
+        )
+
+    def choice(variant: Scheme) -> Choice:
+        unfit = {each.unit for each in wanted if not fits(each, *variant.block)}
+        chosen = [each for each in wanted if each.unit not in unfit]
+        return Choice(variant, chosen, [p.name for p in wanted if p.unit in unfit], exempted)
+
+    return max(map(choice, scheme.variants()), key=lambda own: len(own.chosen))
+
+
+def _matching(model: Model, projections: list[Projection], glob: str) -> list[Projection]:
+    """A glob may name a weight, its module, or a module around that."""
+
+    def matches(name: str) -> bool:
+        return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+    if not any(map(matches, model.weights)):
+        message = f"{model.path} has no tensor that matches --keep-precision {glob}"
+        fix = "give a glob of whole names, such as '*.down_proj'; `inspect --tensors` lists them"
+        raise InputError(message, fix, "quantize-unfit", [glob])
+    return [each for each in projections if matches(each.name)]
+
+
+def quantize(model: Model, name: str, choice: Choice, dtype: DType) -> None:
+    """Afterwards it is as a quantized checkpoint is when it has been read."""
+    scheme, before, weights = choice.scheme, _size(model), dict[str, Tensor]()
+    fused = defaultdict[str, list[tuple[str, Tensor]]](list)
+    for each in choice.chosen:
+        fused[each.fused].append((each.name, exact(model.weights[each.name])))
+    for group in map(tuple, fused.values()):
+        for own, values in group:
+            del model.weights[own]
+            parts = encoded(own, values, scheme, dtype, group).items()
+            weights |= {own.removesuffix("weight") + part: tensor for part, tensor in parts}
+    model.config[KEY] = scheme.settings(_ignored(model))
+    _log_left(model, name, choice)
+    model.weights |= weights
+    model.packed = set(weights)
+    model.declare_dtype(dtype)
+    groups = f" in groups of {scheme.block[1]}" * (len(scheme.variants()) > 1)
+    message = f"quantized {count(len(choice.chosen), 'weight')} to {name}{groups}"
+    sizes = f"which takes the model from {before} to {_size(model, dtype)}"
+    model.log.note("quantized", f"{message}, {sizes}", (each.name for each in choice.chosen))
+
+
+def exact(weight: Tensor) -> Tensor:
+    """What is decoded or merged is not rounded to 16 bits on its way."""
+    plain = weight.dtype in MODEL_DTYPES.values() and not any(recipes(weight))
+    return weight if plain else cast(weight, DType.F32)
+
+
+def encoded(
+    name: str, values: Tensor, scheme: Scheme, dtype: DType, fused: tuple[tuple[str, Tensor], ...]
+) -> dict[str, Tensor]:
+    """The tensors that stand for a weight, by the ends of their names."""
+    (rows, columns), (height, width), bits = values.shape, scheme.block, scheme.grid.bits
+    stored = scheme.scale_dtype or dtype
+    kind, shared = (
+        NUMBERS.index(DType.F8_E8M0 if stored is DType.U8 else stored),
+        scheme.has_global_scale,
+    )
+    scale = Codec(scheme.scale, (kind, int(2 * scheme.top)))
+    constants = (
+        kind,
+        height,
+        width,
+        NUMBERS.index(values.dtype),
+        int(shared),
+        *scheme.grid.constants,
+    )
+    encoding = Encoding(
+        name,
+        (values,),
+        Codec("nearest", constants),
+        height * columns,
+        Codec("pack_nibbles", (bits,)) if bits < 8 else None,
+        Scaling(scale, stored, scheme.block, fused if shared else ()),
+    )
+    codes = Encoded(scheme.codes, (rows, columns * bits // 8 // scheme.codes.size), encoding)
+    parts: dict[str, Tensor] = {"weight_packed" if scheme.is_packed else "weight": codes}
+    blocks = -(-rows // height), -(-columns // width)
+    parts["weight_scale"] = Encoded(stored, blocks, encoding, "scales")
+    if shared:
+        parts["weight_global_scale"] = Encoded(DType.F32, (1,), encoding, "global scale")
+    if scheme.codes is DType.I32:
+        parts["weight_shape"] = constant(DType.I64, (2,), struct.pack("<2q", rows, columns))
+    return parts
+
+
+def rounded(model: Model, scheme: Scheme, dtype: DType, weight: Tensor) -> Tensor:
+    """The values that a weight has once it is quantized, in float32."""
+    values, settings = exact(weight), scheme.settings([])
+    name = f"a sample of {model.path}"
+    parts = encoded(name, values, scheme, dtype, ((name, values),))
+    return compressed_tensors.reader(settings)(Layer(model.path, name, parts, settings, DType.F32))
+
+
+def _plain_modules(model: Model) -> list[str]:
+    """The matrices and the stacks of experts that are left, but for the embedding."""
+    embedding = embedding_and_head(model)[0]
+    return [
+        name.removesuffix(".weight")
+        for name, weight in model.weights.items()
+        if name != embedding
+        and (EXPERTS.match(name) or (name.endswith(".weight") and len(weight.shape) == 2))
+    ]
+
+
+def _ignored(model: Model) -> list[str]:
+    """Loaders have their own names for the parts of towers and experts, so those get patterns."""
+    architecture = architecture_of(model)
+    visual = {row.name for row in architecture.rows() if row.visual} if architecture else set()
+    towers = {name for name in model.weights if name in visual or is_tower(name)}
+    words = {word for name in model.weights.keys() - towers for word in name.split(".")}
+    roots = {next((w for w in name.split(".") if w not in words), "") for name in towers}
+    roots = {root for root in roots if root.isidentifier()}
+    experts, names = defaultdict[str, set[int]](set), {"lm_head"}
+    for module in _plain_modules(model):
+        if match := EXPERTS.match(module):
+            experts[match[3]].add(int(match[2]))
+        elif roots.isdisjoint(module.split(".")):
+            names.add(module)
+    patterns = [rf"(.*\.)?{root}(\.|$)" for root in sorted(roots)]
+    for block, layers in experts.items():
+        patterns.append(rf".*\.({'|'.join(map(str, sorted(layers)))}){re.escape(block)}(\.|$)")
+    return [*sorted(names), *(f"re:{pattern}" for pattern in patterns)]
+
+
+def _log_left(model: Model, name: str, choice: Choice) -> None:
+    told = {weight.removesuffix(".weight") for weight in (*choice.unfit, *choice.exempted)}
+    others = [module for module in _plain_modules(model) if module not in told]
+    if choice.exempted:
+        message = f"left {_kinds(choice.exempted)} unquantized, for --keep-precision"
+        model.log.note("precision-kept", message, choice.exempted)
+    if choice.unfit:
+        why = f"the blocks of {name} do not fit them, or what is fused with them"
+        message = f"left {_kinds(choice.unfit)} unquantized: {why}"
+        model.log.warn("left-unquantized", message, choice.unfit)
+    if stacks := [n for n in others if n in model.weights and len(model.weights[n].shape) == 3]:
+        message = f"left {_kinds(stacks)} unquantized: experts that are stored in this form"
+        model.log.warn("left-unquantized", f"{message} cannot be quantized", stacks)
+    others = [module for module in others if module not in model.weights]
+    unknown = [m for m in others if f"{m}.weight" != embedding_and_head(model)[1]]
+    if unknown and not architecture_of(model):
+        why = f"this tool does not know {model.architecture}, and takes only the usual projections"
+        model.log.warn("left-unquantized", f"left {_kinds(unknown)} unquantized: {why}", unknown)
+    elif others:
+        model.log.note("precision-kept", f"left {_kinds(others)} unquantized", others)
+
+
+def _kinds(names: Iterable[str]) -> str:
+    """One name for all the layers and experts."""
+    return some(dict.fromkeys(NUMBER.sub("*", name.removesuffix(".weight")) for name in names), 5)
+
+
+def _size(model: Model, dtype: DType | None = None) -> str:
+    """With a `dtype`, as it is when the plain weights have been cast to that."""
+    return show_size(
+        sum(
+            weight.size * dtype.size if dtype and name not in model.packed else weight.nbytes
+            for name, weight in model.distinct_weights.items()
+        )
+    )
