@@ -66,8 +66,6 @@ class Encoder:
         if tensor.part == "scales":
             return self._scales(encoding, granules)
         codes, scales, sums = self._encode(encoding, granules, encoding.codec)
-        if not np.isfinite(sums).all():
-            raise _not_finite(encoding.name, encoding.operands[0])
         total = self._notes.sums.setdefault(encoding.name, np.zeros(1 + SUMS))
         total += (len(codes) * encoding.operands[0].size / tensor.nbytes, *sums)
         if encoding.scaling:
@@ -88,7 +86,10 @@ class Encoder:
             for i, t in enumerate(encoding.operands)
         ]
         draft = Draft(codec, [*parts, last], total, values.shape[1], values.dtype, scaling, pack)
-        return self._device.encode(draft)
+        try:
+            return self._device.encode(draft)
+        except FloatingPointError:
+            raise _not_finite(encoding.name, values) from None
 
     def _remember(self, encoding: Encoding, granules: range, scales: Bytes) -> None:
         """A file has the scales after the codes. Those that were taken have had their turn."""
@@ -129,10 +130,7 @@ class Encoder:
         columns = weight.shape[1]
         by_row = Scaling(LARGEST, DType.F32, ROW)
         encoding = Encoding(name, (weight,), LARGEST, columns, scaling=by_row)
-        largest = float(self._scales(encoding, range(weight.shape[0])).view(np.float32).max())
-        if not np.isfinite(largest):
-            raise _not_finite(name, weight)
-        return largest
+        return float(self._scales(encoding, range(weight.shape[0])).view(np.float32).max())
 
 
 def _not_finite(name: str, weight: Tensor) -> InputError:

@@ -129,17 +129,11 @@ class Device(ABC, Generic[Buffer]):
         return steps
 
     def encode(self, draft: Draft) -> Coded:
-        """Raises OverflowError if a scale is too large for its type."""
+        """Raises FloatingPointError unless all is finite, and OverflowError for too large a scale."""
         parts = [self.upload(f"part {i}", part) for i, part in enumerate(draft.parts)]
         sizes, scales, nbytes = Sizes(draft.total, draft.columns), NOTHING, draft.total
-        if scaling := draft.scaling:
-            (height, width), rows = scaling.block, draft.total // draft.columns
-            blocks = Sizes(-(-rows // height) * -(-draft.columns // width), 1)
-            measure = Codec("plain", (*plain(draft.dtype).constants, height, width))
-            largest = self._step("measure", measure, parts[:1], DType.F32, sizes, blocks.total)
-            operands = [largest, parts[1]]
-            parts.insert(1, self._step("decode", scaling.codec, operands, scaling.dtype, blocks))
-            scales = self.download(parts[1], blocks.total * scaling.dtype.size, "scales")
+        if draft.scaling:
+            parts[1], scales = self._scale(draft, draft.scaling, *parts)
         if not draft.codec:
             return Coded(NOTHING, scales, np.zeros(SUMS, np.float32))
         sums = self.upload("sums", np.zeros(4 * SUMS, np.uint8))
@@ -150,7 +144,21 @@ class Device(ABC, Generic[Buffer]):
             words = Sizes(nbytes // 4, draft.columns)
             codes = self._step("decode", draft.pack, [codes], DType.I32, words)
         terms = self.download(sums, 4 * SUMS, "summed").view(np.float32)
-        return Coded(self.download(codes, nbytes), scales, terms)
+        return Coded(self.download(codes, nbytes), scales, _finite(terms))
+
+    def _scale(
+        self, draft: Draft, scaling: Scaling, values: Buffer, shared: Buffer
+    ) -> tuple[Buffer, Bytes]:
+        """What the values are divided by, and the scales as they are stored."""
+        (height, width), sizes = scaling.block, Sizes(draft.total, draft.columns)
+        blocks = Sizes(-(-draft.total // draft.columns // height) * -(-draft.columns // width), 1)
+        measure = Codec("plain", (*plain(draft.dtype).constants, height, width))
+        largest = self._step("measure", measure, [values], DType.F32, sizes, blocks.total)
+        _finite(self.download(largest, 4 * blocks.total, "largest").view(np.float32))
+        steps = scales = self._step("decode", scaling.codec, [largest, shared], scaling.dtype, blocks)
+        if scaling.fused:
+            steps = self._step("decode", Codec("nvfp4_step"), [scales, shared], DType.F32, blocks)
+        return steps, self.download(scales, blocks.total * scaling.dtype.size, "scales")
 
     def _step(
         self, step: Step, codec: Codec, parts: list[Buffer], dtype: DType, sizes: Sizes, n: int = 0
@@ -187,6 +195,12 @@ class Device(ABC, Generic[Buffer]):
     @abstractmethod
     def download(self, buffer: Buffer, nbytes: int, name: str = "result") -> Bytes:
         """The same name may give the same memory."""
+
+
+def _finite(values: Floats) -> Floats:
+    if not np.isfinite(values.max()):
+        raise FloatingPointError
+    return values
 
 
 def as_bytes(array: Floats) -> Bytes:

@@ -31,6 +31,8 @@ from normalize_ckpt.tensors import (
 )
 
 EXPERTS = re.compile(r"(.*?)\b(\d+)(\.[\w.]*\bexperts)\.(?!.*bias)")
+# As what the encoder reads scales: bytes are exponents, and NVFP4's come with the global scale in.
+DIVISORS = {DType.U8: DType.F8_E8M0, DType.F8_E4M3: DType.F32}
 NUMBER = re.compile(r"\b\d+\b")
 
 
@@ -113,20 +115,10 @@ def encoded(
 ) -> dict[str, Tensor]:
     """The tensors that stand for a weight, by the ends of their names."""
     (rows, columns), (height, width), bits = values.shape, scheme.block, scheme.grid.bits
-    stored = scheme.scale_dtype or dtype
-    kind, shared = (
-        NUMBERS.index(DType.F8_E8M0 if stored is DType.U8 else stored),
-        scheme.has_global_scale,
-    )
+    stored, shared = scheme.scale_dtype or dtype, scheme.has_global_scale
+    kind = NUMBERS.index(DIVISORS.get(stored, stored))
     scale = Codec(scheme.scale, (kind, int(2 * scheme.top)))
-    constants = (
-        kind,
-        height,
-        width,
-        NUMBERS.index(values.dtype),
-        int(shared),
-        *scheme.grid.constants,
-    )
+    constants = (kind, height, width, NUMBERS.index(values.dtype), *scheme.grid.constants)
     encoding = Encoding(
         name,
         (values,),

@@ -196,8 +196,9 @@ class Program:
             lane = iota(self.builder, run)
             code, terms = self.bound(formula.value)(self.parts, sizes, (row, item), lane)
             self.put(row * self.columns + item * run, code, self.columns, spill=True)
-            for total, term in zip(sums, terms, strict=False):
-                total.set(total.get() + (term.shuffle(low) + term.shuffle(high)))
+            with self.builder.if_then(((row + item) % formula.tallied == 0).value, likely=False):
+                for total, term in zip(sums, terms, strict=False):
+                    total.set(total.get() + (term.shuffle(low) + term.shuffle(high)))
         for i, total in enumerate(sums[: len(terms)]):
             lanes = (self.builder.extract_element(total.get().value, INT(j)) for j in low)
             self.parts[SUMS_PART].store(i, self.rows.new(reduce(self.builder.fadd, list(lanes))))

@@ -118,7 +118,7 @@ class CheckedCuda(Cuda):
 
     def encode(self, draft: Draft) -> Coded:
         result = super().encode(draft)
-        if not self._launched <= self._trusted and np.isfinite(result.sums).all():
+        if not self._launched <= self._trusted:
             codes, scales, _ = Cpu().encode(draft)
             same = np.array_equal(result.codes, codes) and np.array_equal(result.scales, scales)
             self._trust(same, "quantizing")

@@ -222,15 +222,17 @@ def measure(
 @triton.jit
 def encode(
     parts: Value, out: Value, overflow: Value, sizes: Value,
-    value: tl.constexpr, sums: tl.constexpr, items: tl.constexpr, run: tl.constexpr,
+    value: tl.constexpr, sums: tl.constexpr, tallied: tl.constexpr,
+    items: tl.constexpr, run: tl.constexpr,
 ) -> None:  # fmt: skip
     item = tl.program_id(0) * items + tl.arange(0, items)[:, None]
     lane, runs = tl.arange(0, run)[None, :], sizes[1] // run
     inside = item < sizes[0] * runs
     code, terms = value(parts, sizes, (tl.minimum(item // runs, sizes[0] - 1), item % runs), lane)
     put(out, overflow, item * run + lane, code, inside, -1)
+    taken = inside & ((item // runs + item % runs) % tallied == 0)
     for i in tl.static_range(len(terms)):
-        tl.atomic_add(_typed(parts[sums], tl.float32) + i, tl.sum(tl.where(inside, terms[i], 0.0)))
+        tl.atomic_add(_typed(parts[sums], tl.float32) + i, tl.sum(tl.where(taken, terms[i], 0.0)))
 
 
 class Launch(NamedTuple):
@@ -275,6 +277,6 @@ def plan_launch(kernel: Kernel, sizes: Sizes) -> Launch:
     if formula.by_row:
         grid = (triton.cdiv(rows * triton.cdiv(columns, formula.run), tile[0]), 1)
         if kernel.step == "encode":
-            return Launch(encode, grid, (*shared[:2], SUMS_PART, *tile), warps)
+            return Launch(encode, grid, (*shared[:2], SUMS_PART, formula.tallied, *tile), warps)
         return Launch(decode_by_row, grid, (*shared, *tile), warps)
     return Launch(decode, (triton.cdiv(total, values),), (total, *shared, *tile), warps)

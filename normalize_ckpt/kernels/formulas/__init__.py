@@ -18,7 +18,7 @@ class Formula(NamedTuple):
     With `by_row`, `item` is a row and a run in it, and rows may have any length.
     The runs of a `block` of values share a header, which the CPU then unpacks only once.
     A `table` of int8 is passed as the last of the parts. For a type that is no float, the value is
-    its bits.
+    its bits. An encoder gives a code and some terms, which are summed over one run in `tallied`.
     """
 
     value: Callable[[Value, Value, Value, Value], Value]
@@ -26,6 +26,7 @@ class Formula(NamedTuple):
     block: int = 0
     table: Callable[[], bytes] | None = None
     by_row: bool = False
+    tallied: int = 1
 
 
 def _levels(levels: tuple[int, ...]) -> Callable[[], bytes]:
@@ -78,11 +79,12 @@ FORMULAS = {
 }
 # What only quantizing needs. Those that round run in the step `encode`, the others as decoders do.
 ENCODERS = {
-    "nearest": Formula(encoders.nearest, 16, by_row=True),
+    "nearest": Formula(encoders.nearest, 16, by_row=True, tallied=16),
     "stochastic": Formula(encoders.stochastic, 16, by_row=True),
     "float_scale": Formula(encoders.float_scale, 16),
     "mxfp4_scale": Formula(encoders.mxfp4_scale, 16),
     "nvfp4_scale": Formula(encoders.nvfp4_scale, 16),
+    "nvfp4_step": Formula(encoders.nvfp4_step, 16),
     "nvfp4_global_scale": Formula(encoders.nvfp4_global_scale, 16),
     "through_nf4": Formula(encoders.through_nf4, 16),
     "pack_nibbles": Formula(encoders.pack_nibbles, 8),

@@ -6,7 +6,7 @@ the mantissa, the float32 exponent of the least normal level, the float32 bits o
 and the place of the sign.
 """
 
-from normalize_ckpt.kernels.formulas.floats import number, rounded
+from normalize_ckpt.kernels.formulas.floats import e4m3, number, rounded
 from normalize_ckpt.kernels.formulas.primitives import (
     Value,
     as_bits,
@@ -25,7 +25,7 @@ from normalize_ckpt.kernels.formulas.tiled import scale
 
 def whole(x: Value) -> Value:
     """The nearest integer: beside 1.5 x 2 ** 23, a float32 has no room for a fraction."""
-    return x + real(12582912) - real(12582912)
+    return x + real(3 << 22) - real(3 << 22)
 
 
 def binade(x: Value, least: Value) -> Value:
@@ -35,34 +35,35 @@ def binade(x: Value, least: Value) -> Value:
 
 
 def on_grid(x: Value, mantissa: Value, low: Value, high: Value, sign: Value) -> Value:
-    """The code and the level that are nearest to `x`, with ties to even."""
+    """The level that is nearest to `x`, with ties to even, and a number whose low byte is its code.
+
+    It adds a float whose last bit is worth one step of the grid, so that the addition rounds.
+    """
     if mantissa == 0:
-        above = where(x < real(low), x - x + real(low), x)
-        total = where(above > real(high), x - x + real(high), above) + real(12582912)
-        code, level = as_bits(total) + (sign - 0x4B400000), total - real(12582912)
+        code = as_bits(x + real((3 << 22) + sign))
+        code = where(code > 0x4B400000 + sign + low, code, 0x4B400000 + sign + low)
+        code = where(code < 0x4B400000 + sign + high, code, 0x4B400000 + sign + high)
+        level = as_float(code) - real((3 << 22) + sign)
     else:
         size = as_bits(x) & 0x7FFFFFFF
         size = as_float(where(size < high, size, high))
-        # The last bit of this sum is worth one step of the grid, so the addition rounds.
-        shift = binade(size, low) + (23 - mantissa << 23)
+        # Its low byte takes the exponent's bias out of the code.
+        shift = binade(size, low) + (23 - mantissa << 23 | mantissa - 23 - low << mantissa & 255)
         total = size + as_float(shift)
-        steps = as_bits(total) - shift + (shift >> 23 - mantissa)
-        code = steps - (low + 23 - mantissa << mantissa) | as_bits(x) >> 31 & 1 << sign
+        code = as_bits(total) + (shift >> 23 - mantissa) | as_bits(x) >> 31 - sign & 1 << sign
         level = as_float(as_bits(total - as_float(shift)) | as_bits(x) & -0x80000000)
     return code, level
 
 
-# values[rows, columns]  scales[tiles down, tiles across]  global scale float32[1]
+# values[rows, columns]  scales[tiles down, tiles across]
 def nearest(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
-    """Constants: those of `tiled`, the values' kind, whether the global scale divides, a grid.
+    """Constants: those of `tiled`, the values' kind, a grid.
 
     The terms are the squares of the value and of its error.
     """
     x = number(parts[0], item[0] * sizes[1] + item[1] * 16 + lane, sizes[5])
     step = scale(parts, sizes, item)
-    if sizes[6] == 1:
-        step = divide(step, f32(parts[2], 0))
-    code, level = on_grid(divide(x, step), sizes[7], sizes[8], sizes[9], sizes[10])
+    code, level = on_grid(divide(x, step), sizes[6], sizes[7], sizes[8], sizes[9])
     error = level * step - x
     return code, (x * x, error * error)
 
@@ -108,9 +109,9 @@ def float_scale(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """Constants: the scales' kind, twice the level that the largest magnitude gets."""
     step = divide(f32(parts[0], item * 16 + lane), real(sizes[3] / 2))
     if sizes[2] == 0:  # a block of zeros gets the type's epsilon
-        step = where(rounded(step, 0) == 0, step - step + real(2**-7), step)
+        step = where(rounded(step, 0) != 0, step, real(2**-7))
     elif sizes[2] == 1:
-        step = where(from_f16(rounded(step, 1)) == 0, step - step + real(2**-10), step)
+        step = where(rounded(step, 1) != 0, step, real(2**-10))
     return step
 
 
@@ -122,15 +123,20 @@ def mxfp4_scale(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
 
 def nvfp4_scale(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     step = as_bfloat16(divide(f32(parts[0], item * 16 + lane), real(6))) * f32(parts[1], 0)
-    code = on_grid(step, 3, 121, 0x43E00000, 7)[0]
+    code = on_grid(step, 3, 121, 0x43E00000, 7)[0] & 255
     return where(code > 0, code, 0x20)  # 0.125
+
+
+def nvfp4_step(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    """From the stored scales instead: what the level 1 stands for."""
+    return divide(e4m3(u8(parts[0], item * 16 + lane)), f32(parts[1], 0))
 
 
 def nvfp4_global_scale(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """It takes the largest scale to e4m3's largest, 448, unless the weights are all but zero."""
     largest = f32(parts[0], item * 16 + lane)
     factor = as_bfloat16(as_bfloat16(divide(real(1), largest)) * real(448 * 6))
-    return where(largest > real(2**-100), factor, largest - largest + real(1))
+    return where(largest > real(2**-100), factor, real(1))
 
 
 # values float32[n]  largest magnitudes float32[n / 64]  levels float32[16]  midpoints float32[15]
