@@ -63,7 +63,7 @@ def nearest(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """
     x = number(parts[0], item[0] * sizes[1] + item[1] * 16 + lane, sizes[5])
     step = scale(parts, sizes, item)
-    code, level = on_grid(divide(x, step), sizes[6], sizes[7], sizes[8], sizes[9])
+    code, level = on_grid(x * divide(real(1), step), sizes[6], sizes[7], sizes[8], sizes[9])
     error = level * step - x
     return code, (x * x, error * error)
 
@@ -109,7 +109,7 @@ def float_scale(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """Constants: the scales' kind, twice the level that the largest magnitude gets."""
     step = divide(f32(parts[0], item * 16 + lane), real(sizes[3] / 2))
     if sizes[2] == 0:  # a block of zeros gets the type's epsilon
-        step = where(rounded(step, 0) != 0, step, real(2**-7))
+        step = where(step > real(2**-126), step, real(2**-7))
     elif sizes[2] == 1:
         step = where(rounded(step, 1) != 0, step, real(2**-10))
     return step
