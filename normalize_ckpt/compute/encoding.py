@@ -37,10 +37,16 @@ def window_of(tensor: Encoded, band_bytes: int) -> tuple[int, int]:
     """The unit that reads are widened to, and the size of a band, in the tensor's elements."""
     if tensor.part == "global scale":
         return 1, 1
-    granule, unit = tensor.encoding.granule, _unit(tensor)
+    unit = _unit(tensor)
     if tensor.part == "scales":
         return unit, max(1, band_bytes // tensor.dtype.size // unit) * unit
-    return unit, max(1, band_bytes // tensor.encoding.operands[0].dtype.size // granule) * unit
+    return unit, _granules(tensor.encoding, band_bytes) * unit
+
+
+def _granules(encoding: Encoding, band_bytes: int) -> int:
+    """In a band. It has twice the usual bytes, since it takes several kernels' worth of Python."""
+    each = encoding.granule * sum(operand.dtype.size for operand in encoding.operands[:2])
+    return max(1, 2 * band_bytes // each)
 
 
 def _unit(tensor: Encoded) -> int:
@@ -112,7 +118,7 @@ class Encoder:
         if kept and kept[1][wanted].all():
             self._notes.scales_taken = True
             return kept[0][wanted].reshape(-1)
-        each = self._device.band_bytes // encoding.operands[0].dtype.size // encoding.granule or 1
+        each = _granules(encoding, self._device.band_bytes)
         bands = (granules[i : i + each] for i in range(0, len(granules), each))
         return np.concatenate([self._encode(encoding, band, None).scales.copy() for band in bands])
 

@@ -22,7 +22,7 @@ from normalize_ckpt.mappings.files import USUAL_NAMES
 from normalize_ckpt.mappings.names import natural
 from normalize_ckpt.model import Model
 from normalize_ckpt.report import Progress
-from normalize_ckpt.tensors import Stored, Tensor, encodings, stored_in
+from normalize_ckpt.tensors import Encoded, Stored, Tensor, encodings, stored_in
 
 FIXES = {
     "not-finite": "copy the file again, or use a checkpoint from before the training diverged",
@@ -122,7 +122,8 @@ class Scan:
     def passing(self, slot: Slot, bands: Iterator[Bytes]) -> Iterator[Bytes]:
         """The slot's bands, which are judged while they are still in the processor's cache."""
         name = slot.pieces[0][0] if slot.pieces else ""
-        judged = name and _has_numbers(self._model, name)
+        encoded = isinstance(self._model.weights.get(name), Encoded)  # its encoder has judged it
+        judged = name and not encoded and _has_numbers(self._model, name)
         for band in bands:
             if judged and not _is_finite(band, slot.dtype, name):
                 self._blame(dict.fromkeys(weight for weight, _ in slot.pieces))

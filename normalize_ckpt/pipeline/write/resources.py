@@ -76,9 +76,9 @@ def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
 
 
 def _encoding_bytes(encoding: Encoding, band_bytes: int) -> int:
-    """A band of each operand, one for the codes, and the scales that wait for their turn."""
+    """A band of each operand, room for the codes, and the scales that wait for their turn."""
     band = max(band_bytes, 4 * encoding.granule)
-    return (len(encoding.operands) + 1) * band + SCALE_BYTES * bool(encoding.scaling)
+    return (len(encoding.operands) + 3) * band + SCALE_BYTES * bool(encoding.scaling)
 
 
 def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:
