@@ -21,7 +21,8 @@ import torch.distributed as dist
 # These need a driver, and never get to see one.
 BINARIES = """
     vllm._C vllm._C_stable_libtorch vllm._moe_C vllm._moe_C_stable_libtorch vllm.third_party.pynvml
-    vllm.vllm_flash_attn._vllm_fa2_C vllm.vllm_flash_attn._vllm_fa3_C"""
+    vllm.vllm_flash_attn._vllm_fa2_C vllm.vllm_flash_attn._vllm_fa3_C
+    vllm.model_executor.layers.minimax_rms_norm.lamport_workspace"""
 # vLLM imports these to serve requests and decode images. An install may do without them.
 OPTIONAL = """
     xgrammar llguidance torchvision mistral_common fastapi starlette partial_json_parser ijson
@@ -33,6 +34,7 @@ IDLE = (
     "torch.cuda.Stream",
     "torch.cuda.Event",
     "vllm.triton_utils.triton.Config",
+    "vllm.v1.attention.backends.mla.flashmla_sparse.current_workspace_manager",
     "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
     f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend",
     f"{LAYERS}.fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup",
@@ -104,6 +106,9 @@ def set_up() -> None:
         "torch.library.register_fake": lambda *_, **__: lambda function: function,
         # A subprocess would not be on this stage.
         "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
+        f"{LAYERS}.sparse_attn_indexer.has_deep_gemm": lambda: True,
+        "torch.accelerator.current_device_index": lambda: 0,
+        "vllm.config.model.processor_has_attr": lambda *_, **__: False,  # whether it transcribes
         **{name: MagicMock() for name in IDLE},
         **dict.fromkeys(PIXEL_READERS, _images_only),
     }
@@ -131,8 +136,8 @@ def _platform() -> Any:
     capability = resolve_name("vllm.platforms.interface:DeviceCapability")
 
     def attention(selected_backend: Any, attn_selector_config: Any, **_: Any) -> Any:
-        latent = attn_selector_config.use_mla
-        return (backends.TRITON_MLA if latent else backends.TRITON_ATTN).get_path()
+        latent = "FLASHMLA_SPARSE" if attn_selector_config.use_sparse else "TRITON_MLA"
+        return backends[latent if attn_selector_config.use_mla else "TRITON_ATTN"].get_path()
 
     facts = FACTS | {"get_vit_attn_backend": backends.TORCH_SDPA}
     methods: dict[str, Any] = {k: lambda *_, fact=v, **__: fact for k, v in facts.items()}

@@ -22,11 +22,13 @@ UNUSED_MODULES = (
     "|vllm._C|vllm._moe_C|vllm._C_stable_libtorch|vllm.vllm_flash_attn._vllm_fa2_C"
     "|fastapi|starlette|partial_json_parser|ijson|jsonschema"
     "|gguf|blake3|outlines_core|lmformatenforcer|diskcache|setproctitle"
+    "|vllm.model_executor.layers.minimax_rms_norm.lamport_workspace"
 )
 UNUSED_CALLS = (
     "vllm.triton_utils.triton.Config",
     "torch.cuda.Stream",
     "torch.cuda.Event",
+    "vllm.v1.attention.backends.mla.flashmla_sparse.current_workspace_manager",
     "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
 )
 
@@ -112,6 +114,9 @@ def pretend_cuda(sm: int) -> None:
     # GPU installs always have FlashInfer, and its MoE kernels pad the experts.
     for kernel in ("cutedsl_moe_bf16", "trtllm_fused_moe", "cutlass_fused_moe"):
         patch_if_present(f"vllm.utils.flashinfer.has_flashinfer_{kernel}", lambda: True)
+    patch_if_present("vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm", lambda: True)
+    patch_if_present("torch.accelerator.current_device_index", lambda: 0)
+    patch_if_present("vllm.config.model.processor_has_attr", lambda *_, **__: False)
     patch_if_present("vllm.utils.torch_utils.PIN_MEMORY", False)
     # Asking would start one more interpreter for each rank.
     neighbours = "vllm.distributed.parallel_state.in_the_same_node_as"

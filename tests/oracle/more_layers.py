@@ -71,8 +71,8 @@ def pretend_more_layers():
     from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 
     def backend(selected_backend, attn_selector_config, **_):
-        latent = attn_selector_config.use_mla
-        return (Backend.TRITON_MLA if latent else Backend.TRITON_ATTN).get_path()
+        latent = Backend.FLASHMLA_SPARSE if attn_selector_config.use_sparse else Backend.TRITON_MLA
+        return (latent if attn_selector_config.use_mla else Backend.TRITON_ATTN).get_path()
 
     os.environ.update(VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_USE_FUSED_MOE_GROUPED_TOPK="0")
     type(current_platform).get_attn_backend_cls = staticmethod(backend)

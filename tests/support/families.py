@@ -1,29 +1,33 @@
 """A tiny checkpoint of each family that has rank tables, and of each form that changes them."""
 
-import re
 import shutil
 
 import torch
 import transformers
 
-from tests.support import fixtures, models, vlms
+from tests.support import fixtures, models, vendor_forms, vlms
 
 # transformers cannot write these: the first two are remote code.
 STORED = {"chatglm": "chatglm", "glm-4v": "glm4v_9b", "chameleon": "chameleon"}
 TEXT = [
     *("llama", "llama-tied", "llama-biased", "mistral", "mistral-tied", "granite", "granite-tied"),
-    *("qwen2", "qwen2-tied", "qwen3", "qwen3-tied"),
+    *("qwen2", "qwen2-tied", "qwen3", "qwen3-tied", "ministral3", "olmo2", "olmo3"),
     *("phi3", "gemma2", "gemma3", "gpt2", "glm", "glm4"),
+    *("qwen3.5-text", "nemotron-h", "granite-4-dense"),
 ]
+VISION_MOE = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4", "llama4", "kimi_k25"]
 MOE_KINDS = [
     *("mixtral", "qwen2-moe", "qwen3-moe", "qwen3-moe-sparse"),
     *("deepseek-v2", "deepseek-v2-lite", "deepseek-v3", "gpt-oss"),
+    *("deepseek-v3.2", "deepseek-v4", "glm-4.5", "glm-4.7-flash", "glm-5", "minimax-m2"),
+    *("qwen3-next", "qwen3.5-moe-text", "nemotron-3", "granite-4", "llama4-text", "gemma4-text"),
+    *VISION_MOE,
 ]
-VISION = ["llava", "qwen2_5_vl", "gemma3-vision"]
-KINDS = [*TEXT, *MOE_KINDS, *VISION, *STORED]
-# What vendors publish and transformers 5 does not save: keys of the config, and a level in names.
-UNSAVED = {"deepseek-v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}}
-TOWER = re.compile(r"^vision_tower\.(?!vision_model\.)")
+VISION = [
+    *("llava", "qwen2_5_vl", "gemma3-vision", "qwen3_vl", "qwen3_5", "gemma4-edge", "mistral3"),
+    *VISION_MOE,
+]
+KINDS = list(dict.fromkeys([*TEXT, *MOE_KINDS, *VISION, *STORED]))
 
 
 def save(folder, kind, **changes):
@@ -33,25 +37,32 @@ def save(folder, kind, **changes):
     """
     if kind in STORED:
         return shutil.copytree(fixtures("hf") / STORED[kind], folder, copy_function=shutil.copyfile)
+    save_as_trained(folder, kind, **changes)
+    return vendor_forms.restore(folder)
+
+
+def tiny(kind, **changes):
     if kind in VISION:
-        model = vlms.tiny_vlm(kind.removesuffix("-vision"), **changes)
-        vlms.save_vlm(model.to(torch.bfloat16), folder)
-        models.edit_tensors(
-            folder / "model.safetensors",
-            lambda tensors: {TOWER.sub(r"\g<0>vision_model.", n): t for n, t in tensors.items()},
-        )
-    else:
-        models.save_tiny(folder, kind, **changes)
-    config = models.read_json(folder / "config.json")
-    experts = {"num_experts": config["num_local_experts"]} if "qwen3-moe" in kind else {}
-    models.edit_json(folder / "config.json", **UNSAVED.get(kind, {}), **experts)
+        return vlms.tiny_vlm(kind.removesuffix("-vision"), **changes).to(torch.bfloat16)
+    return models.tiny(kind, **changes)
+
+
+def save_as_trained(folder, kind, **changes):
+    """As transformers saves it."""
+    model = tiny(kind, **changes)
+    vlms.save_vlm(model, folder) if kind in VISION else model.save_pretrained(folder)
     return folder
 
 
 def deeper(kind):
     """Changes that give it layers that two stages cannot share evenly."""
-    kinds = {"layer_types": None} if kind == "gemma3" else {}
-    return {} if kind in STORED else {"num_hidden_layers": 3} | kinds
+    if kind in STORED:
+        return {}
+    own = vlms.VLMS[kind.removesuffix("-vision")][0] if kind in VISION else models.KINDS[kind][1]
+    if "num_hidden_layers" in own or "hybrid_override_pattern" in own:
+        return {}
+    kinds = own.get("layer_types")
+    return {"num_hidden_layers": 3} | ({"layer_types": [kinds[0], *kinds]} if kinds else {})
 
 
 def reference(folder, kind):

@@ -38,6 +38,72 @@ LATENT = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+GATED_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 80,
+}
+GROUPED_EXPERTS = {
+    key: value for key, value in LATENT.items() if "rank" not in key and "head" not in key
+}
+INDEXED = LATENT | {"kv_lora_rank": 512, "index_n_heads": 4}
+NEMOTRON = {
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 24,
+    "n_groups": 4,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 96,
+    "moe_shared_expert_intermediate_size": 80,
+    "chunk_size": 4,
+}
+GRANITE_4 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 4,
+    "num_local_experts": 4,
+    "shared_intermediate_size": 80,
+    "position_embedding_type": "nope",
+    "attention_multiplier": 0.2,
+    "tie_word_embeddings": True,
+}
+LLAMA_4 = {"head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 160}
+GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+}
+GEMMA_4_MOE = GEMMA_4 | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 96,
+}
+GEMMA_4_EDGE = GEMMA_4 | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "attention_k_eq_v": False,
+    "num_global_key_value_heads": None,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 300,
+}
 KINDS = {
     "llama": ("llama", {}),
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
@@ -80,6 +146,42 @@ KINDS = {
     "glm": ("glm", {"head_dim": 16}),
     "glm4": ("glm4", {"head_dim": 32}),
     "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 128}),
+    "ministral3": ("ministral3", {"head_dim": 32}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"layer_types": ["sliding_attention", "full_attention"]}),
+    "qwen3-next": ("qwen3_next", DELTA_NET | GATED_EXPERTS),
+    "qwen3.5-text": ("qwen3_5_text", DELTA_NET),
+    "qwen3.5-moe-text": ("qwen3_5_moe_text", DELTA_NET | GATED_EXPERTS),
+    "glm-4.5": (
+        "glm4_moe",
+        GROUPED_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "glm-4.7-flash": ("glm4_moe_lite", LATENT),
+    "glm-5": ("glm_moe_dsa", INDEXED),
+    "deepseek-v3.2": ("deepseek_v32", INDEXED),
+    "deepseek-v4": (
+        "deepseek_v4",
+        {
+            "num_hidden_layers": 3,
+            "compress_ratios": [0, 4, 128],
+            "num_hash_layers": 1,
+            "num_key_value_heads": 1,
+            "q_lora_rank": 48,
+            "o_lora_rank": 40,
+            "o_groups": 4,
+            "index_n_heads": 4,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 96,
+        },
+    ),
+    "minimax-m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32}),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*"}),
+    "nemotron-3": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*"}),
+    "granite-4": ("granitemoehybrid", GRANITE_4),
+    "granite-4-dense": ("granitemoehybrid", GRANITE_4 | {"num_local_experts": 0}),
+    "llama4-text": ("llama4_text", LLAMA_4),
+    "gemma4-text": ("gemma4_text", GEMMA_4_MOE),
 }
 
 
