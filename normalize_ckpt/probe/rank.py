@@ -1,6 +1,7 @@
 """One rank: vLLM builds its model, and its default loader loads weights that have no values."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -24,6 +25,7 @@ from normalize_ckpt.trace import Header, Step
 LOADERS = "vllm.model_executor.model_loader"
 LOADERS_OWN = ("._is_mixtral_format",)  # settings that nothing but loading reads
 BACK_END = "vllm.model_executor.models.transformers"
+NUMBERS = re.compile(r"\.\d+(?=\.)")
 COMMON = (
     "vllm.engine.arg_utils",
     LOADERS,
@@ -86,7 +88,7 @@ def trace_rank(
     ):
         model = resolve_name(f"{LOADERS}.utils:initialize_model")(config)
         built, settings = _outline(model), _settings(model)
-        loader.load_weights(model, config.model_config)
+        reported = _load(model, loader, config)
     state = stored_state(model)
     # With rank files, vLLM fills the state as it was built, and calls no `load_weights`.
     if changed := sorted({name for name, *_ in built ^ _outline(model)}):
@@ -97,11 +99,32 @@ def trace_rank(
     _require_all_in(state, model, recorder.memory)
     transformers_backend = any(kind.__module__.startswith(BACK_END) for kind in type(model).__mro__)
     result = TracedRank({}, {}, [], transformers_backend)
+    incomplete = []
     for name, tensor in state.items():
         result.layout[name], steps, complete = slot_of(name, tensor, recorder.memory, weights)
         result.steps.update({name: steps} if steps else {})
-        result.defaults.extend([name] * (isinstance(tensor, nn.Parameter) and not complete))
+        # A loader reports a parameter that it gave no weight if checkpoints need not have one.
+        if not complete and (result.layout[name].pieces or name not in reported):
+            incomplete.append(name)
+    # Most buffers are constants. One is not if the checkpoint fills its like in another layer.
+    filled = {NUMBERS.sub("", name) for name, slot in result.layout.items() if slot.pieces}
+    for name in incomplete:
+        if isinstance(state[name], nn.Parameter) or NUMBERS.sub("", name) in filled:
+            result.defaults.append(name)
     return result
+
+
+def _load(model: Any, loader: Any, config: Any) -> set[str]:
+    """Returns what the model says it loaded, before the loader adds all that it never checks."""
+    reported, load_weights = set[str](), model.load_weights
+
+    def noting(weights: Any) -> Any:
+        reported.update((names := load_weights(weights)) or ())
+        return names
+
+    model.load_weights = noting
+    loader.load_weights(model, config.model_config)
+    return reported
 
 
 def _meta_weights(weights: Mapping[str, Header], memory: Memory) -> Iterator[tuple[str, Tensor]]:

@@ -20,6 +20,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from normalize_ckpt.findings import some
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.probe import stage
 from normalize_ckpt.probe.memory import UntraceableError
@@ -70,12 +71,11 @@ def _answer(folder: str, dtype: str, parallel: list[Any], gpus: list[str]) -> di
         # A rank that failed is run again here, for its error.
         ranks = [first, *(tried[task] or question.trace(*task) for task in tasks[: size - 1])]
         trace = joined_trace(question.weights, question.parallel, ranks)
+        defaults = question.defaults(gpus[0], ranks)
     except Exception as error:
         traceback.print_exc()
         return _failure(error, folder)
     holds = [gpu for gpu in gpus[1:] if all(tried[gpu, r] == ranks[r] for r in leaders)]
-    stages = ([set(rank.defaults) for rank in own] for own in question.parallel.by_stage(ranks))
-    defaults = sorted({name for own in stages for name in set.intersection(*own)})
     return {
         "trace": encode(trace),
         "holds": holds,
@@ -100,6 +100,19 @@ class _Question(NamedTuple):
             return self.trace(*task)
         except Exception:
             return None
+
+    def defaults(self, gpu: str, ranks: list[TracedRank]) -> list[str]:
+        """A gap in a parameter may be padding, or another rank's share. One GPU that pads nothing
+        has neither, so what stays unfilled there is missing from the checkpoint.
+        """
+        names = sorted({name for rank in ranks for name in rank.defaults})
+        filled = {name for rank in ranks for name, slot in rank.layout.items() if slot.pieces}
+        if not (partial := sorted(filled.intersection(names))):
+            return names
+        stage.stop_padding_experts()
+        if alone := self._replace(parallel=Parallel()).attempt((gpu, 0)):
+            return sorted(alone.defaults)
+        raise UntraceableError(f"it fills only part of {some(partial)}, which may be padded")
 
 
 @contextmanager

@@ -67,7 +67,9 @@ def slot_of(
     unknown = given < wanted and any(isinstance(origin, Opaque) for origin, _ in content)
     if unknown or (tensor.is_meta and given + size_of(fills) < wanted):
         raise UnwrittenError(f"nothing in the checkpoint fills {'all of ' * bool(given)}{name}")
-    complete = given >= wanted or any(prod(p.shape) < tensor.numel() for _, p in fills)
+    # A fill of the whole is the constructor's. One of a part is padding, as of the vocabulary.
+    padding = size_of(fill for fill in fills if prod(fill[1].shape) < tensor.numel())
+    complete = given >= wanted or given + padding >= tensor.numel()
     values = {value for value, _ in fills}
     if given + size_of(fills) < wanted:  # the rest is as the constructor left it
         if not content:

@@ -162,6 +162,14 @@ def become(gpu: str) -> None:
             setattr(module, BLOCK_FP8, supported)
 
 
+def stop_padding_experts() -> None:
+    """For the rest of this process, and for the quantization methods that it has imported."""
+    kinds = [resolve_name(f"{LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase")]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        kind.maybe_roundup_sizes = lambda _, hidden, width, *__, **___: (hidden, width)
+
+
 @contextmanager
 def as_rank(rank: int, tp: int, pp: int) -> Iterator[None]:
     """torch's fake process group has a rank and a size, and opens no socket."""

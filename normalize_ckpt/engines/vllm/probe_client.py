@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 from normalize_ckpt import rank_record
 from normalize_ckpt.converters.hf.side_files import object_in
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
+from normalize_ckpt.findings import some
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.mappings.files import CONFIG, PROCESSORS
 from normalize_ckpt.mappings.vllm.classes import GPUS
+from normalize_ckpt.mappings.vllm.kv_scales import has_default
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Trace
@@ -142,6 +144,8 @@ def ask(install: Install, question: Question) -> Answer:
 
 
 def _traced(reply: dict[str, Any], gpu: str) -> Answer:
+    if unfilled := [name for name in reply["defaults"] if not has_default(name)]:
+        return Answer(why=f"nothing in the checkpoint fills all of {some(unfilled)}", rejected=True)
     gpus = sorted([gpu, *reply["holds"]], key=lambda name: int(name[2:]))
     trace = rank_record.decode(reply["trace"])
     return Answer(trace, tuple(gpus), tuple(reply["defaults"]), reply["transformers_backend"])

@@ -66,7 +66,10 @@ class _Asking:
             return log.findings.extend(
                 gaps(self.engine, self.model, answer.trace.ignored(), answer.defaults)
             )
-        wrong, name = f"{self.engine} would not load it: {answer.why}", self.model.path.name
+        wrong, name = (
+            f"{self.engine} would not load it correctly: {answer.why}",
+            self.model.path.name,
+        )
         if repairable:
             return log.repairable("engine-rejects", wrong, [name])
         return log.unrepairable("engine-rejects", wrong, fix, [name])

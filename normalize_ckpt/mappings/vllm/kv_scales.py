@@ -32,15 +32,17 @@ def is_cache_scale(name: str) -> bool:
     return ".experts." not in name and bool(CACHE_SCALE.fullmatch(name))  # the first is quicker
 
 
-def needed_defaults(defaults: Iterable[str], weights: Collection[str]) -> tuple[str, ...]:
-    """Of the parameters that no weight fills, those that one should.
+def has_default(parameter: str) -> bool:
+    """Whether a checkpoint may leave it unfilled. FBGEMM's bound comes from the config."""
+    return parameter.endswith((*(f"attn.{name}" for name in SPELLINGS), ".input_scale_ub"))
 
-    All of these scales are optional, but a model that has the cache's should have them throughout.
-    """
+
+def needed_defaults(defaults: Iterable[str], weights: Collection[str]) -> tuple[str, ...]:
+    """The scales are optional, but a model that has the cache's should have them throughout."""
     stored = [name for name in weights if is_cache_scale(name)]
-    optional = set(SPELLINGS)
-    for own in ("k_scale", "v_scale"):
-        if any(name.endswith(tuple(f".{end}" for end in SPELLINGS[own])) for name in stored):
-            optional.remove(own)
-    ends = tuple(f"attn.{name}" for name in optional)
-    return tuple(name for name in defaults if not name.endswith(ends))
+    ends = tuple(
+        f"attn.{own}"
+        for own in ("k_scale", "v_scale")
+        if any(name.endswith(tuple(f".{end}" for end in SPELLINGS[own])) for name in stored)
+    )
+    return tuple(name for name in defaults if name.endswith(ends))

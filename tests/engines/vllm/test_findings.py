@@ -8,7 +8,7 @@ from normalize_ckpt.engines.vllm import probe_client
 from scripts.coverage.trial import generate
 from tests.support import judge, packed
 from tests.support.findings import planned, refusal, subjects
-from tests.support.models import edit_json, edit_tensors, tensors_in
+from tests.support.models import edit_json, edit_tensors, save_tiny, tensors_in
 
 WEIGHTS = "model.safetensors"
 
@@ -65,7 +65,60 @@ def test_a_parameter_that_no_tensor_fills(base, python):
     """vLLM looks for missing weights only in an unquantized model."""
     norm = "model.norm.weight"
     edit_tensors(packed.quantize(base, "fp8-dynamic") / WEIGHTS, lambda tensors: tensors.pop(norm))
-    assert subjects(check(base, engine_python=python).notes)["engine-defaults"] == {norm}
+    assert f"fills all of {norm}" in objection(base, python)
+
+
+def objection(folder, python, **options):
+    result = check(folder, engine_python=python, **options)
+    assert "engine-unasked" not in subjects(result.skipped)
+    return " ".join(f.message for f in result.findings if f.code == "engine-rejects")
+
+
+def in_mxfp4(tensors):
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.ones(experts, outputs, inputs // 32, 16, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": blocks[..., 0].clone()}
+
+
+@pytest.fixture
+def mxfp4(tmp_path):
+    """vLLM pads these experts with zeros, which is also what it leaves in place of a lost one."""
+    folder = save_tiny(tmp_path / "in", "gpt-oss", intermediate_size=192)
+    edit_tensors(folder / WEIGHTS, in_mxfp4)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def test_padding_is_told_from_missing_experts(mxfp4, python):
+    assert not objection(mxfp4, python)
+    edit_tensors(mxfp4 / WEIGHTS, lambda ts: {n: ts[n] for n in ts if ".1.mlp.experts" not in n})
+    assert "fills all of model.layers.1.mlp.experts" in objection(mxfp4, python)
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("sizes", [{"tp": 4}, {"tp": 2, "ep": True, "pp": 2}], ids=str)
+def test_padding_is_told_from_a_tensor_that_is_too_small(mxfp4, python, sizes):
+    assert not objection(mxfp4, python, **sizes)
+    name = "model.layers.0.mlp.experts.down_proj_scales"
+    edit_tensors(mxfp4 / WEIGHTS, lambda ts: ts | {name: ts[name][:, :-1].clone()})
+    assert "w2_weight_scale" in objection(mxfp4, python, **sizes)
+
+
+@pytest.mark.engines
+def test_a_buffer_that_the_other_layers_fill(tmp_path, python):
+    generate("Gemma4ForCausalLM", source := tmp_path / "in")
+    assert not objection(source, python)
+    edit_tensors(source / WEIGHTS, lambda tensors: tensors.pop("model.layers.1.layer_scalar"))
+    assert "layers.1.layer_scalar" in objection(source, python)
+
+
+@pytest.mark.engines
+def test_rank_files_never_hold_a_default_in_place_of_a_weight(tmp_path, python, refused):
+    source = packed.quantize(packed.save_plain(tmp_path / "in", "neox"), "gptq")
+    edit_tensors(source / WEIGHTS, lambda tensors: tensors.pop("gpt_neox.final_layer_norm.bias"))
+    options = {"layout": "ranks", "engine_python": python, "gpu_arch": "sm90"}
+    refused(source, "fills all of", "final_layer_norm.bias", **options)
 
 
 def test_of_attention_s_scales_only_those_of_a_calibrated_cache_are_expected(base, python):
