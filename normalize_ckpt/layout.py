@@ -3,7 +3,8 @@
 Everything is counted in elements of dense, row-major tensors. Nothing here touches data.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import Literal, NamedTuple
@@ -12,6 +13,8 @@ from normalize_ckpt.dtypes import DType
 
 Shape = tuple[int, ...]
 Side = Literal["source", "target"]
+PRIME = (1 << 127) - 1
+POINTS = (0x9E3779B97F4A7C15F39CC0605CEDC835, 0x6A09E667F3BCC908B2FB1366EA957D3E)
 
 
 class View(NamedTuple):
@@ -105,20 +108,12 @@ class Slot(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
 
-    def simplified(self) -> "Slot":
-        """In a form in which two slots that were cut differently can be compared."""
-        merged: list[tuple[str, Piece]] = []
-        for name, piece in sorted(self.pieces, key=lambda pair: pair[1].target.offset):
-            joined = merged and merged[-1][0] == name and _joined(merged[-1][1], piece.simplified())
-            merged[len(merged) - bool(joined) :] = [(name, joined or piece.simplified())]
-        return self._replace(pieces=tuple(merged))
-
-
-def _joined(first: Piece, second: Piece) -> Piece | None:
-    """If the second goes on where the first ends, along their outermost axis."""
-    shape = (first.shape[0] + second.shape[0], *first.shape[1:])
-    both = first._replace(shape=shape)
-    return both if both._narrow(0, first.shape[0], second.shape[0]) == second else None
+    def signatures(self) -> dict[str, int]:
+        """By weight. They are the same however the copying is cut into pieces."""
+        totals: dict[str, int] = {}
+        for name, (shape, *views) in self.pieces:
+            totals[name] = (totals.get(name, 0) + signature(shape, *views)) % PRIME
+        return totals
 
 
 Layout = dict[str, Slot]  # what one rank's files hold
@@ -128,12 +123,32 @@ def differing(ours: Layout, theirs: Layout) -> Iterator[str]:
     """The tensors that only one has, or that would hold other values."""
     yield from ours.keys() ^ theirs.keys()
     for name in ours.keys() & theirs.keys():
-        if ours[name] != theirs[name] and ours[name].simplified() != theirs[name].simplified():
+        a, b = ours[name], theirs[name]
+        alike = a._replace(pieces=()) == b._replace(pieces=())
+        if a != b and not (alike and a.signatures() == b.signatures()):
             yield name
 
 
 def same_layouts(ours: Sequence[Layout], theirs: Sequence[Layout]) -> bool:
     return not any(any(differing(*pair)) for pair in zip(ours, theirs, strict=True))
+
+
+@lru_cache(maxsize=4096)
+def signature(shape: Shape, *views: View) -> int:
+    """A polynomial hash of the indices that each element has in these views.
+
+    It is a sum over the elements, so those of a tiling add up to the whole's. It is also a product
+    of geometric series, so it costs the same for any size.
+    """
+
+    def power(exponents: Iterable[int]) -> int:
+        return prod(pow(x, n, PRIME) for x, n in zip(POINTS, exponents, strict=False)) % PRIME
+
+    total = power(view.offset for view in views)
+    for axis, size in enumerate(shape):
+        step = power(view.strides[axis] for view in views)
+        total *= size if step == 1 else (pow(step, size, PRIME) - 1) * pow(step - 1, -1, PRIME)
+    return total % PRIME
 
 
 def dense(shape: Sequence[int]) -> Shape:

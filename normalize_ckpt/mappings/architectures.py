@@ -26,7 +26,10 @@ COMMON_AXES = {
     "vocab": ("vocab_size", "1", "vocabulary rows"),
     "experts": ("num_experts", "1", "experts"),
     "expert": ("moe_intermediate_size", "1", "units of an expert"),
+    "stack": ("num_experts", "1", "experts"),  # of a tensor that holds them all
 }
+# No weight has these axes. They only limit the TP sizes of the families that define them.
+LIMITS = ("kv_unrepeated", "experts_evenly")
 Derive = Callable[["Settings"], Any]
 COMMON_DERIVED: dict[str, Derive] = {
     "num_key_value_heads": lambda s: s.number("num_attention_heads"),
@@ -39,6 +42,7 @@ class Module(NamedTuple):
 
     `q+kv` is one axis after the other. A name with `{expert}` stands for each expert. The names of
     a `bare` parameter take no `.weight`. A matrix stored `inputs_first` has its outputs last.
+    It exists only `when` that setting is on. A checkpoint need not have an `optional` one.
     """
 
     axes: str
@@ -46,6 +50,8 @@ class Module(NamedTuple):
     bias: bool | str = False
     bare: bool = False
     inputs_first: bool = False
+    when: str = ""
+    optional: bool = False
 
 
 Modules = Mapping[str, Module]
@@ -56,13 +62,27 @@ TOP = {
 }
 
 
+def alike(shapes: Mapping[str, str], prefix: str = "", **traits: Any) -> dict[str, Module]:
+    """Modules that differ only in their axes."""
+    return {prefix + name: Module(axes, **traits) for name, axes in shapes.items()}
+
+
+def changed(modules: Modules, old: str = "", new: str = "", **traits: Any) -> dict[str, Module]:
+    """A block under another name, or with other traits."""
+    return {name.replace(old, new, 1): own._replace(**traits) for name, own in modules.items()}
+
+
 class Tower(NamedTuple):
-    """A vision encoder. `top` has its projector too."""
+    """A vision or audio encoder, which exists only `when` that setting is on.
+
+    `top` has its projector too.
+    """
 
     top: Modules
     layer: Modules
     prefix: str
     depth: str = "vision.num_hidden_layers"
+    when: str = ""
 
 
 class Family(NamedTuple):
@@ -85,10 +105,11 @@ class Family(NamedTuple):
     prefix: str = "model.layers.{layer}."
     root: str = ""
     optional_root: str = ""
-    tower: Tower | None = None
+    towers: tuple[Tower, ...] = ()
     language: str = ""  # beside a tower, the model type of the language model
     unlisted: str = ""
     spare: Callable[["Settings"], str] | None = None
+    components: Mapping[str, str] = {}  # its vendor's names for the parts of quantized weights
 
     def root_lacking(self, model: Model) -> str:
         root, names = self.optional_root, model.weights
@@ -105,7 +126,7 @@ class Family(NamedTuple):
 
 
 class Settings:
-    """A config as its class reads it. `vision.` leads to the tower's, and `outer.` to the top."""
+    """A config as its class reads it. `vision.` and `audio.` lead to towers, `outer.` to the top."""
 
     def __init__(self, family: Family, model: Model) -> None:
         self._family, self._model = family, model
@@ -114,7 +135,7 @@ class Settings:
         """The part of the config that has this setting, or would, and its name there."""
         section, _, name = key.rpartition(".")
         sections = {"": self._model.text_config, "outer": self._model.config}
-        config = sections.get(section, self._model.config.get("vision_config"))
+        config = sections.get(section, self._model.config.get(f"{section}_config"))
         config = config if isinstance(config, dict) else {}
         own = self._family.spellings.get(key, name)
         return config, own if own in config or name not in config else name
@@ -131,12 +152,33 @@ class Settings:
             return value
         raise self.refusal(key, "a positive integer")
 
+    def numbers(self, key: str, least: int = 0) -> list[int]:
+        """A list with at least so many entries."""
+        value = self.get(key)
+        if isinstance(value, list) and len(value) >= least and {*map(type, value)} <= {int}:
+            return value
+        raise self.refusal(key, "a list of integers")
+
+    def of_layer(self, key: str, layer: int) -> Any:
+        """Its entry in a list or string that has one for each layer, or else None."""
+        entries = self.get(key)
+        return entries[layer] if isinstance(entries, list | str) and layer < len(entries) else None
+
+    def has_experts_apart(self, layer: int) -> bool:
+        """Some families store a layer's experts in stacks or one by one, and vLLM takes either."""
+        return (self._family.root + self._family.prefix).format(layer=layer) in self._layers_apart
+
+    @cached_property
+    def _layers_apart(self) -> set[str]:
+        firsts = (name for name in self._model.weights if ".experts.0." in name)
+        return {match[0] for name in firsts if (match := re.match(r".*?\.\d+\.", name))}
+
     def refusal(self, key: str, wanted: str) -> InputError:
         config, name = self.place(key)
         found = f"is {config[name]!r}" if name in config else "is missing"
-        where = "vision_config" if key.startswith("vision.") else "config"
-        message = f"{self._model.path}: {name} {found} in the {where}"
-        path = f"vision_config.{name}" if key.startswith("vision.") else name
+        section = key.rpartition(".")[0].replace("outer", "")
+        message = f"{self._model.path}: {name} {found} in the {section and f'{section}_'}config"
+        path = f"{section}_config.{name}" if section else name
         return InputError(message, f"give it {wanted}, with --set {path}=VALUE", subjects=[path])
 
     def total(self, spelled: str) -> int:
@@ -159,7 +201,8 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """One weight that a config calls for. `stem` is its name with `{layer}` and `{expert}` in it.
 
-    `layer` counts within the tower, if the weight is `visual`. A `part` of a quantized weight has
+    `layer` counts within the tower, if the weight is `visual`, as a tower's of any kind are.
+    A `part` of a quantized weight has
     an item for so many elements of each axis as `divisors` say, and its `outputs` on any axis.
     """
 
@@ -197,9 +240,9 @@ class Architecture:
     def __init__(self, family: Family, model: Model) -> None:
         self.family, self.model, self.settings = family, model, Settings(family, model)
         self.layers = self.settings.number("num_hidden_layers", MOST_LAYERS)
-        self._groups = list(self._find_groups())
+        self._groups = [self._switched(group) for group in self._find_groups()]
         spelled = {module.axes for group in self._groups for module in group.modules.values()}
-        used = {"head", "kv_unrepeated", *" ".join(spelled).replace("+", " ").split()}
+        used = {"head", *LIMITS, *" ".join(spelled).replace("+", " ").split()}
         self.axes = {
             name: Axis(self.settings.total(units), self.settings.total(width), noun)
             for name, (units, width, noun) in {**COMMON_AXES, **family.axes}.items()
@@ -220,10 +263,15 @@ class Architecture:
                 if bias is True or (bias and (every_bias or self.settings.get(bias))):
                     ends[".bias"] = (module.axes.split()[-module.inputs_first],)
                 for end, axes in ends.items():
-                    yield from self._rows_of(group, name + end, module, end, axes)
+                    rows = self._rows_of(group, name + end, module, end, axes)
+                    yield from filter(self._is_stored, rows) if module.optional else rows
         for name, weight in self.model.weights.items() if self.family.unlisted else ():
             if re.match(self.family.unlisted, name):
                 yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)
+
+    def _is_stored(self, row: Row) -> bool:
+        module, weights = row.name.removesuffix("weight"), self.model.weights
+        return any(module + codes in weights for codes in ("weight", "qweight", "weight_packed"))
 
     def _rows_of(
         self, group: ModuleGroup, name: str, module: Module, end: str, axes: tuple[str, ...]
@@ -261,7 +309,13 @@ class Architecture:
         for i in range(self.layers):
             varying = family.varying(self.settings, i) if family.varying else {}
             yield ModuleGroup(family.root + family.prefix, {**family.layer, **varying}, i)
-        if tower := family.tower:
+        for tower in filter(self._is_on, family.towers):
             yield ModuleGroup("", tower.top, visual=True)
-            for i in range(self.settings.number(tower.depth, MOST_LAYERS)):
+            for i in range(self.settings.number(tower.depth, MOST_LAYERS, least=0)):
                 yield ModuleGroup(tower.prefix, tower.layer, i, visual=True)
+
+    def _is_on(self, part: Module | Tower) -> bool:
+        return not part.when or bool(self.settings.get(part.when))
+
+    def _switched(self, group: ModuleGroup) -> ModuleGroup:
+        return group._replace(modules={n: m for n, m in group.modules.items() if self._is_on(m)})

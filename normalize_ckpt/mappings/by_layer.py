@@ -8,13 +8,20 @@ from normalize_ckpt.model import Config
 Rule = Callable[[Config, int], Any]  # what a config says of the layer with this number
 SLIDING, FULL = "sliding_attention", "full_attention"
 
-# Those of the families with tables, and all that transformers 5 takes, old names included.
+# Those of any family with a table, those of only some, and all that transformers 5 takes.
 TABLED_TYPES = (FULL, SLIDING, "linear_attention", "chunked_attention", "attention")
+INDEXED = ("indexed_attention", "deepseek_sparse_attention")
+OWN_TYPES = {
+    "deepseek_v32": INDEXED,
+    "glm_moe_dsa": INDEXED,
+    "deepseek_v4": ("compressed_sparse_attention", "heavily_compressed_attention"),
+    "granitemoehybrid": ("mamba",),
+    "nemotron_h": ("mamba", "moe", "mlp"),
+}
 LAYER_TYPES = (
-    *TABLED_TYPES, "window_attention", "indexed_attention", "compressed_sparse_attention",
-    "heavily_compressed_attention", "conv", "moe", "hybrid", "hybrid_sliding", "mamba",
-    "reference_sliding_attention", "deepseek_sparse_attention", "qwen_sparse_attention",
-    "minimax_m3_sparse", "mlp",
+    *TABLED_TYPES, *(kind for own in OWN_TYPES.values() for kind in own), "window_attention",
+    "conv", "hybrid", "hybrid_sliding", "reference_sliding_attention", "qwen_sparse_attention",
+    "minimax_m3_sparse",
 )  # fmt: skip
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # Where one of these is a list that is not empty, it has an entry for each layer.

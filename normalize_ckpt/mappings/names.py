@@ -32,6 +32,7 @@ HEADS = re.compile(r"(?:^|\.)(lm_head|embed_out)\.weight$")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d+)\.")
 # Loaders keep these in float32 whatever the model's dtype, and rounding them changes answers.
 KEEP_FLOAT32 = re.compile(r"(?:^|\.)(e_score_correction_bias|A_log|dt_bias|inv_freq)$")
+INDICES = ".tid2eid"  # the one weight that holds integers: each token's experts in DeepSeek V4
 CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
 CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc", ".c_fc2")
 ROPE_CACHE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")

@@ -13,7 +13,7 @@ from normalize_ckpt.converters.ranks.origin import Origin
 from normalize_ckpt.dtypes import DType, holds
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.stored import read_bytes
-from normalize_ckpt.layout import Piece, Shape, Slot, View
+from normalize_ckpt.layout import PRIME, Piece, Shape, Slot, View, signature
 from normalize_ckpt.tensors import Gathered, Stored, Tensor, cast
 
 # vLLM rounds these to the model's dtype under either layout, so they come back as it served them.
@@ -21,7 +21,6 @@ SCALE = re.compile(r"[._]scale(s|_inv)?$")
 SAMPLE_BYTES = 4096
 SAMPLES = 16  # of each kind and rank: on the Hub, each is a request
 LARGEST_OVERLAPPED = 1 << 19  # values: they are counted one by one
-PRIME, POINT = (1 << 127) - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 class RankTensor(NamedTuple):
@@ -130,11 +129,11 @@ def _join(size: int, pieces: Sequence[Piece]) -> Join:
     first: dict[int, int] = {}
     kept, copies = [], []
     for i, (shape, source, target) in enumerate(pieces):
-        if (j := first.setdefault(_signature(shape, source), i)) == i:
+        if (j := first.setdefault(signature(shape, source), i)) == i:
             kept.append((i, Piece(shape, target, source).simplified()))
         elif pieces[j][:2] == (shape, source) and pieces[j].target.strides == target.strides:
             copies.append((j, i))
-    whole = sum(first) % PRIME == _signature((size,), View(0, (1,)))
+    whole = sum(first) % PRIME == signature((size,), View(0, (1,)))
     views = frozenset(pieces[i][:2] for i, _ in kept)
     whole = whole or (size <= LARGEST_OVERLAPPED and _count_elements(views) == size)
     return Join(whole, sorted(kept, key=lambda pair: pair[1].target.offset), copies)
@@ -149,16 +148,6 @@ def _count_elements(views: frozenset[tuple[Shape, View]]) -> int:
         steps = ([i * stride for i in range(size)] for size, stride in axes)
         seen.update(map(sum, product([offset], *steps)))
     return len(seen)
-
-
-@lru_cache(maxsize=4096)
-def _signature(shape: Shape, view: View) -> int:
-    """The sum of POINT ** i over the view's elements i. Those of a tiling add up to the whole's."""
-    total = pow(POINT, view.offset, PRIME)
-    for size, stride in zip(shape, view.strides, strict=True):
-        step = pow(POINT, stride, PRIME)
-        total *= size if step == 1 else (pow(step, size, PRIME) - 1) * pow(step - 1, -1, PRIME)
-    return total % PRIME
 
 
 def _start_of(stored: Stored, piece: Piece) -> bytearray:

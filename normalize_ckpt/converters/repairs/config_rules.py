@@ -8,6 +8,7 @@ from normalize_ckpt.mappings.by_layer import (
     ENTRY_FOR_EACH_LAYER,
     FULL,
     LAYER_TYPES,
+    OWN_TYPES,
     SLIDING,
     TABLED_TYPES,
 )
@@ -130,7 +131,8 @@ def _lists_by_layer(model: Model, section: Section) -> Iterator[Fault]:
         depth = section.get("num_hidden_layers")
         yield Fault(section.name(key), found, f"a list with one for each of the {depth} layers")
     kinds = section.config.get("layer_types") or []
-    if not all(kind in (TABLED_TYPES if family_of(model) else LAYER_TYPES) for kind in kinds):
+    tabled = (*TABLED_TYPES, *OWN_TYPES.get(section.model_type, ()))
+    if not all(kind in (tabled if family_of(model) else LAYER_TYPES) for kind in kinds):
         yield _fault(section, "layer_types", f"a list of types such as {FULL}")
     slides = SLIDING in kinds or (not kinds and section.model_type.startswith("gemma"))
     if slides and "sliding_window" in section.types and not section.config.get("sliding_window", 1):

@@ -121,10 +121,10 @@ def uneven_layers(model: Model, rows: Iterable[Row], missing: list[str]) -> str 
 
     An odd router is enough where experts are `missing` with it.
     """
-    alike: dict[str, dict[Shape, str]] = defaultdict(dict)
+    alike: dict[object, dict[Shape, str]] = defaultdict(dict)
     for row in rows:
         if row.layer is not None and (weight := model.weights.get(row.name)):
-            alike[row.stem].setdefault(weight.shape, row.name)
+            alike[row.stem, row.axes].setdefault(weight.shape, row.name)
     uneven = [found for found in alike.values() if len(found) > 1]
     if missing and not all(".experts." in name for name in missing):
         return None

@@ -25,7 +25,7 @@ from normalize_ckpt.mappings import vendors
 from normalize_ckpt.mappings.architectures import MOST_LAYERS, Architecture, Family, Row
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.language_models import TOWER
-from normalize_ckpt.mappings.names import ROPE_CACHE, embedding_of, is_pooled
+from normalize_ckpt.mappings.names import INDICES, ROPE_CACHE, embedding_of, is_pooled
 from normalize_ckpt.mappings.packings import packing_of, stored_rows
 from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.mappings.vllm.kv_scales import is_cache_scale
@@ -105,7 +105,7 @@ def _check_shapes(architecture: Architecture, rows: list[Row]) -> list[str]:
     model, head, shapes = architecture.model, architecture.head, {r.name: r.shape for r in rows}
     missing = [name for name in shapes if name not in model.weights]
     found = ((name, model.weights[name]) for name in shapes if name in model.weights)
-    wrong = [name for name, w in found if w.shape != shapes[name] or w.dtype not in FLOATS]
+    wrong = [n for n, w in found if w.shape != shapes[n] or (w.dtype in FLOATS) == n.endswith(INDICES)]
     if wrong and (uneven := pruned.uneven_layers(model, rows, [n for n in missing if n != head])):
         model.log.refusals.append(InputError(uneven, pruned.SAME_WIDTH, "shape-wrong", wrong))
         return missing
@@ -118,7 +118,7 @@ def _check_shapes(architecture: Architecture, rows: list[Row]) -> list[str]:
         weight = model.weights[wrong[0]]
         message = (
             f"{model.path}: {wrong[0]} is {weight.dtype.label}{list(weight.shape)}, "
-            f"but the config implies floats of shape {list(shapes[wrong[0]])}"
+            f"but the config implies {'integers' if wrong[0].endswith(INDICES) else 'floats'} of shape {list(shapes[wrong[0]])}"
         )
         fix = "use the config that these weights were trained with, or correct it with --set"
         model.log.refusals.append(InputError(message, fix, "shape-wrong", wrong))

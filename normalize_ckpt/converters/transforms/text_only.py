@@ -30,7 +30,7 @@ def keep_language_model(model: Model) -> None:
     sections = [key for key, value in model.config.items() if value and isinstance(value, dict)]
     if any(map(tables.ANY_TOWER.search, sections)):
         _unwrap(model)
-    elif family and not family.tower and not family.unlisted:
+    elif family and not family.towers and not family.unlisted:
         if tower := _drop_tower(model):  # a text model's config, with all its parent's weights
             model.log.note("tower-dropped", f"dropped {_described(tower)}", tower)
     elif model.model_type in tables.WRAPPERS or any(map(tables.ANY_TOWER.search, model.weights)):

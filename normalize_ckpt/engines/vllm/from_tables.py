@@ -15,6 +15,7 @@ from normalize_ckpt.mappings.vllm.classes import (
     classes_of,
     uses_transformers_backend,
 )
+from normalize_ckpt.mappings.vllm.layouts import steps_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.splits import padded
 from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Deployment, NoRanksError
@@ -37,7 +38,7 @@ def layout_from_tables(model: Model, options: Options, release: Release) -> Rank
     layouts, gpus = deployment.layouts(release, options.gpu_arch)
     if options.gpu_arch in (None, *GPUS):  # a job's record stays the same as more GPUs are known
         gpus = tuple(gpu for gpu in gpus if gpu in GPUS)
-    trace = Trace(headers_of(model), options.parallel, layouts, {})
+    trace = Trace(headers_of(model), options.parallel, layouts, steps_of(layouts))
     if quantized and (lost := quantized.lost(trace.ignored())):
         raise NoRanksError(f"no place is known in the rank files for {some(lost)}", DECODE_OR_ASK)
     findings = list(_findings(architecture, trace, release))

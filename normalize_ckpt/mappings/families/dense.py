@@ -1,6 +1,6 @@
 """Families whose every layer has one MLP, and the blocks that others are built from."""
 
-from normalize_ckpt.mappings.architectures import TOP, Family, Module, Modules, Settings
+from normalize_ckpt.mappings.architectures import TOP, Family, Module
 
 NORMS = {
     "input_layernorm": Module("hidden", "attn_norm"),
@@ -10,12 +10,14 @@ QK_NORMS = {
     "self_attn.q_norm": Module("head", "attn_q_norm"),
     "self_attn.k_norm": Module("head", "attn_k_norm"),
 }
+WIDE_QK_NORMS = {"self_attn.q_norm": Module("q"), "self_attn.k_norm": Module("kv")}
 # One GGUF name means a different norm from family to family.
 POST_NORMS = NORMS | {"post_attention_layernorm": Module("hidden", "post_attention_norm")}
 GEMMA_NORMS = POST_NORMS | {
     "pre_feedforward_layernorm": Module("hidden", "ffn_norm"),
     "post_feedforward_layernorm": Module("hidden", "post_ffw_norm"),
 }
+OLMO_NORMS = {name: norm for name, norm in GEMMA_NORMS.items() if name.startswith("post_")}
 GLM4_NORMS = {
     "post_self_attn_layernorm": Module("hidden", "post_attention_norm"),
     "post_mlp_layernorm": Module("hidden", "post_ffw_norm"),
@@ -58,11 +60,14 @@ ATTENTION = attention("attention_bias", "attention_bias")
 LLAMA = Family("llama", NORMS | ATTENTION | mlp(bias="mlp_bias"))
 MISTRAL = Family("mistral", LLAMA.layer, heads(8))
 GRANITE = Family("granite", LLAMA.layer)
+MINISTRAL3 = Family("ministral3", NORMS | attention() | mlp(), heads(8, 128))
 QWEN2 = Family("qwen2", NORMS | attention(True) | mlp(), heads(32))
 QWEN3 = Family("qwen3", NORMS | ATTENTION | mlp() | QK_NORMS, heads(32, 128))
 PHI3 = Family("phi3", NORMS | FUSED_ATTENTION | FUSED_MLP)
 GEMMA2 = Family("gemma2", GEMMA_NORMS | ATTENTION | mlp(), heads(4, 256) | TIED)
 GEMMA3 = Family("gemma3_text", {**GEMMA2.layer, **QK_NORMS}, GEMMA2.defaults)
+OLMO2 = Family("olmo2", OLMO_NORMS | ATTENTION | mlp() | WIDE_QK_NORMS)
+OLMO3 = OLMO2._replace(model_type="olmo3")
 GLM = Family(
     "glm", NORMS | attention("attention_bias") | FUSED_MLP, heads(2, 128) | {"attention_bias": True}
 )
@@ -128,43 +133,4 @@ CHATGLM = Family(
     },
     prefix="transformer.encoder.layers.{layer}.",
     spare=lambda _: r"transformer\.rotary_pos_emb\.inv_freq",
-)
-
-GATED_ATTENTION = (
-    ATTENTION | QK_NORMS | {"self_attn.q_proj": Module("q+q hidden", "attn_q", "attention_bias")}
-)
-LINEAR_ATTENTION = {
-    "linear_attn.in_proj_qkv": Module("keys+keys+values hidden", "attn_qkv"),
-    "linear_attn.in_proj_z": Module("values hidden", "attn_gate"),
-    "linear_attn.in_proj_a": Module("value_heads hidden", "ssm_alpha"),
-    "linear_attn.in_proj_b": Module("value_heads hidden", "ssm_beta"),
-    "linear_attn.conv1d": Module("keys+keys+values 1 kernel", "ssm_conv1d"),
-    "linear_attn.A_log": Module("value_heads", "ssm_a", bare=True),
-    "linear_attn.dt_bias": Module("value_heads", "ssm_dt.bias", bare=True),
-    "linear_attn.norm": Module("value_head", "ssm_norm"),
-    "linear_attn.out_proj": Module("hidden values", "ssm_out"),
-}
-LINEAR_AXES = {
-    "keys": ("linear_num_key_heads", "linear_key_head_dim", "linear key heads"),
-    "values": ("linear_num_value_heads", "linear_value_head_dim", "linear value heads"),
-    "value_heads": ("linear_num_value_heads", "1", "linear value heads"),
-    "value_head": ("1", "linear_value_head_dim", "head"),
-    "kernel": ("linear_conv_kernel_dim", "1", "taps"),
-}
-
-
-def _hybrid_attention(settings: Settings, layer: int) -> Modules:
-    kinds = settings.get("layer_types")
-    listed = isinstance(kinds, list) and kinds[layer : layer + 1]
-    linear = listed == ["linear_attention"] if listed else (layer + 1) % 4
-    return LINEAR_ATTENTION if linear else GATED_ATTENTION
-
-
-QWEN3_5 = Family(
-    "qwen3_5_text",
-    POST_NORMS | mlp(),
-    heads(4, 256),
-    axes=LINEAR_AXES,
-    varying=_hybrid_attention,
-    spare=lambda _: r"mtp\.",
 )

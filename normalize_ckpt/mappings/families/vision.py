@@ -1,9 +1,10 @@
 """Vision-language models: a language model of another family, and a vision tower."""
 
-from collections.abc import Mapping
+from functools import partial
+from math import prod
 
-from normalize_ckpt.mappings.architectures import Family, Module, Modules, Settings, Tower
-from normalize_ckpt.mappings.families import dense
+from normalize_ckpt.mappings.architectures import Family, Module, Modules, Settings, Tower, alike, changed
+from normalize_ckpt.mappings.families import dense, moe
 
 AXES = {
     "vit": ("vision.hidden_size", "1", "hidden units of the tower"),
@@ -12,8 +13,12 @@ AXES = {
     "colours": ("vision.num_channels", "1", "colours"),
     "patch": ("vision.patch_size", "1", "pixels"),
     "patches": ("vision.patches", "1", "patches"),
+    "pixels": ("vision.num_channels*vision.patch_size*vision.patch_size", "1", "values of a patch"),
+    "projected": ("hidden_size", "1", "units of the projector"),
+    "features": ("vision.features", "vision.hidden_size", "features"),
 }
 DERIVED = {
+    "vision.features": lambda s: len(feature_layers(s)),
     "vision.head_size": lambda s: (
         s.number("vision.hidden_size") // s.number("vision.num_attention_heads")
     ),
@@ -42,8 +47,14 @@ ENCODER_DEFAULTS = {
 }
 
 
-def biased(modules: Mapping[str, str], prefix: str = "") -> dict[str, Module]:
-    return {prefix + name: Module(axes, bias=True) for name, axes in modules.items()}
+biased = partial(alike, bias=True)
+
+
+def nested(text: Family) -> Family:
+    """Under the names that transformers gives a language model inside a multimodal one."""
+    old, new = "model.", "model.language_model."
+    top = {new + n.removeprefix(old) if n.startswith(old) else n: m for n, m in text.top.items()}
+    return text._replace(top=top, prefix=text.prefix.replace(old, new))
 
 
 def vision_language(text: Family, own: Family) -> Family:
@@ -51,7 +62,8 @@ def vision_language(text: Family, own: Family) -> Family:
     return text._replace(
         model_type=own.model_type,
         language=text.model_type,
-        tower=own.tower,
+        towers=own.towers,
+        components=own.components,
         root=own.root,
         spare=own.spare or text.spare,
         axes={**AXES, **text.axes, **own.axes},
@@ -61,6 +73,7 @@ def vision_language(text: Family, own: Family) -> Family:
     )
 
 
+GATED_MLP = {"gate_proj": "vit_ffn vit", "up_proj": "vit_ffn vit", "down_proj": "vit vit_ffn"}
 ENCODER = "vision_tower.vision_model."
 ENCODER_LAYER = biased(
     {
@@ -88,7 +101,7 @@ ENCODERS = {"clip_vision_model": (CLIP, 32), "siglip_vision_model": (SIGLIP, 16)
 def _with_encoder(own: Family, encoder: str, projector: Modules) -> Family:
     top, patch = ENCODERS[encoder]
     return own._replace(
-        tower=Tower({**top, **projector}, ENCODER_LAYER, ENCODER + "encoder.layers.{layer}."),
+        towers=(Tower({**top, **projector}, ENCODER_LAYER, ENCODER + "encoder.layers.{layer}."),),
         root="language_model.",
         defaults={**ENCODER_DEFAULTS, "vision.patch_size": patch, **own.defaults},
         spare=lambda _: r"vision_tower\.vision_model\.(head\.|embeddings\.position_ids)",
@@ -113,11 +126,6 @@ def llava(text: Family, encoder: str) -> Family:
     own = Family(
         "llava",
         defaults={bias: True, "outer.vision_feature_layer": -2},
-        derived={"vision.features": lambda s: len(feature_layers(s))},
-        axes={
-            "projected": ("hidden_size", "1", "units of the projector"),
-            "features": ("vision.features", "vision.hidden_size", "features"),
-        },
     )
     return vision_language(text, _with_encoder(own, encoder, projector))
 
@@ -130,50 +138,69 @@ GEMMA3 = vision_language(
     dense.GEMMA3, _with_encoder(Family("gemma3"), "siglip_vision_model", GEMMA3_PROJECTOR)
 )
 
-QWEN_VISION = Family(
-    "qwen2_5_vl",
-    tower=Tower(
-        {
-            "visual.patch_embed.proj": Module("vit colours frames patch patch"),
-            "visual.merger.ln_q": Module("vit"),
-        }
-        | biased({"0": "merging merged", "2": "hidden merging"}, "visual.merger.mlp."),
-        {"norm1": Module("vit"), "norm2": Module("vit")}
-        | biased({"qkv": "vit_q+vit_q+vit_q vit", "proj": "vit vit_q"}, "attn.")
-        | biased({"gate_proj": "vit_ffn vit", "up_proj": "vit_ffn vit"}, "mlp.")
-        | biased({"down_proj": "vit vit_ffn"}, "mlp."),
-        "visual.blocks.{layer}.",
-        "vision.depth",
+PIXTRAL = Tower(
+    alike({"ln_pre": "vit", "patch_conv": "vit colours patch patch"}, "vision_tower.")
+    | alike({"norm": "vit", "patch_merger.merging_layer": "vit merged"}, "multi_modal_projector.")
+    | alike(
+        {"linear_1": "projected features", "linear_2": "hidden projected"},
+        "multi_modal_projector.",
+        bias="outer.multimodal_projector_bias",
     ),
-    defaults={
-        "num_key_value_heads": 8,
-        "vision.hidden_size": 3584,
-        "vision.intermediate_size": 3420,
-        "vision.depth": 32,
-        "vision.num_attention_heads": 16,
-        "vision.num_channels": 3,
-        "vision.patch_size": 14,
-        "vision.spatial_merge_size": 2,
-        "vision.temporal_patch_size": 2,
-    },
-    derived={
-        "vision.merged": lambda s: (
-            s.number("vision.hidden_size") * s.number("vision.spatial_merge_size") ** 2
-        )
-    },
-    spellings={"vision.num_attention_heads": "num_heads", "vision.num_channels": "in_channels"},
-    axes={
-        "frames": ("vision.temporal_patch_size", "1", "frames"),
-        "merged": ("vision.merged", "1", "merged features"),
-        "merging": ("vision.merged", "1", "units of the projector"),
-    },
+    alike({"attention_norm": "vit", "ffn_norm": "vit"})
+    | alike({f"{name}_proj": "vit_q vit" for name in "qkv"} | {"o_proj": "vit vit_q"}, "attention.")
+    | alike(GATED_MLP, "feed_forward."),
+    "vision_tower.transformer.layers.{layer}.",
 )
-QWEN2_5_VL = vision_language(dense.QWEN2, QWEN_VISION)
+
+
+def mistral3(text: Family) -> Family:
+    own = Family(
+        "mistral3",
+        towers=(PIXTRAL,),
+        root="language_model.",
+        defaults={"vision.num_channels": 3, "vision.patch_size": 16}
+        | {"outer.spatial_merge_size": 2, "outer.vision_feature_layer": -1},
+        axes={"merged": ("outer.spatial_merge_size*outer.spatial_merge_size", "vision.hidden_size", "patches")},
+        components={"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"},
+    )
+    return vision_language(text, own)
+
+
+MOON_VIT = Tower(
+    {"vision_tower.patch_embed.pos_emb": Module("rows columns vit")}
+    | biased({"patch_embed.proj": "vit 3 patch patch", "encoder.final_layernorm": "vit"}, "vision_tower.")
+    | biased({"pre_norm": "vit", "proj.0": "merged merged", "proj.2": "hidden merged"}, "mm_projector."),
+    biased({"norm0": "vit", "norm1": "vit", "wqkv": "moon_q+moon_q+moon_q vit", "wo": "vit moon_q"})
+    | biased({"fc0": "moon_ffn vit", "fc1": "vit moon_ffn"}, "mlp."),
+    "vision_tower.encoder.blocks.{layer}.",
+)
+MOON_SIZES = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 27}
+KIMI_K25 = vision_language(
+    moe.DEEPSEEK_V3,
+    Family(
+        "kimi_k25",
+        towers=(MOON_VIT,),
+        root="language_model.",
+        defaults={f"vision.{key}": size for key, size in MOON_SIZES.items()}
+        | {"vision.patch_size": 14, "vision.merge_kernel_size": [2, 2]}
+        | {"vision.pos_emb_height": 64, "vision.pos_emb_width": 64},
+        derived={"vision.merged": lambda s: prod(s.numbers("vision.merge_kernel_size"))},
+        spellings={f"vision.{key}": f"vt_{key}" for key in MOON_SIZES}
+        | {f"vision.pos_emb_{side}": f"init_pos_emb_{side}" for side in ("height", "width")},
+        axes={
+            "moon_q": AXES["vit_q"],
+            "moon_ffn": AXES["vit_ffn"],
+            "merged": ("vision.merged", "vision.hidden_size", "patches"),
+            "rows": ("vision.pos_emb_height", "1", "rows of patches"),
+            "columns": ("vision.pos_emb_width", "1", "columns of patches"),
+        },
+    ),
+)
 
 GLM_TOWER = "transformer.vision."
 GLM_VISION = Family(
     "chatglm",
-    tower=Tower(
+    towers=(Tower(
         {
             f"{GLM_TOWER}boi": Module("1 1 hidden", bare=True),
             f"{GLM_TOWER}eoi": Module("1 1 hidden", bare=True),
@@ -198,7 +225,7 @@ GLM_VISION = Family(
             }
         ),
         GLM_TOWER + "transformer.layers.{layer}.",
-    ),
+    ),),
     spellings={
         "vision.num_attention_heads": "num_heads",
         "vision.num_channels": "in_channels",

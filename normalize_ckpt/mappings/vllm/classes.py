@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.mappings.architectures import Architecture, Row, Settings
+from normalize_ckpt.mappings.families.gemma4 import first_kv_shared
 from normalize_ckpt.mappings.families.vision import ENCODER, feature_layers
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ FUSE: Renames = (
     (r"\.\{expert\}\.(gate_up_proj|w1|w3)\.", ".w13_"),
     (r"\.\{expert\}\.(down_proj|w2)\.", ".w2_"),
 )
+FLOAT32 = r"e_score_correction_bias$|\.A_log$"
 # How many units a rank's part of an expert is rounded up to, by GPU and model dtype.
 Rounding = Callable[[Settings, str, DType], int]
 
@@ -45,7 +47,8 @@ class ModelClass(NamedTuple):
     whether it can, must or cannot share the head with the embedding. Unless it `reads_head_size`,
     that must be the hidden size over the heads. `objection` tells of any other limit.
 
-    If it `maps_experts`, each rank has a table of those that it holds.
+    If it `maps_experts`, each rank has a table of those that it holds. It keeps some weights in
+    `float32`, and those of some layers under other names, which `by_layer` gives.
     """
 
     renames: Renames = FUSE
@@ -61,6 +64,8 @@ class ModelClass(NamedTuple):
     rounding: Rounding = unrounded
     maps_experts: bool = False
     tower_everywhere: bool = False
+    float32: str = FLOAT32
+    by_layer: Callable[[Settings, int], Renames] | None = None
 
     def renaming(self, *pairs: tuple[str, str]) -> "ModelClass":
         return self._replace(renames=(*self.renames, *pairs))
@@ -69,6 +74,10 @@ class ModelClass(NamedTuple):
         for pattern, replacement in self.renames:
             stem = re.sub(pattern, replacement, stem)
         return stem
+
+    def in_layer(self, settings: Settings, layer: int | None) -> "ModelClass":
+        more = self.by_layer(settings, layer) if self.by_layer and layer is not None else ()
+        return self.renaming(*more) if more else self
 
     def misfit(self, architecture: Architecture, tied: bool) -> str | None:
         """Why the class would build another model than the checkpoint's, whatever the layout."""
@@ -82,9 +91,8 @@ class ModelClass(NamedTuple):
         return self.objection(architecture.settings) if self.objection else None
 
 
-FLOAT32 = r"e_score_correction_bias$"
 FIRST_RANK_ONLY = r"experts\.down_proj_bias$"  # each rank's sum gets it, so the others have zeros
-AT_THE_START = r"embed_tokens|word_embeddings|\.w[tp]e\."  # of a pipeline; the rest is at its end
+AT_THE_START = r"embed_tokens|embeddings|\.w[tp]e\."  # of a pipeline; the rest is at its end
 ENDS = r"(?!.*\{layer\})"
 NO_BIAS = (("attention_bias", False),)
 
@@ -201,6 +209,68 @@ GPT_OSS = ModelClass(
     (r"\.(w13|w2)$", r".\1_weight"),
 )
 
+STACKS: Renames = ((r"experts\.gate_up_proj$", "experts.w13_weight"), (r"experts\.down_proj$", "experts.w2_weight"))
+# From transformers' names for the parts of a multimodal model to vLLM's.
+UNNESTED: Renames = (
+    (r"^model\.(?!language_model)", ""),
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^lm_head", "language_model.lm_head"),
+)
+SHARED_EXPERT = (r"\.shared_experts?\.", ".experts._shared_experts._layer.")
+BIAS_WITH_EXPERTS = (r"gate\.e_score", "experts.routed_experts.e_score")
+DELTA_NET = PLAIN.renaming(
+    (r"in_proj_(qkv|z)\.", "in_proj_qkvz."),
+    (r"in_proj_[ab]\.", "in_proj_ba."),
+    (r"shared_expert_gate", "shared_expert.expert_gate"),
+    *STACKS,
+)
+DELTA_NET_MOE = _moe(DELTA_NET, {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER, SHARED_EXPERT)})
+GLM_MOE = {(0, 24): (ROUTED, BIAS_WITH_EXPERTS, SHARED_EXPERT)}
+MLA = ModelClass(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
+    (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1.")
+)
+SPARSE_MLA = _moe(
+    ModelClass(FUSE[1:], "self_attn", assumes=NO_BIAS, ties="cannot", float32=rf"{FLOAT32}|indexer\.k_norm"),
+    {(0, 24): (ROUTED, ROUTER, SHARED_EXPERT)},
+)
+MAMBA = (r"A_log$", "A")
+NEMOTRON = ModelClass((FUSE[0], *FUSE[3:], MAMBA), "mixer.attn", ties="cannot").renaming(
+    (r"^backbone\.embeddings", "model.embed_tokens"),
+    (r"^backbone", "model"),
+    (r"\.\{expert\}\.up_proj\.", ".w13_"),
+)
+GRANITE_4 = ModelClass(reads_head_size=False).renaming(
+    MAMBA,
+    (r"moe\.input_linear\.", "moe.experts.w13_"),
+    (r"moe\.output_linear\.", "moe.experts.w2_"),
+    (r"router\.layer", "gate"),
+)
+
+
+def _cross_decoder(settings: Settings, layer: int) -> Renames:
+    """Gemma 4's layers without keys and values of their own are also in a module that sorts first."""
+    if (index := layer - first_kv_shared(settings)) < 0:
+        return ()
+    return (r"\.layers\.\{layer\}", f".cross_decoder.decoder_layers.{index}"), ("qkv_proj", "q_proj")
+
+
+def _shared_keys(settings: Settings, row: Row) -> bool:
+    own = row.layer is not None and not row.visual and re.search(r"attn\.[kv]_", row.stem)
+    return bool(own) and (row.layer or 0) >= first_kv_shared(settings)
+
+
+TEXT_ONLY: Renames = tuple((rf"(?<!linear){old}(?!linear\.|input_|output_)", new) for old, new in FUSE)
+GEMMA4 = _moe(
+    ModelClass((*TEXT_ONLY, *STACKS), unused=_shared_keys, by_layer=_cross_decoder), {(0, 24): (ROUTED,)}
+)
+LLAMA4 = _moe(PLAIN.renaming(*STACKS), {(0, 24): (ROUTED, SHARED_EXPERT)})
+OLMO = ModelClass(unsplit=r"[qk]_norm")
+
+
+def _within(classes: Mapping[Series, ModelClass | None], *renames: tuple[str, str]) -> dict[Series, ModelClass | None]:
+    return {series: own and own.renaming(*renames) for series, own in classes.items()}
+
+
 # By model type, and that of the language model if it matters: the series in which each class
 # came. None stands for a class whose files no table describes.
 CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
@@ -227,6 +297,29 @@ CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
     "qwen3_moe": QWEN3_MOE,
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
+    "ministral3": {OLDEST_LAYOUT: PLAIN},
+    "mistral3": {OLDEST_LAYOUT: PLAIN._replace(unused=_beyond_features)},
+    "olmo2": {OLDEST_LAYOUT: OLMO},
+    "olmo3": {OLDEST_LAYOUT: OLMO},
+    "qwen3_vl": {OLDEST_LAYOUT: ModelClass(assumes=NO_BIAS).renaming(*UNNESTED)},
+    "qwen3_vl_moe": _within(QWEN3_MOE, *STACKS, ROUTED, *UNNESTED),
+    "qwen3_5_text": {OLDEST_LAYOUT: DELTA_NET},
+    "qwen3_5": {OLDEST_LAYOUT: DELTA_NET.renaming(*UNNESTED)},
+    "qwen3_next": DELTA_NET_MOE,
+    "qwen3_5_moe_text": DELTA_NET_MOE,
+    "qwen3_5_moe": _within(DELTA_NET_MOE, *UNNESTED),
+    "glm4_moe": _moe(ModelClass(ties="cannot"), GLM_MOE),
+    "glm4_moe_lite": _moe(MLA, GLM_MOE),
+    "deepseek_v32": SPARSE_MLA,
+    "glm_moe_dsa": SPARSE_MLA,
+    "kimi_k25": _within(DEEPSEEK, (r"proj\.0\.", "linear_1."), (r"proj\.2\.", "linear_2.")),
+    "minimax_m2": _moe(ModelClass(float32=rf"{FLOAT32}|\.gate\.", ties="cannot"), {(0, 24): (ROUTED,)}),
+    "nemotron_h": _moe(NEMOTRON, GLM_MOE),
+    "granitemoehybrid": _moe(GRANITE_4, {(0, 24): (ROUTED,)}),
+    "llama4_text": LLAMA4,
+    "llama4": LLAMA4,
+    "gemma4_text": GEMMA4,
+    "gemma4": _within(GEMMA4, *UNNESTED),
     "gpt_oss": {
         OLDEST_LAYOUT: GPT_OSS,
         (0, 24): None,  # which cannot load it unquantized, so there is nothing to compare with
@@ -239,6 +332,8 @@ CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
 # The series since which vLLM builds a family from transformers' class, by model type.
 TRANSFORMERS_BACKEND_SINCE = {
     "glm": (0, 32),
+    "olmo2": (0, 20),
+    "olmo3": (0, 20),
     **dict.fromkeys(("llama", "phi3", "qwen2", "qwen2_moe"), (0, 35)),
 }
 
@@ -261,7 +356,7 @@ def class_of(architecture: Architecture, series: Series) -> ModelClass | None:
     family = architecture.family
     model_class = model_class._replace(
         maps_experts="experts" in architecture.axes and series < NO_EXPERT_MAP_SINCE,
-        tower_everywhere=bool(family.tower or family.unlisted)
+        tower_everywhere=bool(family.towers or family.unlisted)
         and series < TOWER_AT_THE_START_SINCE,
     )
     return model_class.renaming(LATENT_QUERIES) if "q_rank" in architecture.axes else model_class

@@ -14,7 +14,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
 from normalize_ckpt.mappings.packings import WHOLE, stored_rows
-from normalize_ckpt.mappings.vllm.classes import AT_THE_START, FIRST_RANK_ONLY, FLOAT32, ModelClass
+from normalize_ckpt.mappings.vllm.classes import AT_THE_START, FIRST_RANK_ONLY, ModelClass
 from normalize_ckpt.mappings.vllm.quantized import Held, Holding
 from normalize_ckpt.mappings.vllm.splits import (
     EACH_EXPERT,
@@ -26,8 +26,10 @@ from normalize_ckpt.mappings.vllm.splits import (
     stage_layers,
 )
 from normalize_ckpt.parallel import Parallel
+from normalize_ckpt.trace import Step
 
 ONE = Slot(DType.F32, (), constant=struct.pack("<f", 1))
+ATTENDS = {"q", "full_q"}  # a layer with one of these axes has attention
 SCALES = ("_k_scale", "_v_scale", "_q_scale", "_prob_scale")
 
 
@@ -55,6 +57,12 @@ def rank_layouts(
     ]
 
 
+def steps_of(layouts: Iterable[Layout]) -> dict[str, tuple[Step, ...]]:
+    """Mamba's loader keeps A, where checkpoints have its logarithm."""
+    negative_exp = Step("exp", 0, DType.F32), Step("multiply", -1, DType.F32)
+    return {name: negative_exp for layout in layouts for name in layout if name.endswith(".A")}
+
+
 def _stages(
     architecture: Architecture, serving: Serving
 ) -> Iterator[tuple[dict[str, list[Row]], Layout]]:
@@ -65,6 +73,13 @@ def _stages(
     rows = [r for r in listed if not (model_class.unused and model_class.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
     stages = serving.divide(architecture.layers, serving.parallel.pp)
+    prefix = family.root + family.prefix
+    attending = {row.layer for row in rows if ATTENDS.intersection(row.axes)}
+
+    @cache
+    def name_of(stem: str, layer: int | None) -> str:
+        moved = model_class.in_layer(settings, layer) if stem.startswith(prefix) else model_class
+        return (renamed if moved is model_class else moved.renamed)(stem).replace("{layer}", str(layer))
 
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
@@ -79,19 +94,22 @@ def _stages(
         stacks: defaultdict[str, list[Row]] = defaultdict(list)
         for row in rows:
             if is_on(row, stage):
-                stacks[renamed(row.stem).replace("{layer}", str(row.layer))].append(row)
+                stacks[name_of(row.stem, row.layer)].append(row)
+        for fused in stacks.values():  # Gemma 4 may use its keys as values too
+            if len(fused) == 2 and ".k_proj." in fused[1].stem:
+                fused.append(fused[1]._replace(stem=fused[1].stem.replace(".k_", ".v_")))
         names = {renamed(embedding.stem), renamed(head.stem)} & stacks.keys()
         if serving.tied and names:
             first, *others = sorted(names)  # a tensor with two names is stored under the first
             stacks[first] = [embedding]
             for name in others:
                 del stacks[name]
-        scales, prefix = Layout(), family.root + family.prefix
-        for i in layers if model_class.scales else ():
+        scales = Layout()
+        for i in attending.intersection(layers) if model_class.scales else ():
             slots = dict.fromkeys(SCALES, ONE)
             if holding:
                 slots |= holding.attention(architecture, prefix.format(layer=i), serving.dtype)
-            attention = renamed(prefix).format(layer=i) + model_class.scales
+            attention = name_of(prefix, i) + model_class.scales
             scales |= {f"{attention}.{name}": slot for name, slot in slots.items()}
         yield stacks, scales
 
@@ -126,7 +144,7 @@ class Rank:
         """`rows` are fused along their outputs, and their experts stacked."""
         first, parallel, holding = rows[0], self._serving.parallel, self._serving.holding
         held = (holding and holding.held(first)) or Held()
-        usual = DType.F32 if re.search(FLOAT32, first.stem) else self._serving.dtype
+        usual = DType.F32 if re.search(self._serving.model_class.float32, first.stem) else self._serving.dtype
         dtype = held.dtype or usual
         if held.single:  # each part overwrites the one before, and they are loaded by name
             last = max(row.stem for row in rows)

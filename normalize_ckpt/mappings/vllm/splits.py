@@ -35,6 +35,11 @@ def split_or_replicate(axis: Axis, rank: int, tp: int) -> Share | None:
     return None if tp % axis.units else even(axis, rank // (tp // axis.units), axis.units)
 
 
+def split_or_single(axis: Axis, rank: int, tp: int) -> Share | None:
+    """Mamba's groups, which the ranks share only if there is just one."""
+    return (whole if axis.units == 1 else even)(axis, rank, tp)
+
+
 def padded(axis: Axis, rank: int, tp: int) -> Share | None:
     share = even(axis._replace(units=axis.units + -axis.units % 64), rank, tp)
     return share and share._replace(size=max(0, min(share.room, axis.size - share.start)))
@@ -49,11 +54,21 @@ def uneven(axis: Axis, rank: int, tp: int) -> Share | None:
 
 EACH_EXPERT = "each expert"  # the axis along which experts that are stored apart get stacked
 WITHIN_EXPERT = ("expert", "pairs")
-EVEN = "q heads kv_unrepeated keys_values v ffn shared vit_q vit_ffn projected merging"
+EVEN = """
+    q gated_q full_q heads kv_unrepeated keys_values v o_groups ffn double_ffn shared layer_outputs
+    keys values value_heads qkvz ba ssm ssm_heads vit_q vit_ffn projected merging"""
+# Kimi's tower is whole on each rank unless TP divides its heads.
+TOWER_OR_WHOLE = ("moon_q", "moon_ffn")
 SPLITS: dict[str, Split] = {
-    **dict.fromkeys(EVEN.split(), even),
-    **dict.fromkeys(("kv", "kv_heads"), split_or_replicate),
-    "vocab": padded,
+    **dict.fromkeys((*EVEN.split(), *TOWER_OR_WHOLE, *WITHIN_EXPERT), even),
+    **dict.fromkeys(("kv", "full_kv", "kv_heads"), split_or_replicate),
+    **dict.fromkeys(("vocab", "layer_vocab"), padded),
+    "states": split_or_single,
+}
+WITH_EP: dict[str, Split] = {
+    **dict.fromkeys(WITHIN_EXPERT, whole),
+    **dict.fromkeys((EACH_EXPERT, "stack"), uneven),
+    "experts_evenly": even,
 }
 
 
@@ -65,8 +80,9 @@ def outputs_of(spelled: str) -> list[str]:
 
 def shares_of(axes: Mapping[str, Axis], parallel: Parallel, rank: int) -> dict[str, Share | None]:
     """None stands for an axis that cannot be split so."""
-    with_ep: dict[str, Split] = {EACH_EXPERT: uneven, "stack": even}
-    splits = SPLITS | (with_ep if parallel.ep else dict.fromkeys(WITHIN_EXPERT, even))
+    splits = SPLITS | (WITH_EP if parallel.ep else {})
+    if (heads := axes.get(TOWER_OR_WHOLE[0])) and heads.units % parallel.tp:
+        splits |= dict.fromkeys(TOWER_OR_WHOLE, whole)
     return {name: splits.get(name, whole)(axis, rank, parallel.tp) for name, axis in _all(axes)}
 
 
