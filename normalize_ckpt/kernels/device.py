@@ -129,7 +129,7 @@ class Device(ABC, Generic[Buffer]):
         return steps
 
     def encode(self, draft: Draft) -> Coded:
-        """Raises FloatingPointError unless all is finite, and OverflowError for too large a scale."""
+        """Raises FloatingPointError unless all is finite, and OverflowError for a huge scale."""
         parts = [self.upload(f"part {i}", part) for i, part in enumerate(draft.parts)]
         sizes, scales, nbytes = Sizes(draft.total, draft.columns), NOTHING, draft.total
         if draft.scaling:
@@ -155,7 +155,9 @@ class Device(ABC, Generic[Buffer]):
         measure = Codec("plain", (*plain(draft.dtype).constants, height, width))
         largest = self._step("measure", measure, [values], DType.F32, sizes, blocks.total)
         _finite(self.download(largest, 4 * blocks.total, "largest").view(np.float32))
-        steps = scales = self._step("decode", scaling.codec, [largest, shared], scaling.dtype, blocks)
+        steps = scales = self._step(
+            "decode", scaling.codec, [largest, shared], scaling.dtype, blocks
+        )
         if scaling.fused:
             steps = self._step("decode", Codec("nvfp4_step"), [scales, shared], DType.F32, blocks)
         return steps, self.download(scales, blocks.total * scaling.dtype.size, "scales")

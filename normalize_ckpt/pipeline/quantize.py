@@ -1,11 +1,13 @@
 """Applies --quantize, or refuses it with the schemes that would work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 
 from normalize_ckpt.compute.measure import measure_quantized_merge
 from normalize_ckpt.converters.transforms.quantize import Choice, choose, quantize, rounded
+from normalize_ckpt.converters.transforms.unstack import unstack_experts
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.engines import sharding
 from normalize_ckpt.engines.base import Engine
@@ -20,7 +22,12 @@ from normalize_ckpt.tensors import Packed, recipes
 
 
 def quantize_model(model: Model, name: str, options: Options, engine: Engine) -> None:
-    choice, dtype = choose(model, SCHEMES[name], options.keep_precision), _dtype(model, options)
+    for glob in options.keep_precision:
+        if not any(_matches([glob], weight) for weight in model.weights):
+            message = f"{model.path} has no tensor that matches --keep-precision {glob}"
+            fix = "give a glob of whole names, such as '*.down_proj'; `inspect --tensors` has them"
+            raise InputError(message, fix, "quantize-unfit", [glob])
+    choice, dtype = _choose(model, name, options), _dtype(model, options)
     if why := _obstacle(model, name, choice, options, engine):
         fix = _other_schemes(model, options, engine) or "leave out --quantize"
         raise InputError(f"{model.path} cannot become {name}: {why}", fix, "quantize-unfit")
@@ -51,7 +58,7 @@ def _other_schemes(plain: Model, options: Options, engine: Engine) -> str:
     """A remedy that names those which would work for this model as it is, if any would."""
 
     def works(name: str) -> bool:
-        choice = choose(trial := plain.draft(), SCHEMES[name], options.keep_precision)
+        choice = _choose(trial := plain.draft(), name, options)
         if name == options.quantize or _obstacle(trial, name, choice, options, engine):
             return False
         quantize(trial, name, choice, _dtype(plain, options))
@@ -59,6 +66,17 @@ def _other_schemes(plain: Model, options: Options, engine: Engine) -> str:
 
     names = list(filter(works, SCHEMES))
     return f"use --quantize {one_of(names)}" if names else ""
+
+
+def _choose(model: Model, name: str, options: Options) -> Choice:
+    is_spared = partial(_matches, options.keep_precision)
+    unstack_experts(model, is_spared)
+    return choose(model, SCHEMES[name], is_spared)
+
+
+def _matches(globs: Iterable[str], weight: str) -> bool:
+    """A glob may name a weight, its module, or a module around that."""
+    return any(fnmatchcase(weight, glob) or fnmatchcase(weight, f"{glob}.*") for glob in globs)
 
 
 def _dtype(model: Model, options: Options) -> DType:

@@ -53,6 +53,8 @@ class Kernels:
     def __getattr__(self, name: str) -> Any:
         if "supports_fp8" in name or "supports_block_fp8" in name or "gemm_supported" in name:
             return lambda sm: sm >= (89 if "supports_fp8" in name else 90)
+        if name == "mxfp4_experts_quant_supported":
+            return lambda sm: sm >= 100
         return MagicMock(side_effect=NotImplementedError(f"{name} needs a GPU"))
 
 

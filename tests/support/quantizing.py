@@ -1,8 +1,7 @@
 """compressed-tensors and llm-compressor as judges of --quantize."""
 
-import torch
-
-from tests.support.models import read_json, tensors_in
+from tests.support import packed
+from tests.support.vlms import MROPE
 
 PRESETS = {
     "fp8": "FP8_DYNAMIC",
@@ -14,3 +13,43 @@ PRESETS = {
     "nvfp4": "NVFP4A16",
 }
 KEY = "quantization_config"
+DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+EXPERTS = {"moe_intermediate_size": 256}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 256}
+ROPE = {
+    "rope_parameters": MROPE | {"mrope_section": [8, 12, 12]},
+    "tower": {"out_hidden_size": 256},
+}
+PARTIAL_ROPE = {
+    "rope_parameters": MROPE | {"mrope_section": [4, 2, 2], "partial_rotary_factor": 0.25}
+}
+MAMBA = {"mamba_head_dim": 64, "ssm_state_size": 64}
+GEMMA = {"global_head_dim": 128}
+WIDER = {
+    "qwen3-next": DELTA_NET | SHARED,
+    "qwen3.5-text": DELTA_NET,
+    "qwen3.5-moe-text": DELTA_NET | SHARED,
+    "qwen3_5": DELTA_NET | ROPE | PARTIAL_ROPE,
+    "qwen3_5_moe": DELTA_NET | SHARED | ROPE | PARTIAL_ROPE,
+    "qwen3_vl": ROPE,
+    "qwen3_vl_moe": ROPE | EXPERTS,
+    "nemotron-h": MAMBA,
+    "nemotron-3": MAMBA | EXPERTS | {"moe_shared_expert_intermediate_size": 256},
+    "granite-4": {"shared_intermediate_size": 256},
+    "granite-4-dense": {"shared_intermediate_size": 256},
+    "glm-4.5": EXPERTS,
+    "glm-4.7-flash": packed.LATENT,
+    "glm-5": packed.LATENT | {"kv_lora_rank": 512},
+    "deepseek-v3.2": packed.LATENT | {"kv_lora_rank": 512},
+    "kimi_k25": packed.LATENT,
+    "llama4-text": {"intermediate_size_mlp": 256},
+    "llama4": {"intermediate_size_mlp": 256},
+    "gemma4-text": GEMMA | EXPERTS,
+    "gemma4": GEMMA | EXPERTS,
+    "gemma4-edge": GEMMA | {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": 320},
+}
+
+
+def save_wide(folder, kind, **changes):
+    """Half of each axis is whole groups and blocks."""
+    return packed.save_plain(folder, kind, **WIDER.get(kind, {}) | changes)

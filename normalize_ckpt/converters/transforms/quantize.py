@@ -3,15 +3,13 @@
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from normalize_ckpt.converters.quantized import compressed_tensors
 from normalize_ckpt.converters.quantized.layers import Layer
 from normalize_ckpt.converters.quantized.tiles import RUN
 from normalize_ckpt.dtypes import MODEL_DTYPES, NUMBERS, DType
-from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.mappings.families import architecture_of, embedding_and_head
 from normalize_ckpt.mappings.packings import KEY
@@ -30,7 +28,7 @@ from normalize_ckpt.tensors import (
     recipes,
 )
 
-EXPERTS = re.compile(r"(.*?)\b(\d+)(\.[\w.]*\bexperts)\.(?!.*bias)")
+EXPERTS = re.compile(r".*?\b(\d+)((\.\w+)*?\.experts)\.")
 # As what the encoder reads scales: bytes are exponents, and NVFP4's come with the global scale in.
 DIVISORS = {DType.U8: DType.F8_E8M0, DType.F8_E4M3: DType.F32}
 NUMBER = re.compile(r"\b\d+\b")
@@ -42,21 +40,21 @@ class Choice(NamedTuple):
     scheme: Scheme
     chosen: list[Projection]
     unfit: list[str]
-    exempted: list[str]
+    spared: list[str]
 
 
-def choose(model: Model, scheme: Scheme, globs: Sequence[str]) -> Choice:
+def choose(model: Model, scheme: Scheme, is_spared: Callable[[str], bool]) -> Choice:
     """With the largest group that fits as many weights as any does."""
     projections = projections_of(model)
-    units = {each.unit for glob in globs for each in _matching(model, projections, glob)}
-    exempted = [each.name for each in projections if each.unit in units]
+    units = {each.unit for each in projections if is_spared(each.name)}
+    spared = [*filter(is_spared, model.weights), *(p.name for p in projections if p.unit in units)]
     wanted = [each for each in projections if each.unit not in units]
     last = {each.fused: each for each in wanted}
 
     def fits(each: Projection, height: int, width: int) -> bool:
         """Only the last part of a fused matrix may end in a partial block, and no expert."""
         inputs, short = model.weights[each.name].shape[1], each.unit == each.fused
-        whole = each.outputs[:-1] if short and last[each.fused] is each else each.outputs
+        whole = () if short and last[each.fused] is each and not each.outputs[1:] else each.outputs
         return not inputs % (RUN if width == ENDLESS else width) and not any(
             n % height for n in whole
         )
@@ -64,22 +62,9 @@ def choose(model: Model, scheme: Scheme, globs: Sequence[str]) -> Choice:
     def choice(variant: Scheme) -> Choice:
         unfit = {each.unit for each in wanted if not fits(each, *variant.block)}
         chosen = [each for each in wanted if each.unit not in unfit]
-        return Choice(variant, chosen, [p.name for p in wanted if p.unit in unfit], exempted)
+        return Choice(variant, chosen, [p.name for p in wanted if p.unit in unfit], spared)
 
     return max(map(choice, scheme.variants()), key=lambda own: len(own.chosen))
-
-
-def _matching(model: Model, projections: list[Projection], glob: str) -> list[Projection]:
-    """A glob may name a weight, its module, or a module around that."""
-
-    def matches(name: str) -> bool:
-        return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
-
-    if not any(map(matches, model.weights)):
-        message = f"{model.path} has no tensor that matches --keep-precision {glob}"
-        fix = "give a glob of whole names, such as '*.down_proj'; `inspect --tensors` lists them"
-        raise InputError(message, fix, "quantize-unfit", [glob])
-    return [each for each in projections if matches(each.name)]
 
 
 def quantize(model: Model, name: str, choice: Choice, dtype: DType) -> None:
@@ -146,15 +131,17 @@ def rounded(model: Model, scheme: Scheme, dtype: DType, weight: Tensor) -> Tenso
     return compressed_tensors.reader(settings)(Layer(model.path, name, parts, settings, DType.F32))
 
 
-def _plain_modules(model: Model) -> list[str]:
-    """The matrices and the stacks of experts that are left, but for the embedding."""
+def _matrices(model: Model) -> list[str]:
+    """The modules that are left, but for the embedding."""
     embedding = embedding_and_head(model)[0]
-    return [
-        name.removesuffix(".weight")
-        for name, weight in model.weights.items()
-        if name != embedding
-        and (EXPERTS.match(name) or (name.endswith(".weight") and len(weight.shape) == 2))
-    ]
+    names = (n for n, w in model.weights.items() if len(w.shape) == 2 and n != embedding)
+    return [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+
+
+def _stacks(model: Model) -> list[str]:
+    """Of experts. A convolution's kernel has three axes too, and the last of them is short."""
+    found = (n for n, w in model.weights.items() if len(w.shape) == 3 and min(w.shape[1:]) >= RUN)
+    return [name.removesuffix(".weight") for name in found if not is_tower(name)]
 
 
 def _ignored(model: Model) -> list[str]:
@@ -165,38 +152,38 @@ def _ignored(model: Model) -> list[str]:
     words = {word for name in model.weights.keys() - towers for word in name.split(".")}
     roots = {next((w for w in name.split(".") if w not in words), "") for name in towers}
     roots = {root for root in roots if root.isidentifier()}
-    experts, names = defaultdict[str, set[int]](set), {"lm_head"}
-    for module in _plain_modules(model):
+    layers, names, stacks = defaultdict[str, set[int]](set), {"lm_head"}, _stacks(model)
+    siblings = (
+        f"{stack.rpartition('.')[0]}.experts.0" for stack in stacks if "experts" not in stack
+    )
+    for module in (*_matrices(model), *stacks, *siblings):
         if match := EXPERTS.match(module):
-            experts[match[3]].add(int(match[2]))
+            layers[match[2]].add(int(match[1]))
         elif roots.isdisjoint(module.split(".")):
             names.add(module)
     patterns = [rf"(.*\.)?{root}(\.|$)" for root in sorted(roots)]
-    for block, layers in experts.items():
-        patterns.append(rf".*\.({'|'.join(map(str, sorted(layers)))}){re.escape(block)}(\.|$)")
+    for block, numbers in layers.items():
+        patterns.append(rf".*\.({'|'.join(map(str, sorted(numbers)))}){re.escape(block)}(\.|$)")
     return [*sorted(names), *(f"re:{pattern}" for pattern in patterns)]
 
 
 def _log_left(model: Model, name: str, choice: Choice) -> None:
-    told = {weight.removesuffix(".weight") for weight in (*choice.unfit, *choice.exempted)}
-    others = [module for module in _plain_modules(model) if module not in told]
-    if choice.exempted:
-        message = f"left {_kinds(choice.exempted)} unquantized, for --keep-precision"
-        model.log.note("precision-kept", message, choice.exempted)
-    if choice.unfit:
-        why = f"the blocks of {name} do not fit them, or what is fused with them"
-        message = f"left {_kinds(choice.unfit)} unquantized: {why}"
-        model.log.warn("left-unquantized", message, choice.unfit)
-    if stacks := [n for n in others if n in model.weights and len(model.weights[n].shape) == 3]:
-        message = f"left {_kinds(stacks)} unquantized: experts that are stored in this form"
-        model.log.warn("left-unquantized", f"{message} cannot be quantized", stacks)
-    others = [module for module in others if module not in model.weights]
-    unknown = [m for m in others if f"{m}.weight" != embedding_and_head(model)[1]]
-    if unknown and not architecture_of(model):
-        why = f"this tool does not know {model.architecture}, and takes only the usual projections"
-        model.log.warn("left-unquantized", f"left {_kinds(unknown)} unquantized: {why}", unknown)
-    elif others:
-        model.log.note("precision-kept", f"left {_kinds(others)} unquantized", others)
+    def left(names: list[str], why: str = "") -> None:
+        if names and why:
+            model.log.warn("left-unquantized", f"left {_kinds(names)} unquantized: {why}", names)
+        elif names:
+            model.log.note("precision-kept", f"left {_kinds(names)} unquantized", names)
+
+    unfit = dict.fromkeys(weight.removesuffix(".weight") for weight in choice.unfit)
+    spared = {weight.removesuffix(".weight") for weight in choice.spared}
+    spared |= {f"{embedding_and_head(model)[1]}".removesuffix(".weight")}
+    modules, stacks = [m for m in _matrices(model) if m not in unfit], _stacks(model)
+    known = bool(architecture_of(model))
+    left([*(m for m in modules if known or m in spared), *(s for s in stacks if s in spared)])
+    left(list(unfit), f"the blocks of {name} do not fit them, or what is fused with them")
+    left([s for s in stacks if s not in spared], "no quantized form of these experts is known")
+    why = f"this tool does not know {model.architecture}, and takes only the usual projections"
+    left([m for m in modules if not known and m not in spared], why)
 
 
 def _kinds(names: Iterable[str]) -> str:

@@ -13,7 +13,6 @@ from normalize_ckpt.kernels.formulas.primitives import (
     as_float,
     divide,
     f32,
-    from_f16,
     i32,
     level_f32,
     real,
