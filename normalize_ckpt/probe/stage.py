@@ -37,6 +37,7 @@ IDLE = (
     "vllm.v1.attention.backends.mla.flashmla_sparse.current_workspace_manager",
     "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
     f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend",
+    f"{LAYERS}.attention.mla_attention.allocate_shardq_buffers",
     f"{LAYERS}.fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup",
 )
 # vLLM requires FlashInfer, whose kernels decide how experts are padded.

@@ -28,6 +28,7 @@ UNUSED_CALLS = (
     "vllm.triton_utils.triton.Config",
     "torch.cuda.Stream",
     "torch.cuda.Event",
+    "vllm.model_executor.layers.attention.mla_attention.allocate_shardq_buffers",
     "vllm.v1.attention.backends.mla.flashmla_sparse.current_workspace_manager",
     "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
 )

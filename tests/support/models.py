@@ -177,7 +177,7 @@ KINDS = {
     ),
     "minimax-m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32}),
     "nemotron-h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*"}),
-    "nemotron-3": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*"}),
+    "nemotron-3": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*-E"}),
     "granite-4": ("granitemoehybrid", GRANITE_4),
     "granite-4-dense": ("granitemoehybrid", GRANITE_4 | {"num_local_experts": 0}),
     "llama4-text": ("llama4_text", LLAMA_4),

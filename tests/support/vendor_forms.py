@@ -9,8 +9,16 @@ from tests.support.models import edit_json, edit_tensors, read_json
 SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 LETTERS = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
 RATIOS = {"sliding": 0, "compressed": 4, "heavily": 128}
+
+
+def _plain_rope(config):
+    return {"rope_parameters": config["rope_parameters"] | {"rope_type": "default"}}
+
+
 KEYS = {
-    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), lambda c: SIGMOID),
+    "deepseek_v3": lambda c: SIGMOID,
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), lambda c: SIGMOID | {"layer_types": ...}),
+    **dict.fromkeys(("pixtral", "gemma4_vision"), _plain_rope),
     "glm4_moe_lite": lambda c: {"topk_method": "noaux_tc"},
     "qwen3_moe": lambda c: {"num_experts": c["num_local_experts"]},
     "qwen3_vl_moe_text": lambda c: {"num_experts": c["num_local_experts"], "norm_topk_prob": True},

@@ -17,7 +17,7 @@ def _feed_forward(settings: Settings, layer: int) -> Modules:
 TEXT = Family(
     "llama4_text",
     NORMS | ATTENTION,
-    heads(8, 128) | {"interleave_moe_layer_step": 1},
+    heads(8, 128) | {"interleave_moe_layer_step": 1, "scoring_func": "sigmoid"},
     axes=moe.WIDE_EXPERTS
     | {
         "shared": ("intermediate_size", "1", "units of the shared expert"),

@@ -48,7 +48,8 @@ class ModelClass(NamedTuple):
     that must be the hidden size over the heads. `objection` tells of any other limit.
 
     If it `maps_experts`, each rank has a table of those that it holds. It keeps some weights in
-    `float32`, and those of some layers under other names, which `by_layer` gives.
+    `float32`, and those of some layers under other names, which `by_layer` gives. It reorders the
+    rows of those that it `unpairs`, for its own form of RoPE.
     """
 
     renames: Renames = FUSE
@@ -65,6 +66,7 @@ class ModelClass(NamedTuple):
     maps_experts: bool = False
     tower_everywhere: bool = False
     float32: str = FLOAT32
+    unpairs: str = "$^"
     by_layer: Callable[[Settings, int], Renames] | None = None
 
     def renaming(self, *pairs: tuple[str, str]) -> "ModelClass":
@@ -225,6 +227,7 @@ DELTA_NET = PLAIN.renaming(
     *STACKS,
 )
 DELTA_NET_MOE = _moe(DELTA_NET, {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER, SHARED_EXPERT)})
+WIDE_ROUTER = rf"{FLOAT32}|\.gate\."
 GLM_MOE = {(0, 24): (ROUTED, BIAS_WITH_EXPERTS, SHARED_EXPERT)}
 MLA = ModelClass(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
     (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1.")
@@ -261,9 +264,9 @@ def _shared_keys(settings: Settings, row: Row) -> bool:
 
 TEXT_ONLY: Renames = tuple((rf"(?<!linear){old}(?!linear\.|input_|output_)", new) for old, new in FUSE)
 GEMMA4 = _moe(
-    ModelClass((*TEXT_ONLY, *STACKS), unused=_shared_keys, by_layer=_cross_decoder), {(0, 24): (ROUTED,)}
+    ModelClass((*TEXT_ONLY, *STACKS), everywhere=r"(?!.*(\{layer\}|vision|audio))", unused=_shared_keys, by_layer=_cross_decoder), {(0, 24): (ROUTED,)}
 )
-LLAMA4 = _moe(PLAIN.renaming(*STACKS), {(0, 24): (ROUTED, SHARED_EXPERT)})
+LLAMA4 = _moe(ModelClass(unpairs=r"\.[qk]_proj\.weight", assumes=NO_BIAS).renaming(*STACKS), {(0, 24): (ROUTED, SHARED_EXPERT)})
 OLMO = ModelClass(unsplit=r"[qk]_norm")
 
 
@@ -308,12 +311,12 @@ CLASSES: Mapping[str, Mapping[Series, ModelClass | None]] = {
     "qwen3_next": DELTA_NET_MOE,
     "qwen3_5_moe_text": DELTA_NET_MOE,
     "qwen3_5_moe": _within(DELTA_NET_MOE, *UNNESTED),
-    "glm4_moe": _moe(ModelClass(ties="cannot"), GLM_MOE),
-    "glm4_moe_lite": _moe(MLA, GLM_MOE),
+    "glm4_moe": _moe(ModelClass(ties="cannot", float32=WIDE_ROUTER), GLM_MOE),
+    "glm4_moe_lite": _moe(MLA._replace(float32=WIDE_ROUTER), GLM_MOE),
     "deepseek_v32": SPARSE_MLA,
     "glm_moe_dsa": SPARSE_MLA,
     "kimi_k25": _within(DEEPSEEK, (r"proj\.0\.", "linear_1."), (r"proj\.2\.", "linear_2.")),
-    "minimax_m2": _moe(ModelClass(float32=rf"{FLOAT32}|\.gate\.", ties="cannot"), {(0, 24): (ROUTED,)}),
+    "minimax_m2": _moe(ModelClass(float32=WIDE_ROUTER, ties="cannot"), {(0, 24): (ROUTED,)}),
     "nemotron_h": _moe(NEMOTRON, GLM_MOE),
     "granitemoehybrid": _moe(GRANITE_4, {(0, 24): (ROUTED,)}),
     "llama4_text": LLAMA4,

@@ -11,7 +11,7 @@ from operator import mul
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense
+from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense, whole
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
 from normalize_ckpt.mappings.packings import WHOLE, stored_rows
 from normalize_ckpt.mappings.vllm.classes import AT_THE_START, FIRST_RANK_ONLY, ModelClass
@@ -176,6 +176,8 @@ class Rank:
         self, parts: tuple[Row, ...]
     ) -> tuple[Shape, dict[tuple[str, int | None], list[Piece]]]:
         """The tensor's shape, and the pieces that each part of each expert has in it."""
+        if not parts[0].axes:
+            return (), {(parts[0].stem, None): [whole(())]}
         shards = [[self._axis_shard(row, axis) for axis in range(len(row.axes))] for row in parts]
         order, along = list(range(len(parts[0].axes))), parts[0].outputs
         if parts[0].inputs_first:
@@ -189,13 +191,26 @@ class Rank:
             experts = range(start, start + size)
         places = {}
         for row, own, top in zip(parts, shards, tops, strict=False):
-            pieces = list(_pieces(row.shape, own, order, shape))
+            pieces = [self._turned(row, p).simplified() for p in _pieces(row.shape, own, order, shape)]
             for i, expert in enumerate(experts):
                 shift = i * prod(shape) + top * dense(shape)[along]
                 places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
         if experts == [None]:
             return shape, places
         return (len(experts), *(shape if shape != (1,) else ())), places
+
+    def _turned(self, row: Row, piece: Piece) -> Piece:
+        """From RoPE pairs side by side to the two halves of each head, if the class does that."""
+        each_row = row.axes[0] in ("q", "kv") and row.divisors[:1] in ((), (1,))
+        if not each_row or not re.search(self._serving.model_class.unpairs, row.stem):
+            return piece
+        (rows, *rest), (read, (a, *source)), (written, (b, *target)) = piece
+        half = self._architecture.axes["q"].width // 2
+        return Piece(
+            (rows // half // 2, 2, half, *rest),
+            View(read, (2 * half * a, a, 2 * a, *source)),
+            View(written, (2 * half * b, half * b, b, *target)),
+        )
 
     def _axis_shard(self, row: Row, axis: int) -> AxisShard:
         """Where this rank's items along one axis of a weight or a component go."""
@@ -243,4 +258,4 @@ def _pieces(
             View(target.offset, tuple(map(mul, target.strides, (run.step for run in runs)))),
         )
         if 0 not in piece.shape:
-            yield piece.simplified()
+            yield piece
