@@ -29,7 +29,7 @@ BY_OUTPUTS = r"""[qkv]_proj | qkv_proj | query_key_value | k?[qv]_[ab]_proj | kv
 BY_INPUTS = r"o_proj | down_proj | w2 | fc2 | dense_4h_to_h | (attn|attention)\.(dense|out_proj)"
 SURELY_LINEAR = re.compile(rf"(?x) .* (\.({BY_OUTPUTS}) | [._](?P<inputs>{BY_INPUTS})) \.weight")
 # Small parts that steer the model, some of which vLLM builds unquantized whatever the config says.
-STEERING = re.compile(r"\b(mtp|indexer|compressor|router|encoder)\.")
+STEERING = re.compile(r"\b(mtp|indexer|compressor|router)\.")
 NARROW = 16  # a gate has fewer outputs than this for each head or expert, and no head is so small
 
 

@@ -4,6 +4,7 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     folder   what to serve
     flags    engine arguments, as vllm.yaml has them, and `sm`, the GPU's compute capability
     against  a folder that vLLM's default loader must turn into the very same parameters
+    within   or into parameters that the quantized ones are so close to, once decoded
     adapter  a LoRA to apply, as --enable-lora would
     save     a folder for save_sharded_state's files, which it writes after processing the weights
     config_only      if true, only the config and the generation config are read
@@ -29,6 +30,7 @@ os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")  # keeps fork() 
 import torch
 from safetensors.torch import save_file
 
+from tests.oracle.decoded import compare_decoded
 from tests.oracle.host_cuda import pretend_capability, pretend_cuda
 from tests.oracle.lora import apply_adapter
 from tests.oracle.more_layers import pretend_more_layers
@@ -73,7 +75,10 @@ def run_rank(job, configs, rank, scratch):
         doing = "loading"
         model = build(config)
         for reference in references:
-            compare(model, reference)
+            if within := job.get("within"):
+                compare_decoded(model, reference, within)
+            else:
+                compare(model, reference)
         torch.distributed.barrier()  # a failure after this says that every rank has loaded
         if job.get("save"):
             doing = "saving"
