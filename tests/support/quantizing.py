@@ -12,6 +12,9 @@ PRESETS = {
     "mxfp4": "MXFP4A16",
     "nvfp4": "NVFP4A16",
 }
+# Relative, in L2, on Gaussian weights.
+ERRORS = {"fp8": 0.026, "fp8-block": 0.026, "w8a8": 0.007, "w8a16": 0.0065}
+ERRORS |= {"w4a16": 0.11, "mxfp4": 0.112, "nvfp4": 0.095}
 KEY = "quantization_config"
 DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 EXPERTS = {"moe_intermediate_size": 256}

@@ -1,0 +1,80 @@
+"""What --quantize writes, as vLLM's loaders see it at TP 2."""
+
+from functools import cache
+
+import pytest
+
+from normalize_ckpt import convert
+from tests.support import families
+from tests.support.judge import NEWEST, SLOW, RejectedError, python_of
+from tests.support.models import edit_tensors
+from tests.support.quantizing import ERRORS, PRESETS, save_wide
+
+IN_EVERY_SCHEME = ["qwen3", "deepseek-v3", "qwen3-next", "qwen2_5_vl"]
+# vLLM has dropped Chameleon, and GPT-2 has no nn.Linear. The others are too narrow for any block.
+OTHERS = [k for k in families.KINDS if k not in (*IN_EVERY_SCHEME, "gpt2", *families.STORED)]
+OTHERS = [kind for kind in OTHERS if not kind.endswith("-tied")]
+WITHOUT_RANK_FILES = ("gpt-oss", "deepseek-v4")
+QUICK = [("qwen3", "w4a16"), ("deepseek-v3", "nvfp4")]
+CASES = [
+    *((kind, scheme) for kind in IN_EVERY_SCHEME for scheme in PRESETS),
+    *((kind, scheme) for kind in OTHERS for scheme in ("fp8", "nvfp4")),
+    *((kind, "w4a16") for kind in OTHERS if kind in families.MOE_KINDS),
+]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return cache(lambda kind: save_wide(tmp_path_factory.mktemp("wide") / kind, kind))
+
+
+@pytest.fixture
+def loads(vllm, tmp_path):
+    """The default loader's state decodes to the source's, and rank files give that very state."""
+
+    def judge(source, scheme, ranks=True, **options):
+        options |= {"quantize": scheme, "tp": 2, "engine_version": NEWEST}
+        convert(source, tmp_path / "hf", layout="hf", **options)
+        vllm.serve(tmp_path / "hf", against=source, within=2 * ERRORS[scheme])
+        if ranks:
+            convert(source, tmp_path / "ranks", layout="ranks", **options)
+            vllm.serve(tmp_path / "ranks", against=tmp_path / "hf")
+
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme"), [case if case in QUICK else pytest.param(*case, marks=SLOW) for case in CASES]
+)
+def test_both_layouts_load(loads, wide, kind, scheme):
+    loads(wide(kind), scheme, ranks=kind not in WITHOUT_RANK_FILES)
+
+
+@SLOW
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp4", "nvfp4"])
+def test_whole_experts_in_two_stages(loads, wide, scheme):
+    loads(wide("deepseek-v3"), scheme, ep=True, pp=2)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("kind", "glob", "ranks"),
+    [
+        ("qwen3", "*.0.self_attn.k_proj", True),
+        ("qwen2_5_vl", "*.1.mlp", True),
+        ("deepseek-v3", "*.q_a_proj", True),
+        ("qwen3-moe", "*.1.mlp.experts.3.down_proj", False),
+        ("mixtral", "*.0.*.w2", False),
+    ],
+)
+def test_the_engine_finds_what_was_spared(loads, wide, kind, glob, ranks):
+    loads(wide(kind), "w4a16", ranks, keep_precision=glob)
+
+
+@SLOW
+def test_the_judge_sees_scales_that_miss_their_codes(vllm, wide, out):
+    convert(wide("qwen3"), out, quantize="fp8", tp=2, layout="hf")
+    name = "model.layers.1.mlp.up_proj.weight_scale"
+    edit_tensors(out / "model.safetensors", lambda own: own | {name: own[name].flip(0)})
+    with pytest.raises(RejectedError, match=r"gate_up_proj\.weight is wrong"):
+        vllm.serve(out, against=wide("qwen3"), within=2 * ERRORS["fp8"])
