@@ -1,6 +1,9 @@
 """compressed-tensors and llm-compressor as judges of --quantize."""
 
+import torch
+
 from tests.support import packed
+from tests.support.models import read_json, tensors_in
 from tests.support.vlms import MROPE
 
 PRESETS = {
@@ -56,3 +59,33 @@ WIDER = {
 def save_wide(folder, kind, **changes):
     """Half of each axis is whole groups and blocks."""
     return packed.save_plain(folder, kind, **WIDER.get(kind, {}) | changes)
+
+
+def decompressed(folder):
+    """Each quantized weight, as compressed-tensors decodes it under the folder's own config."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
+    config = QuantizationConfig.model_validate(read_json(folder / "config.json")[KEY])
+    [scheme], tensors = config.config_groups.values(), tensors_in(folder)
+    compressor, weights = BaseCompressor.get_value_from_registry(config.format), {}
+    for module in (name.removesuffix("weight_scale") for name in tensors if name.endswith("t_scale")):
+        parts = {n.removeprefix(module): t for n, t in tensors.items() if n.startswith(module)}
+        if parts["weight_scale"].dtype.itemsize == 2:  # or it would round the product
+            parts["weight_scale"] = parts["weight_scale"].float()
+        weights[f"{module}weight"] = compressor.decompress(parts, scheme)["weight"].float()
+    return weights
+
+
+def levels(tensors, name, scheme):
+    """A weight's codes, as integers that count the steps of their grid."""
+    from compressed_tensors.compressors import unpack_from_int32
+
+    codes = tensors.get(f"{name}_packed", tensors.get(name))
+    if codes.dtype == torch.int32:
+        return unpack_from_int32(codes, int(scheme[1]), tensors[f"{name}_shape"].tolist()).int()
+    if codes.dtype == torch.int8:
+        return codes.int()
+    sign, codes = 8 if "fp4" in scheme else 128, codes.view(torch.uint8).int()
+    codes = torch.stack([codes & 15, codes >> 4], -1) if sign == 8 else codes
+    return torch.where(codes < sign, codes, sign - codes)
