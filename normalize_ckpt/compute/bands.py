@@ -148,6 +148,8 @@ class BandReader:
         first_piece = tensor.overlapping(start, stop)[:1] if isinstance(tensor, Gathered) else []
         for source, piece in first_piece:
             low, high = piece.span("target")
+            if isinstance(source, Encoded) and stop - start > self._sources._window(source)[1]:
+                break  # a band of codes stands for many bands of values
             if low <= start and stop <= high and piece.is_dense():  # no copy is needed
                 shift = piece.source.offset - low
                 return self._sources.read(source, start + shift, stop + shift)
