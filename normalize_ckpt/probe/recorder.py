@@ -156,7 +156,9 @@ def _after(origin: Origin, step: Step | None, dtype: DType) -> Origin:
         return origin
     if isinstance(origin, float):
         return origin if step.operation == "round" and origin in (0, 1) else Opaque(step[0], None)
-    counts = dtype in (DType.I32, DType.I64) and step.operation == "round"  # the shapes of quantized experts
+    counts = (
+        dtype in (DType.I32, DType.I64) and step.operation == "round"
+    )  # the shapes of quantized experts
     if not (counts or dtype in FLOATS) or step.dtype not in FLOATS[:3]:
         return Opaque(f"a cast from {dtype.label} to {step.dtype.label}", origin.name)
     return Weight(origin.name, (*origin.steps, step))

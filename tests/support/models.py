@@ -175,7 +175,10 @@ KINDS = {
             "intermediate_size": 96,
         },
     ),
-    "minimax-m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32}),
+    "minimax-m2": (
+        "minimax_m2",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32},
+    ),
     "nemotron-h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*"}),
     "nemotron-3": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*-E"}),
     "granite-4": ("granitemoehybrid", GRANITE_4),

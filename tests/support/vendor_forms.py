@@ -39,7 +39,11 @@ KEYS = {
     },
     "kimi_k25": lambda c: {"architectures": ["KimiK25ForConditionalGeneration"]},
     "kimi_k25_vision": lambda c: {
-        **{f"vt_{key}": c[key] for key in c if key.endswith(("n_size", "e_size", "heads", "layers"))},
+        **{
+            f"vt_{key}": c[key]
+            for key in c
+            if key.endswith(("n_size", "e_size", "heads", "layers"))
+        },
         "mm_hidden_size": c["hidden_size"],
         "text_hidden_size": 128,
     },

@@ -1,7 +1,16 @@
 """The table of each architecture that has one."""
 
 from normalize_ckpt.mappings.architectures import Architecture, Family
-from normalize_ckpt.mappings.families import deepseek_v4, dense, gemma4, hybrid, llama4, moe, qwen_vl, vision
+from normalize_ckpt.mappings.families import (
+    deepseek_v4,
+    dense,
+    gemma4,
+    hybrid,
+    llama4,
+    moe,
+    qwen_vl,
+    vision,
+)
 from normalize_ckpt.mappings.names import embedding_of, head_of
 from normalize_ckpt.model import Model
 

@@ -24,7 +24,11 @@ SHARED = {"w1": "shared hidden", "w3": "shared hidden", "w2": "hidden shared"}
 MIXING = {"fn": "mixes copies", "base": "mixes", "scale": "3"}
 INDEXER = {"wq_b": "index_q q_rank", "weights_proj": "index_heads hidden"}
 # By the type of a layer, as transformers 5 lists them: how many tokens share a key and value.
-RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+RATIOS = {
+    "sliding_attention": 0,
+    "compressed_sparse_attention": 4,
+    "heavily_compressed_attention": 128,
+}
 
 
 def _compressor(prefix: str, head: str, ratio: int) -> dict[str, Module]:
@@ -40,11 +44,15 @@ def _layer(settings: Settings, layer: int) -> Modules:
     if ratio not in RATIOS.values():
         raise settings.refusal("compress_ratios", "one of 0, 4 and 128 for each layer")
     hashed = layer < settings.number("num_hash_layers", least=0)
-    own = alike({"tid2eid": "tokens choices"} if hashed else {"bias": "experts"}, "ffn.gate.", bare=True)
+    own = alike(
+        {"tid2eid": "tokens choices"} if hashed else {"bias": "experts"}, "ffn.gate.", bare=True
+    )
     if ratio:
         own |= _compressor("attn.compressor.", "head", int(ratio))
     if ratio == 4:
-        own |= alike(INDEXER, "attn.indexer.") | _compressor("attn.indexer.compressor.", "index_head", 4)
+        own |= alike(INDEXER, "attn.indexer.") | _compressor(
+            "attn.indexer.compressor.", "index_head", 4
+        )
     return own
 
 

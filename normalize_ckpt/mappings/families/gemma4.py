@@ -80,7 +80,9 @@ TEXT = Family(
     | {"vocab_size_per_layer_input": 262144},
     {
         "full_head_dim": partial(_of_full_layers, "head_dim", "global_head_dim"),
-        "full_kv_heads": partial(_of_full_layers, "num_key_value_heads", "num_global_key_value_heads"),
+        "full_kv_heads": partial(
+            _of_full_layers, "num_key_value_heads", "num_global_key_value_heads"
+        ),
         "moe_intermediate_size": lambda s: s.get("expert_intermediate_size"),
     },
     {
@@ -100,7 +102,9 @@ TEXT = Family(
 
 def _clipped(tower: str, shapes: Mapping[str, str], prefix: str) -> dict[str, Module]:
     """Projections that may have bounds for their inputs and outputs."""
-    bounds = (f"{n}.{side}put_{end}" for n in shapes for side in ("in", "out") for end in ("min", "max"))
+    bounds = (
+        f"{n}.{side}put_{end}" for n in shapes for side in ("in", "out") for end in ("min", "max")
+    )
     return alike({f"{name}.linear": axes for name, axes in shapes.items()}, prefix) | alike(
         dict.fromkeys(bounds, ""), prefix, bare=True, when=f"{tower}.use_clipped_linears"
     )
@@ -110,8 +114,17 @@ def _clipped(tower: str, shapes: Mapping[str, str], prefix: str) -> dict[str, Mo
 VISION = Tower(
     {"model.embed_vision.embedding_projection": Module("hidden vit")}
     | {"model.vision_tower.patch_embedder.input_proj": Module("vit pixels")}
-    | {"model.vision_tower.patch_embedder.position_embedding_table": Module("2 positions vit", bare=True)}
-    | alike({"bias": "vit", "scale": "vit"}, "model.vision_tower.std_", bare=True, when="vision.standardize"),
+    | {
+        "model.vision_tower.patch_embedder.position_embedding_table": Module(
+            "2 positions vit", bare=True
+        )
+    }
+    | alike(
+        {"bias": "vit", "scale": "vit"},
+        "model.vision_tower.std_",
+        bare=True,
+        when="vision.standardize",
+    ),
     alike(dict.fromkeys(GEMMA_NORMS, "vit") | {f"self_attn.{n}_norm": "vit_head" for n in "qk"})
     | _clipped("vision", {"q_proj": "all_q vit", "o_proj": "vit all_q"}, "self_attn.")
     | _clipped("vision", {"k_proj": "all_kv vit", "v_proj": "all_kv vit"}, "self_attn.")
@@ -151,7 +164,9 @@ TOWERS = Family(
     towers=(VISION, AUDIO),
     defaults={"vision.num_channels": 3, "audio.use_clipped_linears": True},
     derived={
-        "audio.head": lambda s: s.number("audio.hidden_size") // s.number("audio.num_attention_heads"),
+        "audio.head": lambda s: (
+            s.number("audio.hidden_size") // s.number("audio.num_attention_heads")
+        ),
         "audio.first": lambda s: s.numbers(CHANNELS, 2)[0],
         "audio.second": lambda s: s.numbers(CHANNELS, 2)[1],
         "audio.bands": lambda s: s.number("audio.first") // 4,

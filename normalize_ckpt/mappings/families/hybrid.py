@@ -80,7 +80,11 @@ QWEN3_NEXT = Family(
     "qwen3_next",
     POST_NORMS,
     {**QWEN3_5_MOE.defaults, "decoder_sparse_step": 1},
-    {"values_per_key": lambda s: s.number("linear_num_value_heads") // s.number("linear_num_key_heads")},
+    {
+        "values_per_key": lambda s: (
+            s.number("linear_num_value_heads") // s.number("linear_num_key_heads")
+        )
+    },
     DELTA_AXES,
     lambda s, i: (
         _qwen_mixer(s, i, GROUPED_INPUTS)
@@ -132,12 +136,15 @@ def nemotron_pattern(kinds: object) -> str | None:
 
 
 def _nemotron_mixer(settings: Settings, layer: int) -> Modules:
-    key, blocks = "hybrid_override_pattern", {
-        "M": changed(MAMBA2, "mamba", "mixer"),
-        "*": changed(attention(), "self_attn", "mixer"),
-        "-": _ungated("mixer.", "ffn", bias="mlp_bias"),
-        "E": _nemotron_experts(settings),
-    }
+    key, blocks = (
+        "hybrid_override_pattern",
+        {
+            "M": changed(MAMBA2, "mamba", "mixer"),
+            "*": changed(attention(), "self_attn", "mixer"),
+            "-": _ungated("mixer.", "ffn", bias="mlp_bias"),
+            "E": _nemotron_experts(settings),
+        },
+    )
     pattern, layers = settings.get(key), settings.number("num_hidden_layers")
     if not isinstance(pattern, str) or len(pattern) != layers or pattern[layer] not in blocks:
         raise settings.refusal(key, f"one of M, *, - and E for each of the {layers} layers")
@@ -154,7 +161,11 @@ NEMOTRON_H = Family(
     },
     MAMBA_AXES
     | {
-        "shared": ("n_shared_experts*moe_shared_expert_intermediate_size", "1", "units of the shared experts"),
+        "shared": (
+            "n_shared_experts*moe_shared_expert_intermediate_size",
+            "1",
+            "units of the shared experts",
+        ),
         "latent": ("moe_latent_size", "1", "latent units"),
     },
     _nemotron_mixer,
@@ -180,7 +191,11 @@ GRANITE_4 = Family(
     | alike(GRANITE_EXPERTS, "block_sparse_moe.", when="num_experts")
     | alike(GRANITE_MLP, "shared_mlp.", when="shared_intermediate_size"),
     MAMBA_DEFAULTS | {"n_groups": 1, "mamba_expand": 2, "norm_topk_prob": True},
-    {"mamba_head_dim": lambda s: s.total("mamba_expand*hidden_size") // s.number("mamba_num_heads")},
+    {
+        "mamba_head_dim": lambda s: (
+            s.total("mamba_expand*hidden_size") // s.number("mamba_num_heads")
+        )
+    },
     MAMBA_AXES
     | moe.WIDE_EXPERTS
     | {"shared": ("shared_intermediate_size", "1", "units of the shared MLP")},

@@ -29,11 +29,19 @@ TEXT = Family(
 TOWER = Tower(
     {"multi_modal_projector.linear_1": Module("projected seen")}
     | {"vision_model.patch_embedding.linear": Module("vit_q pixels")}
-    | alike({"class_embedding": "vit", "positional_embedding_vlm": "1+patches vit"}, "vision_model.", bare=True)
+    | alike(
+        {"class_embedding": "vit", "positional_embedding_vlm": "1+patches vit"},
+        "vision_model.",
+        bare=True,
+    )
     | biased({"layernorm_pre": "vit", "layernorm_post": "vit"}, "vision_model.")
-    | alike({"fc1": "merging merged", "fc2": "adapted merging"}, "vision_model.vision_adapter.mlp."),
+    | alike(
+        {"fc1": "merging merged", "fc2": "adapted merging"}, "vision_model.vision_adapter.mlp."
+    ),
     biased({"input_layernorm": "vit", "post_attention_layernorm": "vit"})
-    | biased({f"{name}_proj": "vit_q vit" for name in "qkv"} | {"o_proj": "vit vit_q"}, "self_attn.")
+    | biased(
+        {f"{name}_proj": "vit_q vit" for name in "qkv"} | {"o_proj": "vit vit_q"}, "self_attn."
+    )
     | biased({"fc1": "vit_ffn vit", "fc2": "vit vit_ffn"}, "mlp."),
     "vision_model.model.layers.{layer}.",
 )

@@ -2,7 +2,15 @@
 
 from collections.abc import Mapping
 
-from normalize_ckpt.mappings.architectures import MOST_LAYERS, Family, Module, Modules, Settings, alike, changed
+from normalize_ckpt.mappings.architectures import (
+    MOST_LAYERS,
+    Family,
+    Module,
+    Modules,
+    Settings,
+    alike,
+    changed,
+)
 from normalize_ckpt.mappings.families.dense import (
     ATTENTION,
     NORMS,
@@ -35,7 +43,9 @@ INPUTS_FIRST = {"gate_up_proj": "stack hidden expert+expert", "down_proj": "stac
 OUTPUTS_FIRST = {"gate_up_proj": "stack expert+expert hidden", "down_proj": "stack hidden expert"}
 
 
-def stacks(settings: Settings, layer: int, name: str, shapes: Mapping[str, str]) -> dict[str, Module]:
+def stacks(
+    settings: Settings, layer: int, name: str, shapes: Mapping[str, str]
+) -> dict[str, Module]:
     """Experts that their vendor stacks. Quantizers and some savers store them one by one."""
     if settings.has_experts_apart(layer):
         return mlp(name + ".{expert}", "expert")
@@ -126,7 +136,9 @@ def _deepseek_layer(settings: Settings, layer: int) -> dict[str, Module]:
 
 def _indexed_layer(settings: Settings, layer: int) -> Modules:
     """A layer may take the tokens that an earlier one chose, and then has no indexer."""
-    kind = settings.of_layer("indexer_types", layer) or settings.of_layer("index_topk_pattern", layer)
+    kind = settings.of_layer("indexer_types", layer) or settings.of_layer(
+        "index_topk_pattern", layer
+    )
     past = max(0, layer + 1 - settings.number("index_skip_topk_offset", least=0))
     borrows = kind in ("shared", "S") if kind else past % settings.number("index_topk_freq")
     return _deepseek_layer(settings, layer) | ({} if borrows else INDEXER)

@@ -56,7 +56,10 @@ TOWER = Tower(
 )
 # These merge the outputs of some inner blocks, for the language model's first layers.
 DEEPSTACK = Tower(
-    {}, MERGER | biased({"norm": "merged"}), "model.visual.deepstack_merger_list.{layer}.", "vision.taps"
+    {},
+    MERGER | biased({"norm": "merged"}),
+    "model.visual.deepstack_merger_list.{layer}.",
+    "vision.taps",
 )
 TAPPED = "vision.deepstack_visual_indexes"
 

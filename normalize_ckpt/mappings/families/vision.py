@@ -3,7 +3,14 @@
 from functools import partial
 from math import prod
 
-from normalize_ckpt.mappings.architectures import Family, Module, Modules, Settings, Tower, alike, changed
+from normalize_ckpt.mappings.architectures import (
+    Family,
+    Module,
+    Modules,
+    Settings,
+    Tower,
+    alike,
+)
 from normalize_ckpt.mappings.families import dense, moe
 
 AXES = {
@@ -160,7 +167,13 @@ def mistral3(text: Family) -> Family:
         root="language_model.",
         defaults={"vision.num_channels": 3, "vision.patch_size": 16}
         | {"outer.spatial_merge_size": 2, "outer.vision_feature_layer": -1},
-        axes={"merged": ("outer.spatial_merge_size*outer.spatial_merge_size", "vision.hidden_size", "patches")},
+        axes={
+            "merged": (
+                "outer.spatial_merge_size*outer.spatial_merge_size",
+                "vision.hidden_size",
+                "patches",
+            )
+        },
         components={"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"},
     )
     return vision_language(text, own)
@@ -168,13 +181,22 @@ def mistral3(text: Family) -> Family:
 
 MOON_VIT = Tower(
     {"vision_tower.patch_embed.pos_emb": Module("rows columns vit")}
-    | biased({"patch_embed.proj": "vit 3 patch patch", "encoder.final_layernorm": "vit"}, "vision_tower.")
-    | biased({"pre_norm": "vit", "proj.0": "merged merged", "proj.2": "hidden merged"}, "mm_projector."),
+    | biased(
+        {"patch_embed.proj": "vit 3 patch patch", "encoder.final_layernorm": "vit"}, "vision_tower."
+    )
+    | biased(
+        {"pre_norm": "vit", "proj.0": "merged merged", "proj.2": "hidden merged"}, "mm_projector."
+    ),
     biased({"norm0": "vit", "norm1": "vit", "wqkv": "moon_q+moon_q+moon_q vit", "wo": "vit moon_q"})
     | biased({"fc0": "moon_ffn vit", "fc1": "vit moon_ffn"}, "mlp."),
     "vision_tower.encoder.blocks.{layer}.",
 )
-MOON_SIZES = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 27}
+MOON_SIZES = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 27,
+}
 KIMI_K25 = vision_language(
     moe.DEEPSEEK_V3,
     Family(
@@ -200,32 +222,34 @@ KIMI_K25 = vision_language(
 GLM_TOWER = "transformer.vision."
 GLM_VISION = Family(
     "chatglm",
-    towers=(Tower(
-        {
-            f"{GLM_TOWER}boi": Module("1 1 hidden", bare=True),
-            f"{GLM_TOWER}eoi": Module("1 1 hidden", bare=True),
-            f"{GLM_TOWER}conv": Module("hidden vit 2 2", bias=True),
-            f"{GLM_TOWER}patch_embedding.cls_embedding": Module("1 vit", bare=True),
-            f"{GLM_TOWER}patch_embedding.position_embedding": Module("patches vit"),
-            f"{GLM_TOWER}patch_embedding.proj": Module("vit colours patch patch", bias=True),
-            f"{GLM_TOWER}linear_proj.linear_proj": Module("hidden hidden"),
-            f"{GLM_TOWER}linear_proj.norm1": Module("hidden", bias=True),
-            f"{GLM_TOWER}linear_proj.gate_proj": Module("ffn hidden"),
-            f"{GLM_TOWER}linear_proj.dense_h_to_4h": Module("ffn hidden"),
-            f"{GLM_TOWER}linear_proj.dense_4h_to_h": Module("hidden ffn"),
-        },
-        biased(
+    towers=(
+        Tower(
             {
-                "input_layernorm": "vit",
-                "post_attention_layernorm": "vit",
-                "attention.query_key_value": "vit_q+vit_q+vit_q vit",
-                "attention.dense": "vit vit_q",
-                "mlp.fc1": "vit_ffn vit",
-                "mlp.fc2": "vit vit_ffn",
-            }
+                f"{GLM_TOWER}boi": Module("1 1 hidden", bare=True),
+                f"{GLM_TOWER}eoi": Module("1 1 hidden", bare=True),
+                f"{GLM_TOWER}conv": Module("hidden vit 2 2", bias=True),
+                f"{GLM_TOWER}patch_embedding.cls_embedding": Module("1 vit", bare=True),
+                f"{GLM_TOWER}patch_embedding.position_embedding": Module("patches vit"),
+                f"{GLM_TOWER}patch_embedding.proj": Module("vit colours patch patch", bias=True),
+                f"{GLM_TOWER}linear_proj.linear_proj": Module("hidden hidden"),
+                f"{GLM_TOWER}linear_proj.norm1": Module("hidden", bias=True),
+                f"{GLM_TOWER}linear_proj.gate_proj": Module("ffn hidden"),
+                f"{GLM_TOWER}linear_proj.dense_h_to_4h": Module("ffn hidden"),
+                f"{GLM_TOWER}linear_proj.dense_4h_to_h": Module("hidden ffn"),
+            },
+            biased(
+                {
+                    "input_layernorm": "vit",
+                    "post_attention_layernorm": "vit",
+                    "attention.query_key_value": "vit_q+vit_q+vit_q vit",
+                    "attention.dense": "vit vit_q",
+                    "mlp.fc1": "vit_ffn vit",
+                    "mlp.fc2": "vit vit_ffn",
+                }
+            ),
+            GLM_TOWER + "transformer.layers.{layer}.",
         ),
-        GLM_TOWER + "transformer.layers.{layer}.",
-    ),),
+    ),
     spellings={
         "vision.num_attention_heads": "num_heads",
         "vision.num_channels": "in_channels",

@@ -211,7 +211,10 @@ GPT_OSS = ModelClass(
     (r"\.(w13|w2)$", r".\1_weight"),
 )
 
-STACKS: Renames = ((r"experts\.gate_up_proj$", "experts.w13_weight"), (r"experts\.down_proj$", "experts.w2_weight"))
+STACKS: Renames = (
+    (r"experts\.gate_up_proj$", "experts.w13_weight"),
+    (r"experts\.down_proj$", "experts.w2_weight"),
+)
 # From transformers' names for the parts of a multimodal model to vLLM's.
 UNNESTED: Renames = (
     (r"^model\.(?!language_model)", ""),
@@ -226,14 +229,18 @@ DELTA_NET = PLAIN.renaming(
     (r"shared_expert_gate", "shared_expert.expert_gate"),
     *STACKS,
 )
-DELTA_NET_MOE = _moe(DELTA_NET, {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER, SHARED_EXPERT)})
+DELTA_NET_MOE = _moe(
+    DELTA_NET, {(0, 21): (RUNNERS_ROUTER,), (0, 24): (ROUTED, ROUTER, SHARED_EXPERT)}
+)
 WIDE_ROUTER = rf"{FLOAT32}|\.gate\."
 GLM_MOE = {(0, 24): (ROUTED, BIAS_WITH_EXPERTS, SHARED_EXPERT)}
 MLA = ModelClass(FUSE[1:], "self_attn.mla_attn.mla_attn", assumes=NO_BIAS, ties="cannot").renaming(
     (r"self_attn\.(o_proj|q_proj|q_b_proj|q_a_layernorm)\.", r"self_attn.mla_attn.\1.")
 )
 SPARSE_MLA = _moe(
-    ModelClass(FUSE[1:], "self_attn", assumes=NO_BIAS, ties="cannot", float32=rf"{FLOAT32}|indexer\.k_norm"),
+    ModelClass(
+        FUSE[1:], "self_attn", assumes=NO_BIAS, ties="cannot", float32=rf"{FLOAT32}|indexer\.k_norm"
+    ),
     {(0, 24): (ROUTED, ROUTER, SHARED_EXPERT)},
 )
 MAMBA = (r"A_log$", "A")
@@ -254,7 +261,10 @@ def _cross_decoder(settings: Settings, layer: int) -> Renames:
     """Gemma 4's layers without keys and values of their own are also in a module that sorts first."""
     if (index := layer - first_kv_shared(settings)) < 0:
         return ()
-    return (r"\.layers\.\{layer\}", f".cross_decoder.decoder_layers.{index}"), ("qkv_proj", "q_proj")
+    return (r"\.layers\.\{layer\}", f".cross_decoder.decoder_layers.{index}"), (
+        "qkv_proj",
+        "q_proj",
+    )
 
 
 def _shared_keys(settings: Settings, row: Row) -> bool:
@@ -262,15 +272,28 @@ def _shared_keys(settings: Settings, row: Row) -> bool:
     return bool(own) and (row.layer or 0) >= first_kv_shared(settings)
 
 
-TEXT_ONLY: Renames = tuple((rf"(?<!linear){old}(?!linear\.|input_|output_)", new) for old, new in FUSE)
-GEMMA4 = _moe(
-    ModelClass((*TEXT_ONLY, *STACKS), everywhere=r"(?!.*(\{layer\}|vision|audio))", unused=_shared_keys, by_layer=_cross_decoder), {(0, 24): (ROUTED,)}
+TEXT_ONLY: Renames = tuple(
+    (rf"(?<!linear){old}(?!linear\.|input_|output_)", new) for old, new in FUSE
 )
-LLAMA4 = _moe(ModelClass(unpairs=r"\.[qk]_proj\.weight", assumes=NO_BIAS).renaming(*STACKS), {(0, 24): (ROUTED, SHARED_EXPERT)})
+GEMMA4 = _moe(
+    ModelClass(
+        (*TEXT_ONLY, *STACKS),
+        everywhere=r"(?!.*(\{layer\}|vision|audio))",
+        unused=_shared_keys,
+        by_layer=_cross_decoder,
+    ),
+    {(0, 24): (ROUTED,)},
+)
+LLAMA4 = _moe(
+    ModelClass(unpairs=r"\.[qk]_proj\.weight", assumes=NO_BIAS).renaming(*STACKS),
+    {(0, 24): (ROUTED, SHARED_EXPERT)},
+)
 OLMO = ModelClass(unsplit=r"[qk]_norm")
 
 
-def _within(classes: Mapping[Series, ModelClass | None], *renames: tuple[str, str]) -> dict[Series, ModelClass | None]:
+def _within(
+    classes: Mapping[Series, ModelClass | None], *renames: tuple[str, str]
+) -> dict[Series, ModelClass | None]:
     return {series: own and own.renaming(*renames) for series, own in classes.items()}
 
 

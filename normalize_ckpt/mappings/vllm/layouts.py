@@ -79,7 +79,9 @@ def _stages(
     @cache
     def name_of(stem: str, layer: int | None) -> str:
         moved = model_class.in_layer(settings, layer) if stem.startswith(prefix) else model_class
-        return (renamed if moved is model_class else moved.renamed)(stem).replace("{layer}", str(layer))
+        return (renamed if moved is model_class else moved.renamed)(stem).replace(
+            "{layer}", str(layer)
+        )
 
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
@@ -144,7 +146,11 @@ class Rank:
         """`rows` are fused along their outputs, and their experts stacked."""
         first, parallel, holding = rows[0], self._serving.parallel, self._serving.holding
         held = (holding and holding.held(first)) or Held()
-        usual = DType.F32 if re.search(self._serving.model_class.float32, first.stem) else self._serving.dtype
+        usual = (
+            DType.F32
+            if re.search(self._serving.model_class.float32, first.stem)
+            else self._serving.dtype
+        )
         dtype = held.dtype or usual
         if held.single:  # each part overwrites the one before, and they are loaded by name
             last = max(row.stem for row in rows)
@@ -191,7 +197,9 @@ class Rank:
             experts = range(start, start + size)
         places = {}
         for row, own, top in zip(parts, shards, tops, strict=False):
-            pieces = [self._turned(row, p).simplified() for p in _pieces(row.shape, own, order, shape)]
+            pieces = [
+                self._turned(row, p).simplified() for p in _pieces(row.shape, own, order, shape)
+            ]
             for i, expert in enumerate(experts):
                 shift = i * prod(shape) + top * dense(shape)[along]
                 places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
