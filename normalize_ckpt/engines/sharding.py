@@ -57,6 +57,9 @@ def _bad_splits(
     for axis, share, together in quantized.cuts(parallel, series) if quantized else ():
         cut = f"splits its {axis.units} {axis.noun} into shards {share} wide"
         yield axis, f"{cut}, and they are quantized in groups of {together}"
+    if quantized and quantized.misplaces_states(parallel):
+        shared = "copies its one Mamba group to each rank"
+        yield axes["states"], f"{shared}, and vLLM then misreads an in_proj in this quantization"
 
 
 def _names_experts(model: Model) -> bool:

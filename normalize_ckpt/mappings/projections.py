@@ -29,7 +29,8 @@ BY_OUTPUTS = r"""[qkv]_proj | qkv_proj | query_key_value | k?[qv]_[ab]_proj | kv
 BY_INPUTS = r"o_proj | down_proj | w2 | fc2 | dense_4h_to_h | (attn|attention)\.(dense|out_proj)"
 SURELY_LINEAR = re.compile(rf"(?x) .* (\.({BY_OUTPUTS}) | [._](?P<inputs>{BY_INPUTS})) \.weight")
 # Small parts that steer the model, some of which vLLM builds unquantized whatever the config says.
-STEERING = re.compile(r"\b(mtp|indexer|compressor|router)\.")
+# DeepSeek V4's wo_a goes to a kernel of its own, which would misread most schemes.
+SPARED = re.compile(r"\b(mtp|indexer|compressor|router|wo_a)\.")
 NARROW = 16  # a gate has fewer outputs than this for each head or expert, and no head is so small
 
 
@@ -53,7 +54,7 @@ def projections_of(model: Model) -> list[Projection]:
     found = _from_table(architecture) if architecture else _from_names(model)
     weights = ((each, model.weights.get(each.name)) for each in found)
     usable = (each for each, w in weights if w and len(w.shape) == 2 and w.dtype in FLOATS)
-    return [each for each in usable if not STEERING.search(each.name)]
+    return [each for each in usable if not SPARED.search(each.name)]
 
 
 def _from_table(architecture: Architecture) -> Iterator[Projection]:

@@ -47,6 +47,7 @@ WIDER = {
     "glm-4.7-flash": packed.LATENT,
     "glm-5": packed.LATENT | {"kv_lora_rank": 512},
     "deepseek-v3.2": packed.LATENT | {"kv_lora_rank": 512},
+    "deepseek-v4": {"head_dim": 512, "q_lora_rank": 128, "o_lora_rank": 128},
     "kimi_k25": packed.LATENT,
     "llama4-text": {"intermediate_size_mlp": 256},
     "llama4": {"intermediate_size_mlp": 256},

@@ -273,7 +273,7 @@ def _shared_keys(settings: Settings, row: Row) -> bool:
 
 
 TEXT_ONLY: Renames = tuple(
-    (rf"(?<!linear){old}(?!linear\.|input_|output_)", new) for old, new in FUSE
+    (rf"(?<!linear){old}(?!linear\.|input_m|output_m)", new) for old, new in FUSE
 )
 GEMMA4 = _moe(
     ModelClass(

@@ -153,7 +153,7 @@ class Rank:
         )
         dtype = held.dtype or usual
         if held.single:  # each part overwrites the one before, and they are loaded by name
-            last = max(row.stem for row in rows)
+            last = max((row.name, row.stem) for row in rows)[1]
             rows = [row for row in rows if row.stem == last]
             rows = [r._replace(axes=("1",)) if r.divisors == (WHOLE,) else r for r in rows]
         parts = (row._replace(name="", gguf="", layer=None) for row in rows if not row.expert)
@@ -205,7 +205,8 @@ class Rank:
                 places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
         if experts == [None]:
             return shape, places
-        return (len(experts), *(shape if shape != (1,) else ())), places
+        flat = shape == (1,) and parts[0].axes != ("expert",)  # w13 has an axis for its parts
+        return (len(experts), *(() if flat else shape)), places
 
     def _turned(self, row: Row, piece: Piece) -> Piece:
         """From RoPE pairs side by side to the two halves of each head, if the class does that."""

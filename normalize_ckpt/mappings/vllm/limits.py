@@ -66,6 +66,14 @@ class Quantized:
             if share and cut and not (name == "expert" and self._refined(parallel, series)):
                 yield SplitGroup(axes[name], share.room, together)
 
+    def misplaces_states(self, parallel: Parallel) -> bool:
+        """Where ranks share Mamba's one group, vLLM reorders only a `weight` and its row scales."""
+        states, packing = self.architecture.axes.get("states"), self.packing
+        by_row = "weight" in packing.parts and packing.block <= 1
+        if not states or states.units > 1 or parallel.tp == 1 or by_row:
+            return False
+        return any(row.part and "states" in "".join(row.axes) for row in self._rows)
+
     def mixed(self, model_class: ModelClass) -> tuple[str, str] | None:
         """A quantized module and a plain one that vLLM would fuse."""
         renamed = cache(model_class.renamed)

@@ -1,12 +1,13 @@
 """What --quantize writes, as vLLM's loaders see it at TP 2."""
 
+from contextlib import closing
 from functools import cache
 
 import pytest
 
 from normalize_ckpt import convert
 from tests.support import families
-from tests.support.judge import NEWEST, SLOW, RejectedError, python_of
+from tests.support.judge import NEWEST, OLDER, SLOW, Judge, RejectedError, python_of
 from tests.support.models import edit_tensors
 from tests.support.quantizing import ERRORS, PRESETS, save_wide
 
@@ -21,11 +22,18 @@ CASES = [
     *((kind, scheme) for kind in OTHERS for scheme in ("fp8", "nvfp4")),
     *((kind, "w4a16") for kind in OTHERS if kind in families.MOE_KINDS),
 ]
+CASES = [(kind, scheme) for kind, scheme in CASES if "granite-4" not in kind or scheme == "fp8"]
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     return cache(lambda kind: save_wide(tmp_path_factory.mktemp("wide") / kind, kind))
+
+
+@pytest.fixture(scope="module", params=sorted({"0.20.0", "0.28.0", "0.34.0"} & {*OLDER}))
+def older(request, tmp_path_factory):
+    with closing(Judge(tmp_path_factory.mktemp("older"), python_of(request.param))) as judge:
+        yield request.param, judge
 
 
 @pytest.fixture
@@ -51,6 +59,19 @@ def test_both_layouts_load(loads, wide, kind, scheme):
 
 
 @SLOW
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("kind", ["qwen3", "deepseek-v3"])
+def test_older_releases_load_fp4(older, wide, tmp_path, kind, scheme):
+    """The other schemes are among the forms of test_quantized_ranks.py."""
+    release, vllm = older
+    for layout in ("hf", "ranks"):
+        options = {"quantize": scheme, "tp": 2, "engine_version": release, "layout": layout}
+        convert(wide(kind), tmp_path / layout, **options)
+    for sm in (90, 100):
+        vllm.serve(tmp_path / "ranks", against=tmp_path / "hf", sm=sm)
+
+
+@SLOW
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp4", "nvfp4"])
 def test_whole_experts_in_two_stages(loads, wide, scheme):
     loads(wide("deepseek-v3"), scheme, ep=True, pp=2)
@@ -65,6 +86,7 @@ def test_whole_experts_in_two_stages(loads, wide, scheme):
         ("deepseek-v3", "*.q_a_proj", True),
         ("qwen3-moe", "*.1.mlp.experts.3.down_proj", False),
         ("mixtral", "*.0.*.w2", False),
+        ("granite-4-dense", "*.in_proj", True),
     ],
 )
 def test_the_engine_finds_what_was_spared(loads, wide, kind, glob, ranks):
@@ -78,3 +100,12 @@ def test_the_judge_sees_scales_that_miss_their_codes(vllm, wide, out):
     edit_tensors(out / "model.safetensors", lambda own: own | {name: own[name].flip(0)})
     with pytest.raises(RejectedError, match=r"gate_up_proj\.weight is wrong"):
         vllm.serve(out, against=wide("qwen3"), within=2 * ERRORS["fp8"])
+
+
+@SLOW
+def test_packed_rows_are_refused_where_ranks_share_a_mamba_group(vllm, wide, out, refused):
+    source = wide("granite-4-dense")
+    refused(source, "Mamba group", "--tp 1; or use --quantize fp8 or w8a8", quantize="w4a16", tp=2)
+    convert(source, out, quantize="w4a16")
+    with pytest.raises(RejectedError, match=r"in_proj\.weight is wrong"):
+        vllm.serve(out, against=source, within=2 * ERRORS["w4a16"], tensor_parallel_size=2)
