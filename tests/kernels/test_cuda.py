@@ -14,6 +14,7 @@ from normalize_ckpt.errors import EnvironmentFailure
 from normalize_ckpt.kernels import cuda
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, plain
+from normalize_ckpt.kernels.formulas import ENCODERS
 from tests.support import bands
 
 ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
@@ -91,10 +92,12 @@ def test_a_kernel_that_computes_wrongly_is_not_trusted(monkeypatch, ranks):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests have compiled them for this GPU")
-@pytest.mark.parametrize("sm", [pytest.param(80, marks=pytest.mark.slow), 90])
-def test_every_kernel_compiles(sm):
-    command = [sys.executable, "-m", "tests.support.compile_triton", str(sm)]
+@pytest.mark.parametrize(
+    "which", ["90", *(pytest.param(w, marks=pytest.mark.slow) for w in ("80", "90 encoders"))]
+)
+def test_every_kernel_compiles(which):
+    command = [sys.executable, "-m", "tests.support.compile_triton", *which.split()]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert len(done.stdout.splitlines()) >= len(bands.SOURCES) + 2
+    assert len(done.stdout.splitlines()) >= len(ENCODERS if " " in which else bands.SOURCES) + 2

@@ -1,6 +1,13 @@
-"""Build a cubin of every kernel, which needs no GPU: python -m tests.support.compile_triton SM"""
+"""Build a cubin of every kernel, which needs no GPU: python -m tests.support.compile_triton SM
+
+With a further argument, it builds those that quantize instead.
+"""
 
 import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 import triton
@@ -8,9 +15,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from benchmarks import inputs
+from normalize_ckpt import convert
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.kernels import cuda
 from normalize_ckpt.kernels.cpu import Cpu
+from normalize_ckpt.kernels.formulas import ENCODERS
+from normalize_ckpt.mappings.schemes import SCHEMES
 from tests.support import bands
 
 
@@ -41,8 +52,33 @@ def launches():
     return found
 
 
+def launches_of_encoders():
+    """Those of whole jobs, in each scheme and in each format that has a formula of its own."""
+    found, launch = {}, Cpu.launch
+
+    def record(self, kernel, parts, out, sizes):
+        if kernel.step in ("measure", "encode") or kernel.codec.name in ENCODERS:
+            found[kernel] = len(parts), sizes
+        launch(self, kernel, parts, out, sizes)
+
+    with TemporaryDirectory() as name, patch.object(Cpu, "launch", record):
+        folder, size = Path(name), inputs.Size(256, 256, 1, 4, 2, 300)
+        for kind in ("base", "gptq", "act-order", "awq", "lora16"):
+            inputs.MAKERS[kind](folder / kind, size)
+        job = partial(convert, dst=folder / "out", device="cpu", target="hf", force=True)
+        for scheme in SCHEMES:
+            job(folder / "base", quantize=scheme)
+        job(folder / "base", qlora=True, lora=folder / "lora16")
+        convert(folder / "base", folder / "fp8", quantize="fp8", device="cpu")
+        for kind in ("gptq", "act-order", "awq", "fp8"):
+            job(folder / kind, quantize="keep", lora=folder / "lora16")
+    assert ENCODERS.keys() <= {kernel.codec.name for kernel in found}
+    return found
+
+
 if __name__ == "__main__":
-    for kernel, (parts, sizes) in launches().items():
+    chosen = launches_of_encoders if sys.argv[2:] else launches
+    for kernel, (parts, sizes) in chosen().items():
         code = build(kernel, parts, sizes, int(sys.argv[1])).asm
         assert "tf32" not in code["ptx"], kernel
         print(kernel, len(code["cubin"]))

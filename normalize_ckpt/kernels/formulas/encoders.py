@@ -49,7 +49,7 @@ def on_grid(x: Value, mantissa: Value, low: Value, high: Value, sign: Value) -> 
         # Its low byte takes the exponent's bias out of the code.
         shift = binade(size, low) + (23 - mantissa << 23 | mantissa - 23 - low << mantissa & 255)
         total = size + as_float(shift)
-        code = as_bits(total) + (shift >> 23 - mantissa) | as_bits(x) >> 31 - sign & 1 << sign
+        code = as_bits(total) + (shift >> 23 - mantissa) | (as_bits(x) >> 31 & 1) << sign
         level = as_float(as_bits(total - as_float(shift)) | as_bits(x) & -0x80000000)
     return code, level
 
@@ -142,7 +142,7 @@ def nvfp4_global_scale(parts: Value, sizes: Value, item: Value, lane: Value) -> 
 def through_nf4(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
     """The value as bitsandbytes' NF4 holds it."""
     largest = f32(parts[1], item // 4)
-    x, code = f32(parts[0], item * 16 + lane) * divide(real(1), largest), lane * 0
+    x, code = f32(parts[0], item * 16 + lane) * divide(real(1), largest), lane * 0 + item * 0
     for i in range(15):
         code = code + where(x > f32(parts[3], i), 1, 0)
     return level_f32(parts[2], code) * largest

@@ -63,6 +63,48 @@ def test_two_adapters_onto_a_quantized_base(tmp_path, adapter, launches, codec, 
     torch.testing.assert_close(ours, expected, **({"rtol": 0, "atol": 0} if ON_GPU else {}))
 
 
+def slow_unless_on_gpu(quick, *others):
+    return [quick, *(pytest.param(c, marks=() if ON_GPU else pytest.mark.slow) for c in others)]
+
+
+@pytest.fixture
+def small(tmp_path):
+    return save_tiny(tmp_path / "small", num_hidden_layers=1, intermediate_size=128)
+
+
+@pytest.mark.parametrize(
+    "scheme", slow_unless_on_gpu("nvfp4", "fp8", "fp8-block", "w8a8", "w8a16", "w4a16", "mxfp4")
+)
+def test_quantizing(small, tmp_path, launches, scheme):
+    options = {"quantize": scheme, "keep_precision": "*.self_attn"}
+    reports = [convert(small, tmp_path / d, device=d, **options) for d in ("cpu", "cuda")]
+    assert {("measure", "plain"), ("encode", "nearest")} <= launches
+    assert_same_tensors(tensors_in(tmp_path / "cuda"), tensors_in(tmp_path / "cpu"))
+    assert reports[1].rounding == reports[0].rounding
+
+
+@pytest.mark.parametrize("codec", slow_unless_on_gpu("gptq", "awq", "fp8"))
+def test_keeping_the_format(small, tmp_path, launches, codec):
+    """At rank 1, the interpreter's order of summing does not show."""
+    blocks = {"weight_block_size": [48, 80]} if codec == "fp8" else {}
+    sizes, source = {"num_hidden_layers": 1, "intermediate_size": 128}, tmp_path / "in"
+    settings = {"quant_method": codec} | blocks
+    quantized.save_quantized(source, getattr(quantized, codec), settings, **sizes)
+    adapted(load(small), tmp_path / "lora", lora(target_modules=["k_proj"], r=1, lora_alpha=1))
+    assert_same_tensors(*on_both(source, tmp_path, quantize="keep", lora=tmp_path / "lora"))
+    assert ("encode", "stochastic") in launches
+
+
+def test_a_gpu_that_quantizes_wrongly_stops_the_job(monkeypatch, small, refused):
+    download = cuda.Cuda.download
+
+    def faulty(self, buffer, nbytes, name="result"):
+        return download(self, buffer, nbytes, name) ^ (name == "scales")
+
+    monkeypatch.setattr(cuda.Cuda, "download", faulty)
+    refused(small, "disagree on quantizing", error=EnvironmentFailure, device="cuda", quantize="fp8")
+
+
 def test_a_gpu_that_computes_wrongly_stops_the_job(monkeypatch, adapter, refused):
     download = cuda.Cuda.download
     monkeypatch.setattr(cuda.Cuda, "download", lambda *given: download(*given) ^ 0x40)
