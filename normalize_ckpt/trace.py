@@ -23,6 +23,10 @@ class Step(NamedTuple):
     dtype: DType
 
 
+# Mamba's loader keeps A, where checkpoints have its logarithm.
+NEGATIVE_EXP = Step("exp", 0, DType.F32), Step("multiply", -1, DType.F32)
+
+
 class Trace(NamedTuple):
     """The pieces of a slot go through its `steps`, if any, and are then cast to its dtype.
 

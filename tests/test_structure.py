@@ -97,7 +97,7 @@ def test_each_command_loads_only_what_it_needs(out):
 def test_layouts_are_proved_for_the_newest_release_that_the_tables_know():
     """Neither is derived from the other, which would vouch for layouts that nobody has traced."""
     from normalize_ckpt.mappings.release import KNOWN_RELEASES
-    from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT
+    from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT
 
     assert KNOWN_RELEASES[-1][:2] == NEWEST_LAYOUT
 

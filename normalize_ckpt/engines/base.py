@@ -16,10 +16,11 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.packings import packing_of
 from normalize_ckpt.mappings.release import Version, label, parse_version
-from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.files import rank_file
-from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.limits import OWN_SCALE_NAMES, Quantized
+from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.padded_sizes import UnpaddableError
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
@@ -133,6 +134,22 @@ class Engine:
             wrong = f"{self.title} would load the unquantized {some(modules)} as quantized"
             model.log.repairable("modules-listed", wrong, modules)
             list_modules(model)
+
+    def rename_scales(self, model: Model, options: Options) -> None:
+        """Servers read a vendor's own names for FP8 scales only in that vendor's models."""
+        packing = packing_of(model)
+        if not packing or not packing.spellings or model.model_type in OWN_SCALE_NAMES:
+            return
+        parts = {own: part for part, own in packing.spellings.items()}
+        split = (name.rpartition(".") for name in sorted(model.packed))
+        names = {
+            f"{module}.{own}": f"{module}.{parts[own]}" for module, _, own in split if own in parts
+        }
+        model.weights = {names.get(name, name): weight for name, weight in model.weights.items()}
+        model.packed = {names.get(name, name) for name in model.packed}
+        wrong = f"{self.title} has no parameter named {some(names)}"
+        done = "renamed " + " and ".join(f"each {own} to {part}" for own, part in parts.items())
+        model.log.repair("scales-renamed", wrong, done, names)
 
     def _float16(self, model: Model, options: Options) -> None:
         """It is their activations that overflow, so no weight shows it."""

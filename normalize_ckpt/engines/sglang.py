@@ -17,8 +17,8 @@ from normalize_ckpt.mappings.sglang import (
     SglangClass,
     stage_layers,
 )
-from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import TIED, Model
 from normalize_ckpt.options import Options
@@ -36,7 +36,7 @@ class Sglang(Engine):
 
     def rules(self) -> Sequence[Rule]:
         own = self._unjudged, _config, _tied_head, _class_fits, _parallel
-        return *own, self.exempt_plain_projections, *super().rules()
+        return *own, self.rename_scales, self.exempt_plain_projections, *super().rules()
 
     def require_paddable_heads(self, architecture: Architecture) -> str | None:
         free = architecture.model.architecture in FREE_HEADS

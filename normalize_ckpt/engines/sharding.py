@@ -7,9 +7,10 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, one_of
 from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, Series, class_of
+from normalize_ckpt.mappings.vllm.classes import class_of
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel

@@ -109,7 +109,6 @@ class Family(NamedTuple):
     language: str = ""  # beside a tower, the model type of the language model
     unlisted: str = ""
     spare: Callable[["Settings"], str] | None = None
-    components: Mapping[str, str] = {}  # its vendor's names for the parts of quantized weights
 
     def root_lacking(self, model: Model) -> str:
         root, names = self.optional_root, model.weights
@@ -126,7 +125,7 @@ class Family(NamedTuple):
 
 
 class Settings:
-    """A config as its class reads it. `vision.` and `audio.` lead to towers, `outer.` to the top."""
+    """A config as its class reads it. `vision.` and `audio.` lead to towers, `outer.` upwards."""
 
     def __init__(self, family: Family, model: Model) -> None:
         self._family, self._model = family, model
@@ -201,9 +200,9 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """One weight that a config calls for. `stem` is its name with `{layer}` and `{expert}` in it.
 
-    `layer` counts within the tower, if the weight is `visual`, as a tower's of any kind are.
-    A `part` of a quantized weight has
-    an item for so many elements of each axis as `divisors` say, and its `outputs` on any axis.
+    The weights of any tower are `visual`, and their `layer` counts within it. A `part` of a
+    quantized weight has an item for so many elements of each axis as `divisors` say, and its
+    `outputs` on any axis.
     """
 
     name: str
@@ -218,6 +217,10 @@ class Row(NamedTuple):
     part: str = ""
     divisors: tuple[int, ...] = ()
     outputs: int = 0
+
+    @property
+    def of_experts(self) -> bool:
+        return self.expert is not None or "stack" in self.axes
 
 
 class ModuleGroup(NamedTuple):
@@ -256,6 +259,14 @@ class Architecture:
 
     def rows(self, every_bias: bool = False) -> Iterator[Row]:
         """With `every_bias`, also the biases that this config switches off."""
+        return self._rows(every_bias, self._is_stored)
+
+    def omitted(self) -> Iterator[Row]:
+        """The optional weights that the checkpoint does not have."""
+        stored = {row.name for row in self.rows()}
+        return (row for row in self._rows(False, bool) if row.name not in stored)
+
+    def _rows(self, every_bias: bool, wanted: Callable[[Row], bool]) -> Iterator[Row]:
         for group in self._groups:
             for name, module in group.modules.items():
                 ends = {"" if module.bare else ".weight": tuple(module.axes.split())}
@@ -264,7 +275,7 @@ class Architecture:
                     ends[".bias"] = (module.axes.split()[-module.inputs_first],)
                 for end, axes in ends.items():
                     rows = self._rows_of(group, name + end, module, end, axes)
-                    yield from filter(self._is_stored, rows) if module.optional else rows
+                    yield from filter(wanted, rows) if module.optional else rows
         for name, weight in self.model.weights.items() if self.family.unlisted else ():
             if re.match(self.family.unlisted, name):
                 yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)

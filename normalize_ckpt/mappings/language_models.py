@@ -42,6 +42,9 @@ DECODERS = {
     **_itself("gemma3_text", "Gemma3ForCausalLM"),
     **_itself("qwen3_5_text", "Qwen3_5ForCausalLM"),
     **_itself("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+    **_itself("gemma4_text", "Gemma4ForCausalLM"),
+    **_itself("llama4_text", "Llama4ForCausalLM"),
+    **_itself("deepseek_v3", "DeepseekV3ForCausalLM"),
     **_itself("chatglm", "ChatGLMModel"),
     "qwen2_vl_text": QWEN2_VL,
     "qwen2_5_vl_text": QWEN2_VL,
@@ -65,15 +68,21 @@ DECODERS = {
         {"use_qk_norm": False},
     ),
 }
-DISPUTED = ("final_logit_softcapping",)  # transformers' wrappers ignore it, and vLLM's obey it
+# Most of transformers' wrappers ignore this, and vLLM's obey it.
+DISPUTED = ("final_logit_softcapping",)
 
 
 class Wrapper(NamedTuple):
-    """The type of its `decoder`, unless it is `free` to hold any. It may be `tied` by default."""
+    """The type of its `decoder`, unless it is `free` to hold any. It may be `tied` by default.
+
+    Engines have a class of their own for one that is `published_with_code`.
+    """
 
     decoder: str
     free: bool = False
     tied: bool = False
+    disputed: tuple[str, ...] = DISPUTED
+    published_with_code: bool = False
 
 
 WRAPPERS = {
@@ -85,6 +94,8 @@ WRAPPERS = {
         Wrapper("qwen2", free=True, tied=True): "got_ocr2 internvl",
         Wrapper("mistral", free=True, tied=True): "mistral3",
         Wrapper("gemma3_text", tied=True): "gemma3",
+        Wrapper("gemma4_text", tied=True, disputed=()): "gemma4",
+        Wrapper("deepseek_v3", published_with_code=True): "kimi_k25",
         Wrapper("chatglm"): "chatglm",
     }.items()
     for model_type in model_types.split()
@@ -92,7 +103,7 @@ WRAPPERS = {
     model_type: Wrapper(f"{model_type}_text")
     for model_type in (
         *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
-        *("glm4v", "glm4v_moe"),
+        *("glm4v", "glm4v_moe", "llama4"),
     )
 }
 CROSS_ATTENTION = "its decoder has cross-attention layers, which no text-only architecture has"
@@ -106,11 +117,11 @@ INSEPARABLE = {
 }
 
 _CONTAINERS = r"(?:model\.|language_model\.|text_model\.)*"
-DECODER = re.compile(rf"{_CONTAINERS}(?=(embed_tokens|layers|norm|rotary_emb)\.)")
+DECODER = re.compile(rf"{_CONTAINERS}(?=(embed_tokens|layers|norm|rotary_emb)\.|\w*per_layer)")
 HEAD = re.compile(rf"{_CONTAINERS}(?=lm_head\.)")
 TOWER = re.compile(
     r"(model\.)?(visual|(vision|audio|image|video)_tower|vision_model|multi_modal_projector"
-    r"|connector|image_newline)\b|transformer\.vision\b"
+    r"|mm_projector|embed_(vision|audio)|connector|image_newline)\b|transformer\.vision\b"
 )
 # What gives away a tower of a kind that is not listed, in a config's key or a weight's name.
 ANY_TOWER = re.compile(r"(^|\.)(mm_)?(vis(ion|ual)|audio|speech|image|img|vq)(_|\.|model|$)")
@@ -123,5 +134,5 @@ MROPE_KEYS = ("mrope_section", "mrope_interleaved")
 NESTING = re.compile(r"language_model|text_model")
 NESTED_HEAD = re.compile(r"(model\\?\.)?language_model\\?\.(?=lm_head)")
 NESTED_DECODER = re.compile(
-    r"(model\\?\.)?(language|text)_model(\\?\.model)?(?=\\?\.(layers|embed_tokens|norm)|$)"
+    r"(model\\?\.)?(language|text)_model(\\?\.model)?(?=\\?\.(layers|embed_tokens|norm|per_layer)|$)"
 )

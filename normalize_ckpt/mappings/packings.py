@@ -15,11 +15,18 @@ KEY = "quantization_config"
 KEYS = (KEY, "compression_config")  # compressed-tensors used the second at first
 WHOLE = 0  # as a divisor: one item serves the whole axis
 WORDS, BYTES, FP8 = (DType.I32,), (DType.I8,), (DType.F8_E4M3, DType.F8_E5M2)
-SCALES = (*FLOATS, DType.F8_E8M0, DType.U8)
+EXPONENTS = (DType.U8, DType.F8_E8M0)
+SCALES = (*FLOATS, *EXPONENTS)
+# What DeepSeek's own code calls the scales of FP8, and what transformers does without blocks.
+BLOCK_SPELLINGS = {"weight_scale_inv": "scale"}
+TENSOR_SPELLINGS = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
 
 
 class Part(NamedTuple):
-    """`in/8 out` has an item for every 8 inputs of each output. Nothing reads an `idle` one."""
+    """`in/8 out` has an item for every 8 inputs of each output. Nothing reads an `idle` one.
+
+    Vendors turn their stacks either way, so those have `rows` and `columns` instead.
+    """
 
     axes: str
     dtypes: tuple[DType, ...] = SCALES
@@ -27,13 +34,26 @@ class Part(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """`form` names the codes. `group` inputs of `block` outputs share a scale."""
+    """`form` names the codes. `group` inputs of `block` outputs share a scale.
+
+    `experts` are the parts of an expert's weight where they differ, and `stacks` those of a tensor
+    that holds all the experts. `spellings` has the checkpoint's own names for some parts.
+    """
 
     method: str
     form: str
     parts: Mapping[str, Part]
     group: int
     block: int = 1
+    experts: Mapping[str, Part] = {}
+    stacks: Mapping[str, Part] = {}
+    spellings: Mapping[str, str] = {}
+
+    def parts_of(self, row: Row) -> Mapping[str, Part]:
+        """For a weight, or for one of its components."""
+        if "stack" in row.axes:
+            return self.stacks
+        return self.experts if self.experts and row.expert is not None else self.parts
 
 
 def in_config(model: Model) -> Iterator[Config]:
@@ -62,20 +82,31 @@ def stored_rows(architecture: Architecture) -> Iterator[Row]:
     if not (packing := packing_of(model)):
         yield from architecture.rows()
         return
+    spellings = packing.spellings
     for row in architecture.rows():
-        module = row.name.removesuffix("weight")
-        if is_matrix(row) and any(module + part in model.packed for part in packing.parts):
-            yield from (
-                _component(row, name, part)
-                for name, part in packing.parts.items()
-                if not part.idle or module + name in model.weights
-            )
-        else:
+        parts = packing.parts_of(row) if is_matrix(row) or is_stack(row) else {}
+        names = {part: _part_name(row.name, spellings.get(part, part)) for part in parts}
+        if model.packed.isdisjoint(names.values()):
             yield row
+            continue
+        for part, name in names.items():
+            if not parts[part].idle or name in model.weights:
+                yield _component(row, name, part, parts[part].axes)
 
 
 def is_matrix(row: Row) -> bool:
     return len(row.axes) == 2 and row.name.endswith(".weight") and not row.inputs_first
+
+
+def is_stack(row: Row) -> bool:
+    return row.axes[:1] == ("stack",) and row.name.endswith("_proj")
+
+
+def _part_name(weight: str, part: str) -> str:
+    """The `weight_scale` of the stack `down_proj` is `down_proj_scale`."""
+    if weight.endswith(".weight"):
+        return weight.removesuffix("weight") + part
+    return weight + part.removeprefix("weight")
 
 
 def multiples(architecture: Architecture) -> dict[str, int]:
@@ -88,11 +119,10 @@ def multiples(architecture: Architecture) -> dict[str, int]:
     return {axis: n for axis, n in found.items() if n > 1}
 
 
-def _component(row: Row, name: str, part: Part) -> Row:
-    axes, shape, divisors, outputs = _divided(row.axes, row.shape, part.axes)
-    own, stem = (text.removesuffix("weight") + name for text in (row.name, row.stem))
-    place = row.layer, row.expert, row.visual
-    return Row(own, row.gguf, axes, shape, stem, *place, False, name, divisors, outputs)
+def _component(row: Row, name: str, part: str, spelled: str) -> Row:
+    axes, shape, divisors, outputs = _divided(row.axes, row.shape, spelled)
+    place = _part_name(row.stem, part), row.layer, row.expert, row.visual, row.inputs_first
+    return Row(name, row.gguf, axes, shape, *place, part, divisors, outputs)
 
 
 @lru_cache(maxsize=256)
@@ -101,7 +131,8 @@ def _divided(
 ) -> tuple[tuple[str, ...], Shape, Shape, int]:
     """A component's axes, shape and divisors, and where its outputs are."""
     sides, _, numbers = zip(*(axis.partition("/") for axis in spelled.split()), strict=True)
-    named = dict(zip(("out", "in"), zip(axes, shape, strict=True), strict=True))
+    words = ("out", "in") if len(axes) == 2 else ("stack", "rows", "columns")
+    named = dict(zip(words, zip(axes, shape, strict=True), strict=True))
     axes, sizes = zip(*(named.get(side) or (side, int(side)) for side in sides), strict=True)
     divisors = tuple(int(number or 1) for number in numbers)
     shape = tuple(-(-size // (n or size)) for size, n in zip(sizes, divisors, strict=True))
@@ -164,10 +195,14 @@ def _tiled(block: int, group: int) -> Part:
 
 
 def _fp8(settings: Config, model: Model) -> Packing | None:
-    """Tools that write this method also use other names and scales, which only the tensors show."""
+    """Tools that write this method also use other scales, which only the tensors show."""
     tile = block_of(settings.get("weight_block_size"))
     name = "weight_scale_inv" if tile else "weight_scale"
-    sizes = [model.weights[own].size for own in model.packed if own.endswith(f".{name}")]
+    stored = {own.rpartition(".")[2] for own in model.packed}
+    others = BLOCK_SPELLINGS if tile else TENSOR_SPELLINGS
+    spellings = {part: own for part, own in others.items() if own in stored and part not in stored}
+    ends = f".{spellings.get(name, name)}", _part_name("_proj", name)
+    sizes = [model.weights[own].size for own in model.packed if own.endswith(ends)]
     if not sizes or (not tile and min(sizes) > 1) or not _says(settings, "expert_dtype", "fp8"):
         return None
     block, group = tile or (WHOLE, WHOLE)
@@ -176,7 +211,23 @@ def _fp8(settings: Config, model: Model) -> Packing | None:
         name: _tiled(block, group),
         "input_scale": Part("out/0", idle=settings.get("activation_scheme") != "static"),
     }
-    return Packing("fp8", "float8", parts, group, block)
+    fp4 = {"weight": Part("out in/2", (DType.I8, DType.U8)), name: Part("out in/32", EXPONENTS)}
+    stacks = {
+        "weight": Part("stack rows columns", FP8),
+        name: Part(f"stack rows/{block} columns/{group}"),
+    }
+    narrow = model.model_type == "deepseek_v4" and _says(model.config, "expert_dtype", "fp4")
+    experts = fp4 if narrow else {}
+    return Packing("fp8", "float8", parts, group, block, experts, stacks if tile else {}, spellings)
+
+
+def _mxfp4(settings: Config, model: Model) -> Packing:
+    """gpt-oss has only its experts so. They are turned, and 32 codes fill 16 bytes."""
+    stacks = {
+        "weight_blocks": Part("stack columns rows/32 16", (DType.U8,)),
+        "weight_scales": Part("stack columns rows/32", EXPONENTS),
+    }
+    return Packing("mxfp4", "float4", {}, 32, stacks=stacks)
 
 
 def only_scheme(settings: Config) -> tuple[Config, Config, Config] | None:
@@ -232,5 +283,6 @@ TABLES: Mapping[str, Callable[[Config, Model], Packing | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
     "compressed-tensors": _compressed,
 }

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from normalize_ckpt.mappings.architectures import Architecture
-from normalize_ckpt.mappings.vllm.classes import NO_BIAS, ModelClass
+from normalize_ckpt.mappings.vllm.model_class import NO_BIAS, ModelClass
 
 NAME, RELEASE = "sglang", (1, 0, 1)
 

@@ -34,7 +34,6 @@ IDLE = (
     "torch.cuda.Stream",
     "torch.cuda.Event",
     "vllm.triton_utils.triton.Config",
-    "vllm.v1.attention.backends.mla.flashmla_sparse.current_workspace_manager",
     "vllm.distributed.device_communicators.shm_broadcast.MessageQueue",
     f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend",
     f"{LAYERS}.attention.mla_attention.allocate_shardq_buffers",
@@ -110,6 +109,9 @@ def set_up() -> None:
         f"{LAYERS}.sparse_attn_indexer.has_deep_gemm": lambda: True,
         "torch.accelerator.current_device_index": lambda: 0,
         "vllm.config.model.processor_has_attr": lambda *_, **__: False,  # whether it transcribes
+        "vllm.v1.attention.backends.mla.flashmla_sparse.current_workspace_manager": lambda: (
+            MagicMock(get_simultaneous=lambda *buffers: [MagicMock() for _ in buffers])
+        ),
         **{name: MagicMock() for name in IDLE},
         **dict.fromkeys(PIXEL_READERS, _images_only),
     }

@@ -14,6 +14,12 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4,
 SIZES |= {"num_key_value_heads": 4, "vocab_size": 320}
 EXPERTS = {"moe_intermediate_size": 256}
 LATENT = EXPERTS | {"q_lora_rank": 128, "kv_lora_rank": 128, "n_routed_experts": 4}
+DELTA_NET = EXPERTS | {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+DELTA_NET |= {"shared_expert_intermediate_size": 512}
+NEMOTRON = EXPERTS | {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 64}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 512}
+GRANITE_4 = {"shared_intermediate_size": 512, "mamba_d_state": 128}
+WIDE_TOWER = {"tower": {"out_hidden_size": 256}}
 CHANGES = {
     "qwen2-moe": EXPERTS | {"shared_expert_intermediate_size": 512},
     "qwen3-moe": EXPERTS,
@@ -21,13 +27,27 @@ CHANGES = {
     "deepseek-v2": LATENT,
     "deepseek-v2-lite": LATENT | {"q_lora_rank": None},
     "deepseek-v3": LATENT,
+    **dict.fromkeys(("deepseek-v3.2", "glm-5"), LATENT | {"kv_lora_rank": 512}),
+    **dict.fromkeys(("glm-4.7-flash", "kimi_k25"), LATENT),
+    "glm-4.5": EXPERTS,
+    **dict.fromkeys(("qwen3.5-text", "qwen3-next", "qwen3.5-moe-text"), DELTA_NET),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), DELTA_NET | WIDE_TOWER),
+    **dict.fromkeys(("nemotron-h", "nemotron-3"), NEMOTRON),
+    **dict.fromkeys(("granite-4", "granite-4-dense"), GRANITE_4),
+    **dict.fromkeys(("llama4", "llama4-text"), {"intermediate_size_mlp": 512}),
+    **dict.fromkeys(("gemma4", "gemma4-text"), EXPERTS | {"global_head_dim": 128}),
+    "gemma4-edge": {"global_head_dim": 128, "hidden_size_per_layer_input": 128},
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), EXPERTS | WIDE_TOWER),
     "qwen2_5_vl": {
         "rope_parameters": MROPE | {"mrope_section": [8, 12, 12]},
         "tower": {"out_hidden_size": 256},
     },
 }
-LINEAR = r"(?!.*vis(ion|ual)).*\.layers\.\d+\..*(_proj\w*|\.w[123]|\.dense\w*|_key_value)\.weight"
-EXEMPT = r"(.*lm_head|.*mlp\.gate|.*(vision|visual|projector).*)\.weight"
+LINEAR = (
+    r"(?!.*(vis(ion|ual)|audio|router|weights_proj|in_proj_b?a?\.|mixer\.in_proj|mamba\.in_proj))"
+    r".*\.layers\.\d+\..*(_proj\w*|\.w[123k]|\.wq_b|\.dense\w*|_key_value|mlp\.\w+_linear)\.weight"
+)
+EXEMPT = r"(.*lm_head|.*mlp\.gate|.*(vision|visual|audio|projector).*)\.weight"
 
 
 def tiled(codes, block, name="weight_scale", static=False, dtype=torch.float32, scalar=()):
@@ -130,13 +150,18 @@ def save_plain(folder, kind, **changes):
     return with_tokenizer(families.save(folder, kind, **SIZES | CHANGES.get(kind, {}) | changes))
 
 
-def quantize(folder, form, plain="$^", **settings):
-    """In place: the projections of the language model, but for those that match `plain`."""
+def quantize(folder, form, plain="$^", apart=False, **settings):
+    """In place: the projections of the language model, but for those that match `plain`.
+
+    Stacked experts are quantized only if they are first taken `apart`, as llm-compressor does.
+    """
     pack, usual = FORMS[form] if isinstance(form, str) else form
     torch.manual_seed(0)
     exempt = {}
 
     def edit(tensors):
+        if apart:
+            _unstack(tensors)
         for name in [n for n in tensors if re.fullmatch(LINEAR, n) and not re.search(plain, n)]:
             parts = pack(tensors.pop(name))
             tensors |= {name.removesuffix("weight") + part: t for part, t in parts.items()}
@@ -147,3 +172,15 @@ def quantize(folder, form, plain="$^", **settings):
     edit_tensors(folder / "model.safetensors", edit)
     edit_json(folder / "config.json", quantization_config=usual | exempt | settings)
     return folder
+
+
+def _unstack(tensors):
+    for name in [name for name in tensors if name.endswith(".experts.gate_up_proj")]:
+        block = name.removesuffix("gate_up_proj")
+        both, down = tensors.pop(name), tensors.pop(block + "down_proj")
+        if both.shape[2] != SIZES["hidden_size"]:
+            both, down = both.mT, down.mT
+        for part, stack in zip(("gate", "up", "down"), (*both.chunk(2, 1), down), strict=True):
+            tensors |= {
+                f"{block}{i}.{part}_proj.weight": t.contiguous() for i, t in enumerate(stack)
+            }

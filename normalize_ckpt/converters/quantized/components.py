@@ -17,7 +17,7 @@ def fits_table(architecture: Architecture) -> bool:
     ours = {row.name.rpartition(".")[0] for row in rows}
     stored = (n for n in model.weights if not architecture.is_spare(n) and not is_cache_scale(n))
     theirs = {name.rpartition(".")[0] for name in stored}
-    inputs_first = any(row.inputs_first for row in rows)
+    inputs_first = any(row.inputs_first and len(row.axes) == 2 for row in rows)  # GPT-2's
     return not inputs_first and not (ours - theirs and theirs - ours)
 
 
@@ -35,13 +35,13 @@ def check_components(architecture: Architecture, packing: Packing, rows: list[Ro
         refuse_missing(model, missing, f"its {KEY} requires", fix)
 
     def fits(row: Row, weight: Tensor) -> bool:
-        dtypes = packing.parts[row.part].dtypes
+        dtypes = packing.parts_of(row)[row.part].dtypes
         return squeezed(weight.shape) == squeezed(row.shape) and weight.dtype in dtypes
 
     present = (row for row in rows if row.name in model.weights)
     if wrong := [row for row in present if not fits(row, model.weights[row.name])]:
         first, weight = wrong[0], model.weights[wrong[0].name]
-        wanted = packing.parts[first.part].dtypes[0]
+        wanted = packing.parts_of(first)[first.part].dtypes[0]
         message = (
             f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, "
             f"but the config implies {wanted.label}{list(first.shape)}"

@@ -28,6 +28,7 @@ ALIASES = {"gate_proj": ("gate_up_proj",), "gate_up_proj": ("gate_proj", "up_pro
 CODES = ("qweight", "weight_packed", "weight")
 LAYER = re.compile(r".*?\.\d+\.")
 BEFORE_LAYERS = re.compile(r".*(?=\.layers\.)")  # which vLLM may rename
+IN_MEMORY = re.compile(r"^model\.(?=vision_tower|multi_modal_projector)")  # which vLLM drops
 ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 
 
@@ -136,6 +137,7 @@ def _rule(method: str, settings: Config) -> Callable[[str], bool]:
         skipped = _matcher(rules if isinstance(rules, dict) else (), "-:")
         return lambda module: skipped(ONE_EXPERT.sub("", module))
     entries = set(map(str, _exemptions(method, settings)[1]))
+    entries |= {IN_MEMORY.sub("", entry) for entry in entries}
     if method in ("awq", "bitsandbytes"):
         return lambda module: any(map(ONE_EXPERT.sub("", module).__contains__, entries))
     if method == "modelopt":

@@ -8,13 +8,16 @@ from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
 from normalize_ckpt.converters.ranks.origin import Origin
 from normalize_ckpt.dtypes import DType, holds
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.stored import read_bytes
 from normalize_ckpt.layout import PRIME, Piece, Shape, Slot, View, signature
-from normalize_ckpt.tensors import Gathered, Stored, Tensor, cast
+from normalize_ckpt.tensors import Gathered, Stored, Supplied, Tensor, cast
+from normalize_ckpt.trace import NEGATIVE_EXP
 
 # vLLM rounds these to the model's dtype under either layout, so they come back as it served them.
 SCALE = re.compile(r"[._]scale(s|_inv)?$")
@@ -77,13 +80,21 @@ class Inverse:
             elif len({kept for _, kept in kinds}) == 1 and (join := self._join(shape, own)).whole:
                 pieces = tuple((own[i][0].tensor, piece) for i, piece in join.pieces)
                 self.rounded += [name] * (not holds(needed, dtype))
-                return cast(Gathered(pieces[0][0].dtype, shape, pieces), dtype)
+                joined: Tensor = Gathered(pieces[0][0].dtype, shape, pieces)
+                if self._is_exponential(own[0][0].name):
+                    self.rounded += [name] * (dtype is DType.F32)
+                    joined = Supplied(DType.F32, shape, _log_of_negative, (joined,))
+                return cast(joined, dtype)
         message = f"{self._files.folder}: {name} cannot be recovered from the rank files: {why}"
         raise InputError(message, FROM_SOURCE, "ranks-irreversible", [name])
 
+    def _is_exponential(self, name: str) -> bool:
+        """Mamba's A. Its logarithm comes back to within 1e-7, which only float32 can tell."""
+        return self._trace.steps.get(name) == NEGATIVE_EXP
+
     def _loss(self, dtype: DType, name: str, kept: DType) -> str:
         """What the loader did on the way into this tensor that cannot be undone bit for bit."""
-        steps = self._trace.steps.get(name, ())
+        steps = () if self._is_exponential(name) else self._trace.steps.get(name, ())
         if done := [step.operation for step in steps if step.operation != "round"]:
             return f"{name} holds it only after vLLM's {done[0]} step"
         narrower = (t for t in (*(step.dtype for step in steps), kept) if not holds(t, dtype))
@@ -119,6 +130,12 @@ class Inverse:
         ours, theirs = (self._trace.steps.get(tensor.name) for tensor in (one, other))
         alike = one.stored.dtype is other.stored.dtype and ours == theirs
         return alike and one.tensor is one.stored and other.tensor is other.stored
+
+
+def _log_of_negative(data: bytes) -> bytes:
+    with np.errstate(all="ignore"):
+        exact = np.log(-np.frombuffer(data, np.float32), dtype=np.float64)
+        return bytes(exact.astype(np.float32).data)
 
 
 def _inconsistent(why: str, fix: str, name: str) -> InputError:

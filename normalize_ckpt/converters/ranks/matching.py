@@ -16,9 +16,10 @@ from normalize_ckpt.mappings.architectures import Row
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label
-from normalize_ckpt.mappings.vllm.classes import FLOAT32, NEWEST_LAYOUT, Series, classes_of
+from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.model_class import FLOAT32, NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series
 from normalize_ckpt.model import Model

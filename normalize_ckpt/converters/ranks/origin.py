@@ -14,8 +14,9 @@ from normalize_ckpt.mappings import sglang
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.release import label
 from normalize_ckpt.mappings.vllm import saved
-from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
+from normalize_ckpt.mappings.vllm.layouts import steps_of
+from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.rank_record import Record, read_record
@@ -91,7 +92,8 @@ def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine |
         model.declare_dtype(matcher.dtype)
         message = f"set the config's dtype to the files' {matcher.dtype.label}"
         model.log.note("dtype-declared", message)
-    trace = Trace(matcher.weights(matches[0].tied), matches[0].parallel, matches[0].layouts, {})
+    _, parallel, tied, layouts = matches[0]
+    trace = Trace(matcher.weights(tied), parallel, layouts, steps_of(layouts))
     mtp_layers = architecture.settings.get("num_nextn_predict_layers")
     origin = Origin(
         trace,

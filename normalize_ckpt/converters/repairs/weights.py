@@ -118,9 +118,10 @@ def _check_shapes(architecture: Architecture, rows: list[Row]) -> list[str]:
         refuse_missing(model, missing, f"{model.architecture} needs", fix)
     if wrong:
         weight = model.weights[wrong[0]]
+        numbers = "integers" if wrong[0].endswith(INDICES) else "floats"
         message = (
             f"{model.path}: {wrong[0]} is {weight.dtype.label}{list(weight.shape)}, "
-            f"but the config implies {'integers' if wrong[0].endswith(INDICES) else 'floats'} of shape {list(shapes[wrong[0]])}"
+            f"but the config implies {numbers} of shape {list(shapes[wrong[0]])}"
         )
         fix = "use the config that these weights were trained with, or correct it with --set"
         model.log.refusals.append(InputError(message, fix, "shape-wrong", wrong))

@@ -148,7 +148,7 @@ class _Padder:
 
 def _groups(architecture: Architecture, axis: str) -> int:
     shared = architecture.axes.get("kv")
-    return shared.units if shared and axis in ("q", "heads") else 1
+    return shared.units if shared and axis in ("q", "gated_q", "heads") else 1
 
 
 def _integers(dtype: DType, values: tuple[int, ...]) -> Tensor:

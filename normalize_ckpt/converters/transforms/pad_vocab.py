@@ -9,11 +9,12 @@ from normalize_ckpt.converters.hf.vocabulary import declared_vocabulary, set_voc
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.families import architecture_of, embedding_and_head, family_of
+from normalize_ckpt.mappings.families import architecture_of, embedding_and_head
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Gathered, Tensor, cast, constant, joined, strided
 
 BAND_VALUES = 1 << 19
+BY_TOKEN = {"tokens", "layer_vocab"}  # the axes of other tables with a row for each token
 
 
 def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> None:
@@ -47,9 +48,12 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
 def _require_paddable(model: Model, names: list[str], rows: int) -> None:
     if packed := [n for n in model.packed if "lm_head." in n or n in names]:
         raise _refusal(model, f"{min(packed)} is quantized", "pass --dequantize too")
-    weights, known = model.weights, family_of(model)
+    weights, known = model.weights, architecture_of(model)
     odd = [n for n in names if weights[n].dtype not in FLOATS or weights[n].shape[0] != rows]
-    others = [n for n, w in weights.items() if rows in w.shape and n not in names and not known]
+    if known:
+        others = [row.name for row in known.rows() if BY_TOKEN.intersection(row.axes)]
+    else:
+        others = [n for n, w in weights.items() if rows in w.shape and n not in names]
     if odd := odd + others:
         raise _refusal(model, f"how to pad {some(odd)} is not known")
 

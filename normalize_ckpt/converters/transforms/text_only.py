@@ -61,7 +61,7 @@ def _identify(model: Model) -> tuple[Wrapper, Decoder]:
         unknown = f"--text-only does not know the model type {model.model_type}"
         raise _refusal(model, tables.INSEPARABLE.get(model.model_type, unknown))
     text, own_class = model.text_config, wrapper.decoder == model.model_type
-    if not own_class and "auto_map" in model.config:
+    if not own_class and "auto_map" in model.config and not wrapper.published_with_code:
         raise _refusal(model, "it has remote code, which may treat text differently")
     if not own_class and not generates(model):
         raise _refusal(model, f"as a {model.architecture} it generates no text")
@@ -70,7 +70,7 @@ def _identify(model: Model) -> tuple[Wrapper, Decoder]:
     kind = str(text.get("model_type", wrapper.decoder)) if wrapper.free else wrapper.decoder
     if not (decoder := tables.DECODERS.get(kind)):
         raise _refusal(model, f"its language model, {kind}, may give other logits on its own")
-    if disputed := list(filter(text.get, tables.DISPUTED)):
+    if disputed := list(filter(text.get, wrapper.disputed)):
         raise _refusal(model, f"loaders disagree on whether it applies {some(disputed)}")
     return wrapper, decoder
 

@@ -20,7 +20,7 @@ from normalize_ckpt.mappings.language_models import ANY_TOWER
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
-from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
+from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
@@ -62,7 +62,8 @@ class Vllm(base.Engine):
         return self.release.series
 
     def rules(self) -> Sequence[base.Rule]:
-        return *(partial(rule, release=self.release) for rule in RULES), *super().rules()
+        own = (partial(rule, release=self.release) for rule in RULES)
+        return self.rename_scales, *own, *super().rules()
 
     def overlooks(self, code: str) -> bool:
         return self.release.overlooks(code) or super().overlooks(code)

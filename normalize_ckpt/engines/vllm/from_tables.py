@@ -8,15 +8,10 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import method_of, packing_of
 from normalize_ckpt.mappings.release import Release, label
-from normalize_ckpt.mappings.vllm.classes import (
-    GPUS,
-    NEWEST_LAYOUT,
-    class_of,
-    classes_of,
-    uses_transformers_backend,
-)
+from normalize_ckpt.mappings.vllm.classes import class_of, classes_of, uses_transformers_backend
 from normalize_ckpt.mappings.vllm.layouts import steps_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.model_class import GPUS, NEWEST_LAYOUT
 from normalize_ckpt.mappings.vllm.splits import padded
 from normalize_ckpt.mappings.vllm.tables import ASK, DECODE_OR_ASK, Deployment, NoRanksError
 from normalize_ckpt.model import Model

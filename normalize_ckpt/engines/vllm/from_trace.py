@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from normalize_ckpt.engines.rank_layout import RankLayout, headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.findings import Finding, some
-from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.kv_scales import needed_defaults
+from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, gpu_unstated, is_gpu_specific
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options

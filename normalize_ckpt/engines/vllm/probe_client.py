@@ -18,8 +18,8 @@ from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.mappings.files import CONFIG, PROCESSORS
-from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.kv_scales import has_default
+from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Trace

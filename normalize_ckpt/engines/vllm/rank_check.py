@@ -13,8 +13,9 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label, parse_version
-from normalize_ckpt.mappings.vllm.classes import GPUS, class_of, uses_transformers_backend
+from normalize_ckpt.mappings.vllm.classes import class_of, uses_transformers_backend
 from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.mappings.vllm.remote import CODE
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import (

@@ -15,12 +15,19 @@ from normalize_ckpt.mappings.config_classes import language_sections, top_sectio
 from normalize_ckpt.mappings.config_values import ACTIVATIONS
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, releases_with
-from normalize_ckpt.mappings.vllm.classes import ModelClass, class_of, uses_transformers_backend
+from normalize_ckpt.mappings.vllm.classes import (
+    KV_SHARED_SKIPPED_SINCE,
+    class_of,
+    uses_transformers_backend,
+)
 from normalize_ckpt.mappings.vllm.kernels import KERNELS, missing_kernel
 from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.model_class import ModelClass
 from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES, QUANTIZATIONS, TRAITS
+from normalize_ckpt.mappings.vllm.tables import FEWER_STAGES
 from normalize_ckpt.model import TIED, Config, Model
 from normalize_ckpt.options import Options
+from normalize_ckpt.tensors import Gathered
 
 CLASSIFIER = re.compile(r"ForSequenceClassification$")
 # Names that configs give to methods which vLLM lists under another.
@@ -182,6 +189,26 @@ def _class_fits(model: Model, options: Options, release: Release) -> None:
         model.log.unrepairable("engine-differs", wrong, fix, [str(model.architecture)])
 
 
+def _stages_fit(model: Model, options: Options, release: Release) -> None:
+    known, pp = engine_class(model, release), options.parallel.pp
+    if known and pp <= known[0].layers and not known[1].takes_stages(known[0], pp):
+        wrong = f"{model.architecture} of {release} cannot load this model in {pp} stages"
+        model.log.unrepairable("engine-bug", wrong, FEWER_STAGES, [str(model.architecture)])
+
+
+def _unread_weights(model: Model, options: Options, release: Release) -> None:
+    old = release.series < KV_SHARED_SKIPPED_SINCE and model.model_type.startswith("gemma4")
+    if not old or model.log.refusals or not model.weights or not (own := architecture_of(model)):
+        return
+    # The loader overlooks missing projections, which need not be made up in a quantized form.
+    rows = [row for row in own.omitted() if not model.packed or len(row.shape) == 1]
+    if names := [row.name for row in rows]:
+        dtype = model.weights[own.embedding].dtype
+        model.weights |= {row.name: Gathered(dtype, row.shape) for row in rows}
+        wrong = f"{release} requires {some(names)}, though the model never reads it"
+        model.log.repair("unread-added", wrong, f"wrote zeros for {some(names)}", names)
+
+
 def _activation(model: Model, options: Options, release: Release) -> None:
     text, known = language_sections(top_section(model.config))[-1], engine_class(model, release)
     chosen = text.get("hidden_act") if "activation:hidden_act" in text.declared.traits else None
@@ -202,7 +229,7 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         wrong = f"quantization_config exempts {some(modules)}, whose weights are quantized"
         fix = "correct it, or pass --dequantize"
         model.log.unrepairable("quantization-exempted", wrong, fix, modules)
-    elif modules := unexempted(model, quantized.expected()):
+    elif modules := unexempted(model, [*quantized.expected(), *quantized.towers(surely=True)]):
         wrong = f"{release} would load the unquantized {some(modules)} as quantized"
         model.log.repairable("modules-listed", f"{wrong}: the config does not exempt it", modules)
         list_modules(model)
@@ -210,7 +237,7 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         wrong = f"{release} would load the quantized MLPs as unquantized: the config lists none"
         model.log.repairable("modules-listed", wrong, [IN_BLOCK])
         list_modules(model)
-    elif modules := unexempted(model, quantized.towers()):
+    elif modules := unexempted(model, quantized.towers(surely=False)):
         message = f"{release} may load the unquantized {some(modules)} as quantized"
         model.log.skipped("tensors-unjudged", f"{message}: the config does not exempt it", modules)
 
@@ -228,6 +255,8 @@ RULES = (
     _gguf,
     _tied_head,
     _class_fits,
+    _stages_fit,
+    _unread_weights,
     _activation,
     _partly_quantized,
 )

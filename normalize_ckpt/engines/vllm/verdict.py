@@ -10,8 +10,8 @@ from normalize_ckpt.engines.rank_layout import headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.engines.vllm.from_trace import gaps
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.files import RANK_FORMAT
+from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.trace import Header

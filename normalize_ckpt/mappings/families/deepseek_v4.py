@@ -91,5 +91,4 @@ DEEPSEEK_V4 = Family(
     top=alike({"embed": "vocab hidden", "norm": "hidden", "head": "vocab hidden"})
     | alike({"fn": "streams copies", "base": "streams", "scale": "1"}, "hc_head_", bare=True),
     prefix="layers.{layer}.",
-    components={"weight_scale_inv": "scale"},
 )

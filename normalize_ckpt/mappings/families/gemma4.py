@@ -47,6 +47,13 @@ def is_full(settings: Settings, layer: int) -> bool:
     return layer == last or (kind == "full_attention" if kind else not (layer + 1) % 6)
 
 
+def first_kv_source(settings: Settings) -> int:
+    """The earliest layer whose keys and values another reads: each reads the last of its kind."""
+    layers, first = settings.number("num_hidden_layers"), first_kv_shared(settings)
+    last = {is_full(settings, layer): layer for layer in range(first)}
+    return min((last.get(is_full(settings, i), 0) for i in range(first, layers)), default=layers)
+
+
 def _layer(settings: Settings, layer: int) -> Modules:
     full, shares = is_full(settings, layer), layer >= first_kv_shared(settings)
     q, kv, head = ("full_" * full + axis for axis in ("q", "kv", "head"))

@@ -70,7 +70,6 @@ def vision_language(text: Family, own: Family) -> Family:
         model_type=own.model_type,
         language=text.model_type,
         towers=own.towers,
-        components=own.components,
         root=own.root,
         spare=own.spare or text.spare,
         axes={**AXES, **text.axes, **own.axes},
@@ -174,7 +173,6 @@ def mistral3(text: Family) -> Family:
                 "patches",
             )
         },
-        components={"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"},
     )
     return vision_language(text, own)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from normalize_ckpt.mappings.gpus import ARCHS
-from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
+from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series
 from normalize_ckpt.model import Config
 
 

@@ -14,7 +14,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense, whole
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
 from normalize_ckpt.mappings.packings import WHOLE, stored_rows
-from normalize_ckpt.mappings.vllm.classes import AT_THE_START, FIRST_RANK_ONLY, ModelClass
+from normalize_ckpt.mappings.vllm.model_class import AT_THE_START, FIRST_RANK_ONLY, ModelClass
 from normalize_ckpt.mappings.vllm.quantized import Held, Holding
 from normalize_ckpt.mappings.vllm.splits import (
     EACH_EXPERT,
@@ -26,7 +26,7 @@ from normalize_ckpt.mappings.vllm.splits import (
     stage_layers,
 )
 from normalize_ckpt.parallel import Parallel
-from normalize_ckpt.trace import Step
+from normalize_ckpt.trace import NEGATIVE_EXP, Step
 
 ONE = Slot(DType.F32, (), constant=struct.pack("<f", 1))
 ATTENDS = {"q", "full_q"}  # a layer with one of these axes has attention
@@ -58,9 +58,7 @@ def rank_layouts(
 
 
 def steps_of(layouts: Iterable[Layout]) -> dict[str, tuple[Step, ...]]:
-    """Mamba's loader keeps A, where checkpoints have its logarithm."""
-    negative_exp = Step("exp", 0, DType.F32), Step("multiply", -1, DType.F32)
-    return {name: negative_exp for layout in layouts for name in layout if name.endswith(".A")}
+    return {name: NEGATIVE_EXP for layout in layouts for name in layout if name.endswith(".A")}
 
 
 def _stages(
@@ -86,8 +84,11 @@ def _stages(
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
             return row.layer in stages[stage]
-        replicated_tower = row.visual and model_class.tower_everywhere
-        if replicated_tower or re.match(model_class.everywhere, row.stem):
+        if (
+            model_class.tower_everywhere
+            if row.visual
+            else re.match(model_class.everywhere, row.stem)
+        ):
             return True
         return stage == (0 if row.visual or re.search(AT_THE_START, row.stem) else last)
 
@@ -226,7 +227,7 @@ class Rank:
         divisor = row.divisors[axis] if row.divisors else 1
         if divisor == WHOLE:  # fused outputs get one each, even if the checkpoint has one for all
             return AxisShard([Run(0, 1, i) for i in range(len(shares))], len(shares))
-        refined = holding.refined if holding and divisor > 1 and row.expert is not None else 0
+        refined = holding.refined if holding and divisor > 1 and row.of_experts else 0
         unit, runs, room = refined or divisor, list[Run](), 0
         repeats = divisor // unit
         for share in shares:

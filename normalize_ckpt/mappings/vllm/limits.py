@@ -1,5 +1,6 @@
 """What vLLM cannot do with a quantized model, and what our tables do not know that it does."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
@@ -18,16 +19,27 @@ from normalize_ckpt.mappings.packings import (
     settings_of,
     stored_rows,
 )
-from normalize_ckpt.mappings.vllm.classes import NEWEST_LAYOUT, ModelClass, Series, latest
+from normalize_ckpt.mappings.vllm.classes import class_of
+from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT, ModelClass, Series, latest
 from normalize_ckpt.mappings.vllm.quantized import METHODS, Holding, refinement
 from normalize_ckpt.mappings.vllm.splits import outputs_of, shares_of
 from normalize_ckpt.model import Config
 from normalize_ckpt.parallel import Parallel
 
 MARLIN_GROUPS = (WHOLE, 32, 64, 128)
-UNPROVED = ("gpt2", "gpt_oss", "chameleon")  # families, by model type
+# These are by model type.
+UNPROVED = ("gpt2", "gpt_oss", "chameleon")
 MISGUESSES = ("glm4", "qwen3_moe")
-QUANTIZES_ROUTERS = ("qwen3_moe",)
+QUANTIZES_ROUTERS = ("qwen3_moe", "qwen3_vl_moe")
+OWN_SCALE_NAMES = ("mistral3", "deepseek_v4")
+# Whether the config's method applies to the tower too. For some that depends on the method.
+QUANTIZES_TOWER = {
+    **dict.fromkeys(("mistral3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), True),
+    **dict.fromkeys(("llama4", "kimi_k25 compressed-tensors"), False),
+}
+LOOKED_UP = ("vocab", "layer_vocab", "positions")  # the axes of embeddings, and of the head
+# Mistral's patch merger, DeepSeek V4's compressors, and the weights of an indexer's heads.
+NEVER_QUANTIZED = r"merging_layer|compressor\.|indexer\.weights_proj"
 
 
 class SplitGroup(NamedTuple):
@@ -49,6 +61,12 @@ class Quantized:
         return list(stored_rows(self.architecture))
 
     @cached_property
+    def _kinds(self) -> list[Row]:
+        """With one expert of each layer to stand for those that are stored like it."""
+        firsts = {(row.stem, row.layer, row.part): row for row in reversed(self._rows)}
+        return list(firsts.values())[::-1]
+
+    @cached_property
     def _multiples(self) -> dict[str, int]:
         return multiples(self.architecture)
 
@@ -59,6 +77,8 @@ class Quantized:
 
     def cuts(self, parallel: Parallel, series: Series) -> Iterator[SplitGroup]:
         """Those that vLLM refuses."""
+        if self.packing.method == "mxfp4":  # it deals out whole groups, and pads the last rank
+            return
         axes = self.architecture.axes
         for name, share in shares_of(axes, parallel, 0).items():
             together = self._multiples.get(name, 1)
@@ -66,12 +86,15 @@ class Quantized:
             if share and cut and not (name == "expert" and self._refined(parallel, series)):
                 yield SplitGroup(axes[name], share.room, together)
 
-    def mixed(self, model_class: ModelClass) -> tuple[str, str] | None:
-        """A quantized module and a plain one that vLLM would fuse."""
+    def mixed(self, model_class: ModelClass, also_decoded: bool = False) -> tuple[str, str] | None:
+        """A quantized module and a plain one that vLLM would fuse.
+
+        With one that is never quantized that is no fault: the default loader decodes the other.
+        """
         renamed = cache(model_class.renamed)
         fused: defaultdict[object, dict[bool, str]] = defaultdict(dict)
-        for row in self._rows:
-            if row.part or is_matrix(row):
+        for row in self._kinds:
+            if row.part or (is_matrix if also_decoded else _is_quantizable)(row):
                 stem = renamed(row.stem.rpartition(".")[0] + ".weight")
                 fused[stem, row.layer].setdefault(bool(row.part), row.name.rpartition(".")[0])
         return next(((own[True], own[False]) for own in fused.values() if len(own) > 1), None)
@@ -79,9 +102,8 @@ class Quantized:
     def expected(self) -> Iterator[str]:
         """The plain modules that vLLM builds as quantized ones, unless the config exempts them."""
         routers = self.architecture.family.model_type in QUANTIZES_ROUTERS
-        for row in self._rows:
-            inner = is_matrix(row) and not row.part and row.layer is not None and not row.visual
-            if inner and (routers or not _is_router(row)):
+        for row in filter(_is_quantizable, self._rows):
+            if not row.visual and (routers or not _is_router(row)):
                 yield row.name.removesuffix(".weight")
 
     def is_misguessed(self, series: Series) -> bool:
@@ -91,10 +113,13 @@ class Quantized:
         known = architecture.family.model_type in MISGUESSES and series >= NEWEST_LAYOUT
         return known and self.packing.method == "gptq" and "ffn" in architecture.axes and not listed
 
-    def towers(self) -> Iterator[str]:
-        """Their plain matrices, of which each class has its own choice to quantize."""
-        rows = (row for row in self._rows if row.visual and row.layer is not None)
-        return (row.name.removesuffix(".weight") for row in rows if is_matrix(row) and not row.part)
+    def towers(self, surely: bool) -> Iterator[str]:
+        """Their plain matrices that vLLM `surely` builds as quantized ones, or else perhaps."""
+        kind = self.architecture.family.model_type
+        known = QUANTIZES_TOWER.get(kind, QUANTIZES_TOWER.get(f"{kind} {self.packing.method}"))
+        for row in self._rows if known is (surely or None) else ():
+            if row.visual and (surely or row.layer is not None) and _is_quantizable(row):
+                yield row.name.removesuffix(".weight")
 
     def holding(self, parallel: Parallel, series: Series) -> Holding | None:
         if not (methods := METHODS.get((self.packing.method, self.packing.form))):
@@ -113,6 +138,10 @@ class Quantized:
             yield f"{packing.method} with this {setting}"
         if self.architecture.family.model_type in UNPROVED:
             yield f"a quantized {model.architecture}"
+        if (own := class_of(self.architecture, series)) and (pair := self.mixed(own, True)):
+            yield f"a quantized {pair[0]}, which vLLM decodes as it loads"
+        if own and own.by_layer and not own.unused and any(self.architecture.omitted()):
+            yield "a quantized model without K and V in its KV-shared layers"
         if "expert" in self.architecture.axes:
             yield from self._unknown_experts(holding, parallel)
         weights = model.weights
@@ -143,9 +172,9 @@ class Quantized:
     def _unknown_experts(self, holding: Holding, parallel: Parallel) -> Iterator[str]:
         packing, share = self.packing, shares_of(self.architecture.axes, parallel, 0)["expert"]
         assert share
-        if not holding.method.experts:
+        if not holding.method.experts or packing.experts:
             yield f"experts in this form of {packing.method}"
-        if plain := [row.name for row in self._rows if row.expert is not None and not row.part]:
+        if plain := [row.name for row in self._rows if row.of_experts and not row.part]:
             yield f"a quantized model in which {some(plain)} are unquantized"
         # Where Marlin's kernel does not fit, vLLM holds these experts in another form.
         marlin = packing.method in ("gptq", "awq")
@@ -162,7 +191,7 @@ class Quantized:
         weight = self.architecture.model.weights[row.name]
         if row.visual or row.layer is None or _is_router(row):
             return "since lm_head, routers and vision towers are known only unquantized"
-        if self.packing.parts[row.part].idle:
+        if self.packing.parts_of(row)[row.part].idle:
             return None
         if not (held := holding.held(row)):
             return "which only some schemes have"
@@ -176,6 +205,12 @@ class Quantized:
             if divisor > 1 and not short and any(size % divisor for size in sizes):
                 return "whose last group is short"
         return None
+
+
+def _is_quantizable(row: Row) -> bool:
+    """Whether it is a plain weight that vLLM might want quantized."""
+    linear = is_matrix(row) and row.axes[0] not in LOOKED_UP
+    return linear and not row.part and not re.search(NEVER_QUANTIZED, row.stem)
 
 
 def _is_router(row: Row) -> bool:

@@ -10,12 +10,8 @@ from normalize_ckpt.mappings import packings
 from normalize_ckpt.mappings.architectures import COMMON_AXES, Architecture, Axis, Settings
 from normalize_ckpt.mappings.blanks import blank_inputs
 from normalize_ckpt.mappings.release import Release, label
-from normalize_ckpt.mappings.vllm.classes import (
-    OLDEST_LAYOUT,
-    class_of,
-    classes_of,
-    uses_transformers_backend,
-)
+from normalize_ckpt.mappings.vllm.classes import class_of, classes_of, uses_transformers_backend
+from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT
 from normalize_ckpt.mappings.vllm.remote import has_own_model
 from normalize_ckpt.mappings.vllm.splits import indivisible, shares_of
 from normalize_ckpt.parallel import Parallel
@@ -24,7 +20,10 @@ HEADS, KV_HEADS, HEAD_SIZE = "num_attention_heads", "num_key_value_heads", "head
 VOCABULARY = "vocab_size"
 WIDTHS = (
     "intermediate_size",
+    "intermediate_size_mlp",
     "moe_intermediate_size",
+    "shared_intermediate_size",
+    "moe_shared_expert_intermediate_size",
     "shared_expert_intermediate_size",
     "vision.intermediate_size",
 )
@@ -143,6 +142,8 @@ class PaddedSizes:
         for row in architecture.rows():
             if row.axes in spanning and row.name.endswith(".weight"):
                 raise UnpaddableError(f"{row.name} is a norm across all heads")
+        if "full_q" in architecture.axes:
+            raise UnpaddableError("its two kinds of attention group their heads differently")
         if _has_rope_factors(architecture.settings):
             raise UnpaddableError("its config class derives the RoPE size from num_attention_heads")
 

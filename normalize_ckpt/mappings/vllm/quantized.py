@@ -9,8 +9,8 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Shape, Slot, whole
 from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.mappings.packings import Packing
-from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series, latest
 from normalize_ckpt.mappings.vllm.kv_scales import SPELLINGS
+from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series, latest
 
 FINEST = 32  # vLLM splits an expert's groups or blocks no further
 REFINES_SINCE = {"gptq": OLDEST_LAYOUT, "awq": OLDEST_LAYOUT, "fp8": (0, 29)}
@@ -107,7 +107,7 @@ class Holding(NamedTuple):
     refined: int = 0
 
     def held(self, row: Row) -> Held | None:
-        held = (self.method.linear if row.expert is None else self.method.experts).get(row.part)
+        held = (self.method.experts if row.of_experts else self.method.linear).get(row.part)
         return held if held and (held.even_idle or not self.packing.parts[row.part].idle) else None
 
     def rows(self, stored: Iterable[Row]) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Whether the tables know a model's rank files, and for which releases and GPUs they would do."""
 
 from collections.abc import Collection, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
@@ -8,23 +9,23 @@ from normalize_ckpt.layout import Layout, same_layouts
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label
-from normalize_ckpt.mappings.vllm.classes import (
+from normalize_ckpt.mappings.vllm.classes import class_of, classes_of, turning_points
+from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.model_class import (
     GPUS,
     NEWEST_LAYOUT,
     OLDEST_LAYOUT,
     STAGE_FILES_SINCE,
     Series,
-    class_of,
-    classes_of,
-    turning_points,
+    latest,
 )
-from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
-from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.quantized import CHANGES
 from normalize_ckpt.mappings.vllm.splits import shares_of
 from normalize_ckpt.parallel import Parallel
 
 ASK = "pass --engine-python with the python that has your vLLM, or use --layout hf"
+FEWER_STAGES = "use a smaller --pp"
 DECODE_OR_ASK = f"pass --dequantize, or {ASK}"
 
 
@@ -68,6 +69,8 @@ class Deployment(NamedTuple):
             raise NoRanksError(f"no rank layout is known for {whose}, only for {known}", ASK)
         if why := model_class.misfit(architecture, self.tied):
             raise NoRanksError(f"{whose} {why}")
+        if not model_class.takes_stages(architecture, self.parallel.pp):
+            raise NoRanksError(f"{whose} cannot load it in {self.parallel.pp} stages", FEWER_STAGES)
         if quantized := self.quantized:  # their kernels pad after loading, whatever the GPU
             if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
                 why = f"no rank layout of vLLM {label(series)} is known for {what}"
@@ -81,10 +84,10 @@ class Deployment(NamedTuple):
 
     def _spans(self) -> Iterator[str]:
         classes = classes_of(self.architecture)
-        firsts = [*classes, (NEWEST_LAYOUT[0], NEWEST_LAYOUT[1] + 1)]
-        for first, (major, after) in zip(classes, firsts[1:], strict=True):
-            if classes[first]:
-                yield f"{label(first)} to {label((major, after - 1))}"
+        every = [(0, minor) for minor in range(OLDEST_LAYOUT[1], NEWEST_LAYOUT[1] + 1)]
+        for known, run in groupby(every, lambda series: bool(latest(classes, series))):
+            if known and (span := list(run)):
+                yield f"{label(span[0])} to {label(span[-1])}"
 
     def layouts(self, release: Release, gpu: str | None) -> tuple[list[Layout], tuple[str, ...]]:
         """Also the GPU families that they fit. Neither release nor GPU is guessed if it matters."""

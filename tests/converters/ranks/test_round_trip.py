@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from normalize_ckpt import InputError, convert
 from normalize_ckpt.mappings.families import CHOSEN, FAMILIES, architecture_of
-from normalize_ckpt.mappings.vllm.classes import CLASSES, GPUS, classes_of
+from normalize_ckpt.mappings.vllm.classes import CLASSES, classes_of
+from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.model import Model
 from tests.support.models import assert_same_tensors, codes, tensors_in
 
