@@ -19,7 +19,13 @@ DELTA_NET |= {"shared_expert_intermediate_size": 512}
 NEMOTRON = EXPERTS | {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 64}
 NEMOTRON |= {"moe_shared_expert_intermediate_size": 512}
 GRANITE_4 = {"shared_intermediate_size": 512, "mamba_d_state": 128}
-WIDE_TOWER = {"tower": {"out_hidden_size": 256}}
+
+
+def wide_vlm(sections, rotated=1.0):
+    rope = MROPE | {"mrope_section": sections, "partial_rotary_factor": rotated}
+    return {"rope_parameters": rope, "tower": {"out_hidden_size": 256}}
+
+
 CHANGES = {
     "qwen2-moe": EXPERTS | {"shared_expert_intermediate_size": 512},
     "qwen3-moe": EXPERTS,
@@ -31,21 +37,18 @@ CHANGES = {
     **dict.fromkeys(("glm-4.7-flash", "kimi_k25"), LATENT),
     "glm-4.5": EXPERTS,
     **dict.fromkeys(("qwen3.5-text", "qwen3-next", "qwen3.5-moe-text"), DELTA_NET),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), DELTA_NET | WIDE_TOWER),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), DELTA_NET | wide_vlm([2, 3, 3], 0.25)),
     **dict.fromkeys(("nemotron-h", "nemotron-3"), NEMOTRON),
     **dict.fromkeys(("granite-4", "granite-4-dense"), GRANITE_4),
-    **dict.fromkeys(("llama4", "llama4-text"), {"intermediate_size_mlp": 512}),
+    "llama4": {"intermediate_size_mlp": 512},
     **dict.fromkeys(("gemma4", "gemma4-text"), EXPERTS | {"global_head_dim": 128}),
     "gemma4-edge": {"global_head_dim": 128, "hidden_size_per_layer_input": 128},
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), EXPERTS | WIDE_TOWER),
-    "qwen2_5_vl": {
-        "rope_parameters": MROPE | {"mrope_section": [8, 12, 12]},
-        "tower": {"out_hidden_size": 256},
-    },
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), EXPERTS | wide_vlm([8, 12, 12])),
+    "qwen2_5_vl": wide_vlm([8, 12, 12]),
 }
 LINEAR = (
-    r"(?!.*(vis(ion|ual)|audio|router|weights_proj|in_proj_b?a?\.|mixer\.in_proj|mamba\.in_proj))"
-    r".*\.layers\.\d+\..*(_proj\w*|\.w[123k]|\.wq_b|\.dense\w*|_key_value|mlp\.\w+_linear)\.weight"
+    r"(?!.*(vis(ion|ual)|audio|router|weights_proj))"
+    r"(?!.*norm).*\.layers\.\d+\..*(_proj\w*|\.w[123k]|\.wq_b|\.dense\w*|_key_value|mlp\.\w+_linear)\.weight"
 )
 EXEMPT = r"(.*lm_head|.*mlp\.gate|.*(vision|visual|audio|projector).*)\.weight"
 
@@ -101,7 +104,13 @@ def compressed(form, kind, bits, strategy, inputs=None, **more):
         "format": f"{form}-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head", "re:.*gate$", "re:.*vis(ion|ual).*", "re:.*projector.*"],
+        "ignore": [
+            "lm_head",
+            "re:.*gate$",
+            "re:.*vis(ion|ual).*",
+            "re:.*projector.*",
+            "re:.*audio.*",
+        ],
     }
 
 
@@ -153,7 +162,7 @@ def save_plain(folder, kind, **changes):
 def quantize(folder, form, plain="$^", apart=False, **settings):
     """In place: the projections of the language model, but for those that match `plain`.
 
-    Stacked experts are quantized only if they are first taken `apart`, as llm-compressor does.
+    Stacked experts can be taken `apart` first, as llm-compressor does. FP8 blocks do without.
     """
     pack, usual = FORMS[form] if isinstance(form, str) else form
     torch.manual_seed(0)
@@ -162,6 +171,13 @@ def quantize(folder, form, plain="$^", apart=False, **settings):
     def edit(tensors):
         if apart:
             _unstack(tensors)
+        for name in [n for n in tensors if re.search(r"experts\.(gate_up|down)_proj$", n)]:
+            if form == "fp8-block":
+                each = list(map(pack, tensors[name]))
+                for part in each[0]:
+                    tensors[name + part.removeprefix("weight")] = torch.stack(
+                        [e[part] for e in each]
+                    )
         for name in [n for n in tensors if re.fullmatch(LINEAR, n) and not re.search(plain, n)]:
             parts = pack(tensors.pop(name))
             tensors |= {name.removesuffix("weight") + part: t for part, t in parts.items()}

@@ -29,6 +29,7 @@ CODES = ("qweight", "weight_packed", "weight")
 LAYER = re.compile(r".*?\.\d+\.")
 BEFORE_LAYERS = re.compile(r".*(?=\.layers\.)")  # which vLLM may rename
 IN_MEMORY = re.compile(r"^model\.(?=vision_tower|multi_modal_projector)")  # which vLLM drops
+EMBEDDING = re.compile(r"embed(?!\w*proj)\w*$")
 ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 
 
@@ -104,7 +105,7 @@ def _modules(model: Model) -> tuple[list[str], list[str]]:
         module, _, part = name.rpartition(".")
         if name in model.packed and part in CODES:
             quantized.append(module)
-        elif part == "weight" and len(weight.shape) == 2 and "embed" not in module:
+        elif part == "weight" and len(weight.shape) == 2 and not EMBEDDING.search(module):
             plain.append(module)
     return quantized, plain
 

@@ -8,9 +8,10 @@ from normalize_ckpt.converters.quantized.listing import exempt, is_exempt, is_pa
 from normalize_ckpt.converters.quantized.settings import read_settings
 from normalize_ckpt.converters.quantized.settle import dequantize_modules
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.packings import method_of, settings_of
+from normalize_ckpt.mappings.families import architecture_of, family_of
+from normalize_ckpt.mappings.packings import FP8, method_of, settings_of
 from normalize_ckpt.mappings.release import Release
+from normalize_ckpt.mappings.vllm.limits import is_built_plain
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 
@@ -37,6 +38,9 @@ def plain_modules(model: Model, options: Options, release: Release) -> None:
     quantizable = [name for name in routers if _follows_settings(model, name, release)]
     exempted = is_exempt(model)
     plain = [name for name in routers if name not in quantizable or exempted(_module(name))]
+    fp8 = {name for name, weight in outside.items() if weight.dtype in FP8}
+    known = layers if family_of(model) else ()
+    plain += (name for name in known if is_built_plain(name, name in fp8))
     if wrong := [name for name in (*plain, *_plain_ends(model, release)) if name in layers]:
         modules = list(map(_module, wrong))
         what = "the router" if wrong[0] in routers else "the module"

@@ -14,6 +14,7 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.config_classes import language_sections, top_section
 from normalize_ckpt.mappings.config_values import ACTIVATIONS
 from normalize_ckpt.mappings.families import architecture_of
+from normalize_ckpt.mappings.packings import method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, releases_with
 from normalize_ckpt.mappings.vllm.classes import (
     KV_SHARED_SKIPPED_SINCE,
@@ -21,7 +22,7 @@ from normalize_ckpt.mappings.vllm.classes import (
     uses_transformers_backend,
 )
 from normalize_ckpt.mappings.vllm.kernels import KERNELS, missing_kernel
-from normalize_ckpt.mappings.vllm.limits import Quantized
+from normalize_ckpt.mappings.vllm.limits import DOUBTED, Quantized
 from normalize_ckpt.mappings.vllm.model_class import ModelClass
 from normalize_ckpt.mappings.vllm.releases import ARCHITECTURES, QUANTIZATIONS, TRAITS
 from normalize_ckpt.mappings.vllm.tables import FEWER_STAGES
@@ -222,6 +223,9 @@ def _activation(model: Model, options: Options, release: Release) -> None:
 def _partly_quantized(model: Model, options: Options, release: Release) -> None:
     if not (known := engine_class(model, release)) or not (quantized := Quantized.of(known[0])):
         return
+    if quantized.is_among(DOUBTED):
+        message = f"{release} may not load {model.architecture} in this form of {method_of(model)}"
+        model.log.skipped("tensors-unjudged", f"{message}; pass --engine-python to ask it")
     if pair := quantized.mixed(known[1]):
         why = f"{release} fuses {pair[0]} with {pair[1]}, and only one is quantized"
         raise _needs_dequantize(model, why, pair)

@@ -168,7 +168,7 @@ def _shared_keys(settings: Settings, row: Row) -> bool:
 
 
 # Its towers are transformers' own, and fuse nothing.
-FUSE_TEXT = tuple((rf"(?<!linear){old}(?!linear\.|input_|output_)", new) for old, new in FUSE)
+FUSE_TEXT = tuple((rf"(?<!linear){old}(?!linear\.|(?:in|out)put_m)", new) for old, new in FUSE)
 GEMMA4_NOW = ModelClass(
     (*FUSE_TEXT, *STACKS),
     everywhere=ENDS,

@@ -33,8 +33,12 @@ def is_cache_scale(name: str) -> bool:
 
 
 def has_default(parameter: str) -> bool:
-    """Whether a checkpoint may leave it unfilled. FBGEMM's bound comes from the config."""
-    return parameter.endswith((*(f"attn.{name}" for name in SPELLINGS), ".input_scale_ub"))
+    """Whether a checkpoint may leave it unfilled.
+
+    FBGEMM's bound comes from the config, and GPTQ gives all experts biases that start as zeros.
+    """
+    others = ".input_scale_ub", ".w13_bias", ".w2_bias"
+    return parameter.endswith((*(f"attn.{name}" for name in SPELLINGS), *others))
 
 
 def needed_defaults(defaults: Iterable[str], weights: Collection[str]) -> tuple[str, ...]:

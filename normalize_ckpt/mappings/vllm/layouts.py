@@ -154,7 +154,7 @@ class Rank:
         )
         dtype = held.dtype or usual
         if held.single:  # each part overwrites the one before, and they are loaded by name
-            last = max(row.stem for row in rows)
+            _, last = max((row.name, row.stem) for row in rows)
             rows = [row for row in rows if row.stem == last]
             rows = [r._replace(axes=("1",)) if r.divisors == (WHOLE,) else r for r in rows]
         parts = (row._replace(name="", gguf="", layer=None) for row in rows if not row.expert)
@@ -206,7 +206,9 @@ class Rank:
                 places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
         if experts == [None]:
             return shape, places
-        return (len(experts), *(shape if shape != (1,) else ())), places
+        # A single value takes no axis, unless it stands for a gate that the experts do not have.
+        single = shape == (1,) and not parts[0].stem.endswith("up_proj.weight_scale")
+        return (len(experts), *(() if single else shape)), places
 
     def _turned(self, row: Row, piece: Piece) -> Piece:
         """From RoPE pairs side by side to the two halves of each head, if the class does that."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -21,25 +21,39 @@ from normalize_ckpt.mappings.packings import (
 )
 from normalize_ckpt.mappings.vllm.classes import class_of
 from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT, ModelClass, Series, latest
-from normalize_ckpt.mappings.vllm.quantized import METHODS, Holding, refinement
+from normalize_ckpt.mappings.vllm.quantized import METHODS, WHOLE_GATES_SINCE, Holding, refinement
 from normalize_ckpt.mappings.vllm.splits import outputs_of, shares_of
 from normalize_ckpt.model import Config
 from normalize_ckpt.parallel import Parallel
 
 MARLIN_GROUPS = (WHOLE, 32, 64, 128)
-# These are by model type.
+# These are by model type, which may be followed by a method or by the form of its scales.
 UNPROVED = ("gpt2", "gpt_oss", "chameleon")
+# vLLM's default loader has failed on these, though their tensors were right.
+DOUBTED = (
+    "granitemoehybrid",
+    "gemma4 gptq",
+    "gemma4_text gptq",
+    "minimax_m2 gptq",
+    "mistral3 weight_scale_inv",
+)
 MISGUESSES = ("glm4", "qwen3_moe")
 QUANTIZES_ROUTERS = ("qwen3_moe", "qwen3_vl_moe")
 OWN_SCALE_NAMES = ("mistral3", "deepseek_v4")
-# Whether the config's method applies to the tower too. For some that depends on the method.
-QUANTIZES_TOWER = {
-    **dict.fromkeys(("mistral3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), True),
-    **dict.fromkeys(("llama4", "kimi_k25 compressed-tensors"), False),
-}
+# The classes that are known to apply the config's method to their towers, or not to.
+QUANTIZES_TOWER = (
+    "mistral3",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma4 compressed-tensors",
+)
+PLAIN_TOWER = ("llama4", "kimi_k25 compressed-tensors")
 LOOKED_UP = ("vocab", "layer_vocab", "positions")  # the axes of embeddings, and of the head
 # Mistral's patch merger, DeepSeek V4's compressors, and the weights of an indexer's heads.
 NEVER_QUANTIZED = r"merging_layer|compressor\.|indexer\.weights_proj"
+ONLY_FP8 = r"indexer\.wk\."
 
 
 class SplitGroup(NamedTuple):
@@ -75,6 +89,18 @@ class Quantized:
         packing = architecture and packing_of(architecture.model)
         return Quantized(architecture, packing) if architecture and packing else None
 
+    def is_among(self, table: Collection[str]) -> bool:
+        kind, forms = (
+            self.architecture.family.model_type,
+            (self.packing.method, *self.packing.parts),
+        )
+        return any(key in table for key in (kind, *(f"{kind} {form}" for form in forms)))
+
+    def _is_quantizable(self, row: Row) -> bool:
+        """Whether it is a plain weight that vLLM might want quantized."""
+        linear = not row.part and is_matrix(row) and row.axes[0] not in LOOKED_UP
+        return linear and not is_built_plain(row.stem, self.packing.form == "float8")
+
     def cuts(self, parallel: Parallel, series: Series) -> Iterator[SplitGroup]:
         """Those that vLLM refuses."""
         if self.packing.method == "mxfp4":  # it deals out whole groups, and pads the last rank
@@ -83,8 +109,14 @@ class Quantized:
         for name, share in shares_of(axes, parallel, 0).items():
             together = self._multiples.get(name, 1)
             cut = share and share.room % together and share.room < axes[name].size
-            if share and cut and not (name == "expert" and self._refined(parallel, series)):
+            refined = name == "expert" and self._refined(parallel, series)
+            whole = name == "value_heads" and self.has_whole_gates(series)
+            if share and cut and not refined and not whole:
                 yield SplitGroup(axes[name], share.room, together)
+
+    def has_whole_gates(self, series: Series) -> bool:
+        since = WHOLE_GATES_SINCE.get(self.packing.method)
+        return bool(since and series >= since) and "value_heads" in self.architecture.axes
 
     def mixed(self, model_class: ModelClass, also_decoded: bool = False) -> tuple[str, str] | None:
         """A quantized module and a plain one that vLLM would fuse.
@@ -94,15 +126,15 @@ class Quantized:
         renamed = cache(model_class.renamed)
         fused: defaultdict[object, dict[bool, str]] = defaultdict(dict)
         for row in self._kinds:
-            if row.part or (is_matrix if also_decoded else _is_quantizable)(row):
+            if row.part or (is_matrix if also_decoded else self._is_quantizable)(row):
                 stem = renamed(row.stem.rpartition(".")[0] + ".weight")
                 fused[stem, row.layer].setdefault(bool(row.part), row.name.rpartition(".")[0])
         return next(((own[True], own[False]) for own in fused.values() if len(own) > 1), None)
 
     def expected(self) -> Iterator[str]:
         """The plain modules that vLLM builds as quantized ones, unless the config exempts them."""
-        routers = self.architecture.family.model_type in QUANTIZES_ROUTERS
-        for row in filter(_is_quantizable, self._rows):
+        routers = self.is_among(QUANTIZES_ROUTERS)
+        for row in filter(self._is_quantizable, self._rows):
             if not row.visual and (routers or not _is_router(row)):
                 yield row.name.removesuffix(".weight")
 
@@ -110,15 +142,14 @@ class Quantized:
         """Whether vLLM, given no list of modules, takes the quantized MLPs for plain ones."""
         architecture = self.architecture
         listed = settings_of(architecture.model).get("modules_in_block_to_quantize")
-        known = architecture.family.model_type in MISGUESSES and series >= NEWEST_LAYOUT
+        known = self.is_among(MISGUESSES) and series >= NEWEST_LAYOUT
         return known and self.packing.method == "gptq" and "ffn" in architecture.axes and not listed
 
     def towers(self, surely: bool) -> Iterator[str]:
         """Their plain matrices that vLLM `surely` builds as quantized ones, or else perhaps."""
-        kind = self.architecture.family.model_type
-        known = QUANTIZES_TOWER.get(kind, QUANTIZES_TOWER.get(f"{kind} {self.packing.method}"))
-        for row in self._rows if known is (surely or None) else ():
-            if row.visual and (surely or row.layer is not None) and _is_quantizable(row):
+        known = self.is_among(QUANTIZES_TOWER), self.is_among(PLAIN_TOWER)
+        for row in self._kinds if (known[0] if surely else not any(known)) else ():
+            if row.visual and (surely or row.layer is not None) and self._is_quantizable(row):
                 yield row.name.removesuffix(".weight")
 
     def holding(self, parallel: Parallel, series: Series) -> Holding | None:
@@ -136,8 +167,8 @@ class Quantized:
             yield "quantized weights in a float32 model"
         if setting := _unusual_setting(packing, settings_of(model)):
             yield f"{packing.method} with this {setting}"
-        if self.architecture.family.model_type in UNPROVED:
-            yield f"a quantized {model.architecture}"
+        if self.is_among(UNPROVED + DOUBTED):
+            yield f"{model.architecture} in this form of {packing.method}"
         if (own := class_of(self.architecture, series)) and (pair := self.mixed(own, True)):
             yield f"a quantized {pair[0]}, which vLLM decodes as it loads"
         if own and own.by_layer and not own.unused and any(self.architecture.omitted()):
@@ -207,10 +238,8 @@ class Quantized:
         return None
 
 
-def _is_quantizable(row: Row) -> bool:
-    """Whether it is a plain weight that vLLM might want quantized."""
-    linear = is_matrix(row) and row.axes[0] not in LOOKED_UP
-    return linear and not row.part and not re.search(NEVER_QUANTIZED, row.stem)
+def is_built_plain(weight: str, fp8: bool) -> bool:
+    return bool(re.search(NEVER_QUANTIZED, weight) or (not fp8 and re.search(ONLY_FP8, weight)))
 
 
 def _is_router(row: Row) -> bool:

@@ -15,6 +15,9 @@ from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series, late
 FINEST = 32  # vLLM splits an expert's groups or blocks no further
 REFINES_SINCE = {"gptq": OLDEST_LAYOUT, "awq": OLDEST_LAYOUT, "fp8": (0, 29)}
 
+# Marlin's kernel is too wide for a shard of Qwen3.5's gates, so each rank has them whole.
+WHOLE_GATES, WHOLE_GATES_SINCE = r"in_proj_[ab]\.", dict.fromkeys(("gptq", "awq"), (0, 22))
+
 
 class Held(NamedTuple):
     """A component's type, if it is not the model's. Fused parts may share a `single` value."""
@@ -96,7 +99,8 @@ METHODS: Mapping[tuple[str, str], Mapping[Series, Method]] = {
     ("compressed-tensors", "packed int4"): WNA16,
     ("compressed-tensors", "packed int8"): WNA16,
 }
-CHANGES = {*REFINES_SINCE.values(), *(series for own in METHODS.values() for series in own)}
+CHANGES = {series for own in METHODS.values() for series in own}
+CHANGES |= {*REFINES_SINCE.values(), *WHOLE_GATES_SINCE.values()}
 
 
 class Holding(NamedTuple):

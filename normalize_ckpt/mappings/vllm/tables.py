@@ -20,7 +20,7 @@ from normalize_ckpt.mappings.vllm.model_class import (
     Series,
     latest,
 )
-from normalize_ckpt.mappings.vllm.quantized import CHANGES
+from normalize_ckpt.mappings.vllm.quantized import CHANGES, WHOLE_GATES
 from normalize_ckpt.mappings.vllm.splits import shares_of
 from normalize_ckpt.parallel import Parallel
 
@@ -75,6 +75,8 @@ class Deployment(NamedTuple):
             if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
                 why = f"no rank layout of vLLM {label(series)} is known for {what}"
                 raise NoRanksError(why, DECODE_OR_ASK)
+            if quantized.has_whole_gates(series):
+                model_class = model_class._replace(unsplit=WHOLE_GATES)
             holding = quantized.holding(self.parallel, series)
             return Serving(model_class, self.parallel, self.dtype, self.tied, holding=holding)
         rounding = model_class.rounding(settings, gpu, self.dtype)
