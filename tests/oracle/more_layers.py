@@ -1,6 +1,7 @@
 """Stand-ins for the GPU kernels of attention and of experts."""
 
 import os
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -8,11 +9,21 @@ from torch.nn import functional
 from tests.oracle.host_cuda import patch_if_present
 
 LAYERS = "vllm.model_executor.layers"
+BIAS = "e_score_correction_bias"
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_keys_and_values = {}  # by layer, for those that share another's
 
 
 def attend(layer, q, k, v, **_):
     """Causal attention over one prompt, with no KV cache."""
     length, heads, kernel = len(q), layer.num_heads, layer.impl
+    if source := getattr(layer, "kv_sharing_target_layer_name", None):
+        k, v = _keys_and_values[source]
+    _keys_and_values[layer.layer_name] = k, v
     if getattr(kernel, "alibi_slopes", None) is not None:
         raise NotImplementedError("there is no stand-in for ALiBi")
     if not hasattr(layer, "kv_b_proj") and q[0].numel() != heads * layer.head_size:
@@ -48,7 +59,7 @@ def mix_experts(layer, x, topk_weights, topk_ids, **_):
         inner = gate * (1.702 * gate).sigmoid() * (up + 1)
     else:
         gate, up = both.chunk(2, -1)
-        inner = getattr(functional, layer.activation.value)(gate) * up
+        inner = ACTIVATIONS[layer.activation.value](gate) * up
     each = inner @ layer.w2_weight.mT + (layer.w2_bias[:, None] if biased else 0)
     return torch.einsum("te,eth->th", shares.to(x.dtype), each)
 
@@ -60,9 +71,17 @@ def score_experts(gate, x):
 
 
 def pick_experts(router, _, scores, *__, **___):
-    assert router.scoring_func == "softmax"
-    weights, ids = scores.float().softmax(-1).topk(router.top_k)
+    squash = {"softmax": partial(torch.softmax, dim=-1), "sigmoid": torch.sigmoid}
+    scores, bias = squash[router.scoring_func](scores.float()), getattr(router, BIAS, None)
+    ids = (scores if bias is None else scores + bias).topk(router.top_k).indices
+    weights = scores.gather(1, ids)
     return functional.normalize(weights, 1) if router.renormalize else weights, ids
+
+
+def pick_gemmas_experts(*arguments, **_):
+    from vllm.model_executor.models.gemma4 import gemma4_routing_function_torch
+
+    return gemma4_routing_function_torch(*arguments[:3])
 
 
 def pretend_more_layers():
@@ -77,13 +96,17 @@ def pretend_more_layers():
     os.environ.update(VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_USE_FUSED_MOE_GROUPED_TOPK="0")
     type(current_platform).get_attn_backend_cls = staticmethod(backend)
     patch_if_present(f"{LAYERS}.attention.mla_attention.get_mla_prefill_backend")
+    for name in ("fused_routing_kernel_triton", "routing_function_topk_softmax"):
+        patch_if_present(f"vllm.model_executor.models.gemma4.gemma4_{name}", pick_gemmas_experts)
     for name, stand_in in {
         "attention.Attention.forward": attend,
         "attention.MLAAttention.forward": attend,
+        "minimax_rms_norm.rms_norm_tp._MINIMAX_FUSED_AR_RMS_QK": None,
         "fused_moe.UnquantizedFusedMoEMethod.is_monolithic": False,
         "fused_moe.experts.trtllm_bf16_moe.has_flashinfer_swiglustep_activation": lambda: True,
         "fused_moe.routed_experts.RoutedExperts.forward_modular": mix_experts,
         "fused_moe.router.fused_topk_router.FusedTopKRouter._compute_routing": pick_experts,
+        "fused_moe.router.fused_topk_bias_router.FusedTopKBiasRouter._compute_routing": pick_experts,
         "fused_moe.router.gate_linear.GateLinear.forward": score_experts,
         "fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup": lambda _: None,
     }.items():

@@ -55,6 +55,7 @@ def heads(kv: int, size: int | None = None) -> dict[str, int | None]:
     return {"num_key_value_heads": kv, "head_dim": size}
 
 
+KV_UNREPEATED = {"kv_unrepeated": ("num_key_value_heads", "1", "key/value heads")}
 TIED = {"tie_word_embeddings": True}
 ATTENTION = attention("attention_bias", "attention_bias")
 LLAMA = Family("llama", NORMS | ATTENTION | mlp(bias="mlp_bias"))
@@ -66,7 +67,8 @@ QWEN3 = Family("qwen3", NORMS | ATTENTION | mlp() | QK_NORMS, heads(32, 128))
 PHI3 = Family("phi3", NORMS | FUSED_ATTENTION | FUSED_MLP)
 GEMMA2 = Family("gemma2", GEMMA_NORMS | ATTENTION | mlp(), heads(4, 256) | TIED)
 GEMMA3 = Family("gemma3_text", {**GEMMA2.layer, **QK_NORMS}, GEMMA2.defaults)
-OLMO2 = Family("olmo2", OLMO_NORMS | ATTENTION | mlp() | WIDE_QK_NORMS)
+# vLLM gathers the keys of all ranks for their norm, so no two ranks may share a head.
+OLMO2 = Family("olmo2", OLMO_NORMS | ATTENTION | mlp() | WIDE_QK_NORMS, axes=KV_UNREPEATED)
 OLMO3 = OLMO2._replace(model_type="olmo3")
 GLM = Family(
     "glm", NORMS | attention("attention_bias") | FUSED_MLP, heads(2, 128) | {"attention_bias": True}

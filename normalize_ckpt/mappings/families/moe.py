@@ -13,6 +13,7 @@ from normalize_ckpt.mappings.architectures import (
 )
 from normalize_ckpt.mappings.families.dense import (
     ATTENTION,
+    KV_UNREPEATED,
     NORMS,
     POST_NORMS,
     QK_NORMS,
@@ -228,9 +229,9 @@ GPT_OSS = Family(
     },
     heads(8, 64) | {"attention_bias": True},
     axes=WIDE_EXPERTS
+    | KV_UNREPEATED
     | {
         "experts_evenly": ("num_experts", "1", "experts"),  # with EP, as many on each rank
-        "kv_unrepeated": ("num_key_value_heads", "1", "key/value heads"),  # no two ranks share one
         "pairs": ("intermediate_size", "2", "units of an expert"),  # gate and up, in turns
     },
     spellings=LOCAL_EXPERTS,
