@@ -14,6 +14,7 @@ from normalize_ckpt.converters.readers import find_reader
 from normalize_ckpt.converters.repairs import config_fields, names, overrides, ties, vendor
 from normalize_ckpt.converters.repairs.architecture import infer_architecture
 from normalize_ckpt.converters.repairs.config import conform_config
+from normalize_ckpt.converters.repairs.drafts import settle_drafts
 from normalize_ckpt.converters.repairs.templates import replace_templates
 from normalize_ckpt.converters.repairs.tokenizer import conform_side_files
 from normalize_ckpt.converters.repairs.weights import conform, require_values
@@ -72,7 +73,7 @@ def load_model(source: str, request: Request) -> Loaded:
         model.log = log.extend(model.log)
     with log.refusals.kept():
         if model.weights:
-            merged = _settle_weights(model, request, merges)
+            merged = _settle_weights(model, request, merges, base)
     if model.config:
         with log.refusals.kept():
             conform_config(model)
@@ -91,7 +92,7 @@ def load_model(source: str, request: Request) -> Loaded:
 
 
 def _settle_weights(
-    model: Model, request: Request, merges: list[tuple[Path, float]]
+    model: Model, request: Request, merges: list[tuple[Path, float]], base: Path | None
 ) -> list[adapters.Adapter]:
     names.drop_matching(model, request.drop)
     names.unwrap(model)
@@ -113,6 +114,7 @@ def _settle_weights(
     with coded("adapter-unusable"):
         found += [adapters.read_adapter(path, weight, model) for path, weight in merges]
         adapters.merge_all(model, found, request.residual_base)
+    settle_drafts(model, base, request.drop)
     if request.text_only:
         keep_language_model(model)
     conform(model, request.strict)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings.drafts import draft_prefixes
 from normalize_ckpt.model import Config, Model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -71,7 +72,8 @@ class Family(NamedTuple):
     `varying` gives the modules that only some layers have. `spellings` has its own names for
     settings. `root` comes before the names of the language model; a checkpoint may lack
     `optional_root`. `unlisted` matches weights that belong to it but have no table, and `spare`
-    gives a pattern of those that checkpoints carry and that serving does without.
+    gives a pattern of those that checkpoints carry and that serving does without. Draft
+    layers need none: `drafts` has them.
     """
 
     model_type: str
@@ -240,7 +242,7 @@ class Architecture:
             yield Row(*names, axes, shape, stem, layer, i)
 
     def is_spare(self, name: str) -> bool:
-        return bool(self._spare and re.match(self._spare, name))
+        return name.startswith(self._drafts) or bool(self._spare and re.match(self._spare, name))
 
     def switches(self) -> dict[str, str]:
         """The setting that switches each optional bias on, by its GGUF name."""
@@ -250,6 +252,10 @@ class Architecture:
             for module in group.modules.values()
             if isinstance(module.bias, str)
         }
+
+    @cached_property
+    def _drafts(self) -> tuple[str, ...]:
+        return draft_prefixes(self.model)
 
     @cached_property
     def _spare(self) -> str:

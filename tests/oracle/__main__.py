@@ -7,7 +7,8 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     adapter  a LoRA to apply, as --enable-lora would
     save     a folder for save_sharded_state's files, which it writes after processing the weights
     config_only      if true, only the config and the generation config are read
-    tokens, logits   a prompt, and the file to save its logits to
+    tokens, logits   a prompt, and the file to save its logits to. With a speculative config in
+             the flags, that file gets the draft model's parameters
 """
 
 import gc
@@ -32,7 +33,7 @@ from safetensors.torch import save_file
 from tests.oracle.host_cuda import pretend_capability, pretend_cuda
 from tests.oracle.lora import apply_adapter
 from tests.oracle.more_layers import pretend_more_layers
-from tests.oracle.one_rank import build, compare, logits_of, save
+from tests.oracle.one_rank import build, compare, draft_state, logits_of, save
 
 TIMEOUT_SECONDS = 300
 
@@ -78,6 +79,11 @@ def run_rank(job, configs, rank, scratch):
         if job.get("save"):
             doing = "saving"
             save(model, config, job["save"])
+        if config.speculative_config:
+            doing = "loading the draft"
+            draft = draft_state(config)
+            if rank == 0:
+                save_file(draft, job["logits"])
         doing = "the forward pass"
         if job.get("adapter"):
             apply_adapter(model, config, job["adapter"])

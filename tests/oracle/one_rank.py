@@ -51,6 +51,21 @@ def build(config: Any) -> nn.Module:
     return model.eval()
 
 
+def draft_state(config: Any) -> dict[str, Tensor]:
+    """The parameters of the MTP draft model, as its own loader fills them."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import get_draft_load_config, initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    own, empty = config.speculative_config.draft_model_config, torch.empty
+    with set_current_vllm_config(config), set_default_torch_dtype(own.dtype):
+        with patch("torch.empty", lambda *a, **k: empty(*a, **k).zero_()):
+            model = initialize_model(config, model_config=own)
+        get_model_loader(get_draft_load_config(config)).load_weights(model, own)
+    return {name: value.clone().contiguous() for name, value in model.named_parameters()}
+
+
 def save(model: nn.Module, config: Any, folder: str) -> None:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import ShardedStateLoader

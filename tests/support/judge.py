@@ -69,6 +69,14 @@ class Judge:
 
         return load_file(self._logits)["logits"].clone() if tokens else None
 
+    def draft(self, folder, **settings):
+        """Loads the model and its MTP draft model. Returns the draft's parameters on rank 0."""
+        from safetensors.torch import load_file
+
+        mtp = {"method": "mtp", "num_speculative_tokens": 1}
+        self.serve(folder, speculative_config=mtp | settings)
+        return {name: value.clone() for name, value in load_file(self._logits).items()}
+
     def objection(self, folder):
         """Why vLLM rejects the config or the generation config, or None."""
         job = {"folder": str(folder), "config_only": True}

@@ -73,7 +73,7 @@ def _in_context(rule: Rule | None, name: str, source: Source, model: Model) -> R
     """Other weights need a warning only where they could be a part of what was trained."""
     adapter = source.role == "adapter"
     if not adapter and source is not model.sources[0] and rule in (Rule.WEIGHTS, Rule.SPARE):
-        return Rule.REPLACED  # --base gives only a config and side files
+        return Rule.REPLACED  # --base gives only a config, side files and draft layers
     if adapter and name == CONFIG:  # it may have settings that the base's lacks
         return None
     if rule is not Rule.WEIGHTS:

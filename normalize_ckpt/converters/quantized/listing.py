@@ -4,11 +4,12 @@ vLLM would guess that from the names in the folder, and rank files have other na
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import filterfalse
 
 from normalize_ckpt.converters.quantized.compressed_tensors import weight_groups
+from normalize_ckpt.converters.quantized.settings import read_settings
 from normalize_ckpt.mappings.packings import method_of, only_scheme, settings_of
 from normalize_ckpt.model import Config, Model
 from normalize_ckpt.patterns import Matcher
@@ -27,7 +28,7 @@ EXEMPTIONS = {
 ALIASES = {"gate_proj": ("gate_up_proj",), "gate_up_proj": ("gate_proj", "up_proj")}
 CODES = ("qweight", "weight_packed", "weight")
 LAYER = re.compile(r".*?\.\d+\.")
-BEFORE_LAYERS = re.compile(r".*(?=\.layers\.)")  # which vLLM may rename
+BEFORE_LAYERS = re.compile(r"^(?!mtp\.).*(?=\.layers\.)")  # which vLLM may rename
 ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 
 
@@ -94,6 +95,26 @@ def exempt(model: Model, modules: list[str]) -> None:
     elif modules and method in EXEMPTIONS:
         key, before = _exemptions(method, settings)
         settings[key] = [*before, *modules]
+
+
+def exempt_plain(model: Model, weights: Collection[str]) -> bool:
+    """Exempts those of these that are plain matrices. Returns whether the method has a way to."""
+    plain = [module for module in _modules(model)[1] if f"{module}.weight" in weights]
+    if (method := method_of(model)) in ("gptq", "awq"):  # these take all experts for one
+        plain = list(dict.fromkeys(ONE_EXPERT.sub("", module) for module in plain))
+    if method == "awq" and is_passed_over(model, guesses=True)(""):
+        return True  # a list would stop vLLM from looking at the tensors
+    exempt(model, plain)
+    return all(map(is_exempt(model), plain))
+
+
+def can_hold(model: Model, other: Model) -> bool:
+    """Whether the model's settings describe the other's quantized weights, as they are stored."""
+    lists = EXEMPTIONS.get(method_of(model), ())
+    own, others = (read_settings(each) | dict.fromkeys(lists) for each in (model, other))
+    here, there = is_exempt(model), is_exempt(other)
+    modules = {name.rpartition(".")[0] for name in other.weights}
+    return own == others and all(map(there, filter(here, modules)))
 
 
 def _modules(model: Model) -> tuple[list[str], list[str]]:

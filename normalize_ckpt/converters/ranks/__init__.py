@@ -15,6 +15,7 @@ from normalize_ckpt.converters.ranks.inverse import Inverse
 from normalize_ckpt.converters.ranks.origin import Origin, find_origin
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.drafts import draft_prefixes
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.packings import TABLES, method_of, settings_of
 from normalize_ckpt.mappings.vllm.files import RANK_FORMAT
@@ -115,8 +116,9 @@ def _log_joined(model: Model, origin: Origin, rounded: list[str]) -> None:
     if rounded:
         message = f"the rank files hold {some(rounded)} only at vLLM's lower precision"
         model.log.warn("scales-rounded", message, rounded)
-    absent = [name for name in origin.trace.weights if name not in model.weights]
-    if absent := [*absent, *origin.spare]:
+    drafts = draft_prefixes(model)  # a later step restores them, or says that they are gone
+    offered = (name for name in origin.trace.weights if not name.startswith(drafts))
+    if absent := [name for name in offered if name not in model.weights]:
         message = (
             f"the rank files lack {some(absent)}, so the output does too; "
             "vLLM does not use them, but another loader may need them"

@@ -28,8 +28,7 @@ Orders = Mapping[tuple[str, Shape], tuple[Piece, ...]]
 class Origin(NamedTuple):
     """`trace` gives the files' names and shapes, and unless it is `unsure`, their values too.
 
-    The tensors that are `rearranged` fit it after a copy of these pieces. `spare` weights are known
-    to be absent, though it does not list them.
+    The tensors that are `rearranged` fit it after a copy of these pieces.
     """
 
     trace: Trace
@@ -37,7 +36,6 @@ class Origin(NamedTuple):
     record: Record | None = None
     unsure: InputError | None = None
     rearranged: Orders = MappingProxyType({})
-    spare: tuple[str, ...] = ()
 
     def is_for(self, engine: str) -> bool:
         """Files without a record were matched with vLLM's tables."""
@@ -83,7 +81,6 @@ def _recorded(files: RankFiles, record: Record) -> Origin:
 def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine | None) -> Origin:
     matcher = Matcher(model, files)
     matches = matcher.matches(source_engine and source_engine.release)
-    architecture = matcher.architecture
     if source_engine and source_engine.release.series > NEWEST_LAYOUT:
         message = f"{source_engine.release} is newer than this tool knows; its files are read as"
         model.log.warn("engine-newer", f"{message} {label(NEWEST_LAYOUT)}'s")
@@ -92,16 +89,14 @@ def _matched(model: Model, files: RankFiles, source_engine: saved.SourceEngine |
         message = f"set the config's dtype to the files' {matcher.dtype.label}"
         model.log.note("dtype-declared", message)
     trace = Trace(matcher.weights(matches[0].tied), matches[0].parallel, matches[0].layouts, {})
-    mtp_layers = architecture.settings.get("num_nextn_predict_layers")
     origin = Origin(
         trace,
         f"as vLLM {source_engine} saves them" if source_engine else "as vLLM saves them",
-        spare=(f"model.layers.{architecture.layers}.*",) * bool(mtp_layers),
     )
     try:
         if not source_engine:
             _require_one_meaning(files, matches, matcher.unknown_series())
-        rearranged = _experts_as_saved(files, architecture, trace, source_engine)
+        rearranged = _experts_as_saved(files, matcher.architecture, trace, source_engine)
     except InputError as error:
         return origin._replace(unsure=error)
     return origin._replace(rearranged=rearranged)

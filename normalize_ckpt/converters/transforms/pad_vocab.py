@@ -9,7 +9,8 @@ from normalize_ckpt.converters.hf.vocabulary import declared_vocabulary, set_voc
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
-from normalize_ckpt.mappings.families import architecture_of, embedding_and_head, family_of
+from normalize_ckpt.mappings.drafts import draft_names
+from normalize_ckpt.mappings.families import embedding_and_head, family_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Gathered, Tensor, cast, constant, joined, strided
 
@@ -25,9 +26,8 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
         return
     bias = head and head.removesuffix("weight") + "bias"
     names = [name for name in (embedding, head, bias) if name and name in model.weights]
-    if architecture := architecture_of(model):  # an MTP layer has its own embedding and head
-        spare = filter(architecture.is_spare, model.weights)
-        names += [n for n in spare if model.weights[n].shape == model.weights[embedding].shape]
+    shape = model.weights[embedding].shape  # a draft layer may have its own embedding and head
+    names += [name for name in draft_names(model) if model.weights[name].shape == shape]
     _require_paddable(model, names, rows)
     made: dict[int, Tensor] = {}  # a tied pair stays one tensor
     for name in names:
@@ -45,7 +45,7 @@ def pad_vocabulary(model: Model, multiple: int, shapes_only: bool = False) -> No
 
 
 def _require_paddable(model: Model, names: list[str], rows: int) -> None:
-    if packed := [n for n in model.packed if "lm_head." in n or n in names]:
+    if packed := [n for n in model.packed if "lm_head." in n or "shared_head." in n or n in names]:
         raise _refusal(model, f"{min(packed)} is quantized", "pass --dequantize too")
     weights, known = model.weights, family_of(model)
     odd = [n for n in names if weights[n].dtype not in FLOATS or weights[n].shape[0] != rows]

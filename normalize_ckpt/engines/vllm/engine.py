@@ -16,6 +16,7 @@ from normalize_ckpt.engines.vllm.rules import RULES, runs_on_gpu
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.drafts import NEXTN, draft_names
 from normalize_ckpt.mappings.language_models import ANY_TOWER
 from normalize_ckpt.mappings.names import is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of
@@ -30,7 +31,6 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 
 TOWER_MODE = "mm-encoder-tp-mode"
-MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
 class Vllm(base.Engine):
@@ -130,7 +130,7 @@ def _has_tower(model: Model) -> bool:
 
 def _unfit_flags(model: Model, tp: int) -> Iterator[Finding]:
     """The flags that people add for such a model, and the way out for each."""
-    tower, mtp = _has_tower(model), any(map(model.text_config.get, MTP_LAYERS))
+    tower, mtp = _has_tower(model), draft_names(model) or model.text_config.get(NEXTN)
     unfit = {
         f"--{TOWER_MODE} data (use --layout hf)": tower and tp > 1,
         "--language-model-only or a --limit-mm-per-prompt of all 0 (use --text-only)": tower,

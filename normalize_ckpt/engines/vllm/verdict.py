@@ -10,6 +10,7 @@ from normalize_ckpt.engines.rank_layout import headers_of
 from normalize_ckpt.engines.vllm import probe_client
 from normalize_ckpt.engines.vllm.from_trace import gaps
 from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.drafts import draft_prefixes
 from normalize_ckpt.mappings.vllm.classes import GPUS
 from normalize_ckpt.mappings.vllm.files import RANK_FORMAT
 from normalize_ckpt.model import Model
@@ -63,9 +64,9 @@ class _Asking:
             return self.give_up(answer.why)
         log.withdraw(*settled)
         if answer.trace:
-            return log.findings.extend(
-                gaps(self.engine, self.model, answer.trace.ignored(), answer.defaults)
-            )
+            drafts = draft_prefixes(self.model)  # they are for another of vLLM's models
+            ignored = [name for name in answer.trace.ignored() if not name.startswith(drafts)]
+            return log.findings.extend(gaps(self.engine, self.model, ignored, answer.defaults))
         wrong, name = (
             f"{self.engine} would not load it correctly: {answer.why}",
             self.model.path.name,

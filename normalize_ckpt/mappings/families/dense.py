@@ -166,5 +166,4 @@ QWEN3_5 = Family(
     heads(4, 256),
     axes=LINEAR_AXES,
     varying=_hybrid_attention,
-    spare=lambda _: r"mtp\.",
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from normalize_ckpt.mappings.architectures import MOST_LAYERS, Family, Module, Modules, Settings
+from normalize_ckpt.mappings.architectures import Family, Module, Modules, Settings
 from normalize_ckpt.mappings.families.dense import (
     ATTENTION,
     NORMS,
@@ -91,18 +91,11 @@ def _deepseek_layer(settings: Settings, layer: int) -> Modules:
     return mla | EXPERTS | shared | bias
 
 
-def _mtp_layers(settings: Settings) -> str:
-    """Multi-token prediction layers follow the model's own. Only speculative decoding runs them."""
-    first = settings.number("num_hidden_layers")
-    extra = settings.number("num_nextn_predict_layers", MOST_LAYERS, least=0)
-    return "|".join(rf"model\.layers\.{first + i}\." for i in range(extra))
-
-
 DEEPSEEK_V2 = Family(
     "deepseek_v2",
     NORMS,
     {"q_lora_rank": 1536, "n_shared_experts": 2, "first_k_dense_replace": 0},
-    {"moe_layer_freq": lambda _: 1, "num_nextn_predict_layers": lambda _: 0},
+    {"moe_layer_freq": lambda _: 1},
     {
         "q": ("num_attention_heads", "qk_nope_head_dim+qk_rope_head_dim", "attention heads"),
         "keys_values": ("num_attention_heads", "qk_nope_head_dim+v_head_dim", "attention heads"),
@@ -114,7 +107,6 @@ DEEPSEEK_V2 = Family(
     },
     _deepseek_layer,
     {"num_experts": "n_routed_experts"},
-    spare=_mtp_layers,
 )
 DEEPSEEK_V3 = DEEPSEEK_V2._replace(
     model_type="deepseek_v3",
