@@ -55,6 +55,11 @@ def _command(purpose: str, command: str) -> None:
     say(f"  {command}", "cyan")
 
 
+def _chat_hint(flags: str | None) -> None:
+    if flags:
+        _command("to get its reasoning or tool calls as fields of a chat response, add", flags)
+
+
 @contextmanager
 def progress(quiet: bool) -> Iterator[Progress | None]:
     """A bar on a terminal; elsewhere a line now and then, so none for a short job."""
@@ -95,6 +100,7 @@ def show_report(report: Report, detail: int) -> None:
         purpose = "then serve it with" if report.status == "planned" else "serve it with"
         exact = " (rank files load correctly only with these flags)" * (report.layout == "ranks")
         _command(purpose + exact, report.command)
+        _chat_hint(report.chat_flags)
 
 
 def _summary(report: Report, detail: int) -> None:
@@ -174,6 +180,7 @@ def show_diagnosis(result: Diagnosis, detail: int) -> None:
         _command(f"to repair {which}, run", command)
     if result.command and detail >= 0:
         _command("serve it with", result.command)
+        _chat_hint(result.chat_flags)
 
 
 def _verdict(result: Diagnosis) -> None:

@@ -104,7 +104,10 @@ class Evaluation(Result):
 
 @dataclass(frozen=True)
 class Report(Result):
-    """Of `convert`. `nbytes` counts the weights; `command` serves the result."""
+    """Of `convert`. `nbytes` counts the weights; `command` serves the result.
+
+    With `chat_flags` added to it, the server parses reasoning and tool calls.
+    """
 
     status: Literal["written", "up-to-date", "planned"]
     destination: Path
@@ -123,6 +126,7 @@ class Report(Result):
     seconds: float
     stages: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # for -v
     evaluation: Evaluation | None = None
+    chat_flags: str | None = None
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,7 @@ class Batch(Result):
 class Diagnosis(Result):
     """Of `check`. `notes` are no faults; `skipped` is what could not be judged.
 
-    `command` serves the source, if nothing was found.
+    `command` serves the source, if nothing was found, and `chat_flags` are as in a `Report`.
     """
 
     source: Path
@@ -167,6 +171,7 @@ class Diagnosis(Result):
     bytes_per_gpu: int | None
     command: str | None
     allow_unjudged: bool = False
+    chat_flags: str | None = None
 
     @property
     def ok(self) -> bool:

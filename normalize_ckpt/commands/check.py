@@ -86,6 +86,7 @@ def check_source(
         tp_sizes=valid,
         bytes_per_gpu=nbytes,
         command=None if findings else command_text(command),
+        chat_flags=None if findings else engine.chat_flags(model),
     )
 
 

@@ -74,6 +74,7 @@ class Conversion:
         self._findings += origins(source.path for source in self._model.sources)
         self._findings += self.plan.judge_destination(self.destination.shown)
         self._command = command_text(self.plan.serve_command(self.destination.shown))
+        self._chat_flags = self.plan.engine.chat_flags(self._model)
         self._inputs = Inputs(self._model.sources)
         # A release that only rewords a message does not make a finished job stale.
         self._stored = manifest.as_worded_in(self.destination.path, self._manifest)
@@ -152,6 +153,7 @@ class Conversion:
             findings=tuple(self._findings),
             merge=plan.merge,
             command=self._command,
+            chat_flags=self._chat_flags,
             seconds=round(sum(self._stages.values()), 3),
             stages=self._stages,
             evaluation=evaluation,

@@ -1,6 +1,6 @@
 """What the rest of the code may ask of an engine, and the answers that hold for most."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -119,10 +119,16 @@ class Engine:
 
     def serve_command(self, folder: Path, flags: Flags, remote_code: bool) -> list[str]:
         """Trusting remote code is left to whoever types this, so the YAML file never does."""
-        words = [*self.launch, str(folder)]
-        for name, value in flags.items():
-            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        words = [*self.launch, str(folder), *_words(flags)]
         return words + ["--trust-remote-code"] * remote_code if self.launch else []
+
+    def parsers(self, model: Model) -> Flags:
+        """The flags with which it parses the model's reasoning and tool calls."""
+        return {}
+
+    def chat_flags(self, model: Model) -> str | None:
+        """They change what a client gets back, so they are only a hint beside the command."""
+        return " ".join(_words(self.parsers(model))) or None
 
     def exempt_plain_projections(self, model: Model, options: Options) -> None:
         """Every loader builds a projection as a quantized one, unless the config exempts it."""
@@ -147,6 +153,11 @@ class Engine:
                 model.log.warn("float16-unstable", f"{message}; {fix}", ["dtype"])
             else:
                 model.log.unrepairable("float16-unstable", message, fix, ["dtype"])
+
+
+def _words(flags: Flags) -> Iterator[str]:
+    for name, value in flags.items():
+        yield from [f"--{name}"] if value is True else [f"--{name}", str(value)]
 
 
 def _require_architecture(model: Model, options: Options) -> None:

@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from scripts.coverage.trial import generate
+from tests.support import families
 from tests.support.models import edit_json, edit_tensors, read_json, with_tokenizer
 
 NEXTN = "num_nextn_predict_layers"
@@ -54,6 +54,14 @@ def add_draft(folder):
                 **modules("mtp.layers.0.", ("enorm", "hnorm"), "eh_proj"),
                 **modules("mtp.layers.1.", ("final_layernorm",)),
             }
+        if kind == "deepseek_v4":
+            layer = _like_last_layer(tensors, "attn", "mtp.0.")
+            return {
+                **{name: t for name, t in layer.items() if "compressor" not in name},
+                **{f"mtp.0.{n}": torch.randn_like(tensors[n]) for n in tensors if "hc_head" in n},
+                **{f"mtp.0.{n}_proj.weight": torch.randn(hidden, hidden).bfloat16() for n in "eh"},
+                **modules("mtp.0.", ("enorm", "hnorm", "norm")),
+            }
         prefix = f"model.layers.{config['num_hidden_layers']}."
         return {
             **_like_last_layer(tensors, "self_attn", prefix),
@@ -63,14 +71,15 @@ def add_draft(folder):
         }
 
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors | draft(tensors))
+    if kind == "deepseek_v4":
+        declare(folder, compress_ratios=[*config["compress_ratios"], 0])
     if kind != "qwen3_next":  # whose published config is silent
         declare(folder, **{"mtp_num_hidden_layers" if "qwen" in kind else NEXTN: 1})
     return folder
 
 
-def published(folder, architecture):
-    generate(architecture, folder)
-    return add_draft(with_tokenizer(folder))
+def published(folder, kind):
+    return add_draft(with_tokenizer(families.save(folder, kind)))
 
 
 def is_draft(folder):

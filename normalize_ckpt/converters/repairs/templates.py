@@ -74,6 +74,12 @@ def require_valid_templates(model: Model) -> None:
         judged.append(template)
 
 
+def template_text(model: Model) -> str:
+    """Of all its templates, since one for tools may be kept apart."""
+    texts = (template for _, template in _templates(model) if isinstance(template, str))
+    return "".join(texts)
+
+
 def _templates(model: Model) -> Iterator[tuple[str, Any]]:
     """Each that a loader would use, with its place. Jinja files outrank the settings' templates."""
     named = (n for n in model.files if n.startswith(NAMED_TEMPLATES) and n.endswith(".jinja"))

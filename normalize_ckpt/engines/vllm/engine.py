@@ -8,6 +8,8 @@ from typing import Self
 from normalize_ckpt.converters.quantized.listing import exempted, list_modules
 from normalize_ckpt.converters.ranks.files import RankFiles
 from normalize_ckpt.converters.ranks.origin import Origin
+from normalize_ckpt.converters.repairs.templates import template_text
+from normalize_ckpt.mappings.vllm import parsers
 from normalize_ckpt.engines import base
 from normalize_ckpt.engines.rank_layout import RankLayout
 from normalize_ckpt.engines.vllm.from_tables import has_table, layout_from_tables
@@ -18,7 +20,7 @@ from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.drafts import NEXTN, draft_names
 from normalize_ckpt.mappings.language_models import ANY_TOWER
-from normalize_ckpt.mappings.names import is_pooled
+from normalize_ckpt.mappings.names import is_causal, is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
 from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
@@ -100,6 +102,18 @@ class Vllm(base.Engine):
         """With `data`, each rank would want the whole tower, and only warn that it got a part."""
         split = _has_tower(model) and parallel.tp > 1
         return super().rank_flags(model, parallel) | ({TOWER_MODE: "weights"} if split else {})
+
+    def parsers(self, model: Model) -> base.Flags:
+        if self.release.series < parsers.OLDEST or not is_causal(model):
+            return {}
+        types = model.model_type, str(model.text_config.get("model_type"))
+        fitting = partial(parsers.parser_for, model_types=types, template=template_text(model))
+        flags: base.Flags = {}
+        if name := fitting(parsers.REASONING):
+            flags["reasoning-parser"] = name
+        if name := fitting(parsers.TOOLS):
+            flags |= {"enable-auto-tool-choice": True, "tool-call-parser": name}
+        return flags
 
     def _require_splittable(self, model: Model, parallel: Parallel) -> None:
         """By a table or by a trace."""

@@ -87,15 +87,14 @@ def test_a_full_fine_tune_gets_the_draft_of_its_base_and_its_own_vocabulary(
 
 @slow
 @pytest.mark.parametrize(
-    "architecture",
+    "kind",
     [
-        *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Glm4MoeLiteForCausalLM"),
-        *("Qwen3NextForCausalLM", "Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
-        "NemotronHForCausalLM",
+        *("deepseek-v3", "deepseek-v3.2", "deepseek-v4", "glm-4.5", "glm-4.7-flash", "glm-5"),
+        *("qwen3-next", "qwen3.5-text", "qwen3.5-moe-text", "qwen3_5", "qwen3_5_moe", "nemotron-3"),
     ],
 )
-def test_vllm_loads_a_restored_draft_as_it_does_the_vendors(vllm, tmp_path, out, architecture):
-    vendors = drafts.published(tmp_path / "vendors", architecture)
+def test_vllm_loads_a_restored_draft_as_it_does_the_vendors(vllm, tmp_path, out, kind):
+    vendors = drafts.published(tmp_path / "vendors", kind)
     tuned = without_draft(vendors, tmp_path / "tuned")
     assert not mtp_codes(convert(vendors, out, dry_run=True))
     assert "mtp-restored" in codes(convert(tuned, out, base=vendors))
@@ -108,7 +107,7 @@ def test_vllm_loads_a_restored_draft_as_it_does_the_vendors(vllm, tmp_path, out,
 
 @slow
 def test_text_only_keeps_the_draft(vllm, tmp_path, out):
-    vendors = drafts.published(tmp_path / "vendors", "Qwen3_5ForConditionalGeneration")
+    vendors = drafts.published(tmp_path / "vendors", "qwen3_5")
     expected = vllm.draft(vendors)
     for source in (vendors, without_draft(vendors, tmp_path / "tuned")):
         convert(source, out, base=vendors, text_only=True, force=True)
@@ -132,7 +131,7 @@ def test_a_quantized_base_is_decoded_unless_the_model_is_quantized_alike(copy, t
 @pytest.mark.parametrize("kind", ["deepseek", "qwen"])
 def test_a_quantized_model_exempts_a_plain_draft(vllm, whole, tmp_path, out, form, kind):
     if kind == "qwen":
-        whole = drafts.published(tmp_path / "vendors", "Qwen3_5ForCausalLM")
+        whole = drafts.published(tmp_path / "vendors", "qwen3.5-text")
     tuned = packed.quantize(without_draft(whole, tmp_path / "tuned"), form, plain="linear_attn")
     if kind == "qwen" and form in ("fp8-block", "w4a16"):
         settings = text_config(tuned)["quantization_config"]
