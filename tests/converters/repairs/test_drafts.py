@@ -29,6 +29,7 @@ from tests.support.models import (
 
 WEIGHTS, DRAFT = "model.safetensors", "model.layers.2."
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+RANKS = {"tp": 2, "gpu_arch": "sm90", "engine_version": "0.35"}
 slow = pytest.mark.engines
 
 
@@ -224,10 +225,10 @@ def test_a_merge_keeps_the_draft_and_its_copies_follow(whole, tuned, tmp_path, o
 
 
 def test_rank_files_lack_the_draft_and_resharding_restores_it(whole, tmp_path, out):
-    found = planned(whole, out, tp=2, gpu_arch="sm90", layout="ranks")
+    found = planned(whole, out, **RANKS, layout="ranks")
     assert found["unused-left-out"] == draft_in(whole).keys()
     assert "serve-flags-unfit" in found
-    convert(whole, ranks := tmp_path / "ranks", tp=2, gpu_arch="sm90")
+    convert(whole, ranks := tmp_path / "ranks", **RANKS)
     assert "mtp-cleared" in planned(ranks, out)
     assert "weights-absent" not in codes(convert(ranks, out, base=whole))
     assert draft_in(out).keys() == draft_in(whole).keys()
@@ -235,7 +236,7 @@ def test_rank_files_lack_the_draft_and_resharding_restores_it(whole, tmp_path, o
 
 @slow
 def test_rank_files_take_their_draft_from_another_folder(vllm, whole, out):
-    convert(whole, out, tp=2, gpu_arch="sm90")
+    convert(whole, out, **RANKS)
     with pytest.raises(RejectedError, match="loading the draft"):
         vllm.draft(out)
     draft = vllm.draft(out, model=str(whole), draft_load_config={"load_format": "auto"})
