@@ -9,7 +9,6 @@ from normalize_ckpt.converters.quantized.listing import exempted, list_modules
 from normalize_ckpt.converters.ranks.files import RankFiles
 from normalize_ckpt.converters.ranks.origin import Origin
 from normalize_ckpt.converters.repairs.templates import template_text
-from normalize_ckpt.mappings.vllm import parsers
 from normalize_ckpt.engines import base
 from normalize_ckpt.engines.rank_layout import RankLayout
 from normalize_ckpt.engines.vllm.from_tables import has_table, layout_from_tables
@@ -23,6 +22,7 @@ from normalize_ckpt.mappings.language_models import ANY_TOWER
 from normalize_ckpt.mappings.names import is_causal, is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
+from normalize_ckpt.mappings.vllm import parsers
 from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16

@@ -49,7 +49,9 @@ TOOLS = (
     Parser("qwen3_coder", f"{QWEN3} nemotron_h", ("<tool_call>", "<function=")),
     Parser("hermes", f"{QWEN3} qwen2 qwen2_moe qwen2_5_vl llama", (JSON_IN_TAGS,)),
     Parser("deepseek_v3", "deepseek_v3", ("<｜tool▁sep｜>", "```json", " in tools")),
-    Parser("deepseek_v31", "deepseek_v3", ("<｜tool▁sep｜>", "not thinking is defined", " in tools")),
+    Parser(
+        "deepseek_v31", "deepseek_v3", ("<｜tool▁sep｜>", "not thinking is defined", " in tools")
+    ),
     Parser("deepseek_v32", "deepseek_v32"),
     Parser("deepseek_v4", "deepseek_v4"),
     Parser("gemma4", GEMMA4, ("<|tool_call>",)),
