@@ -78,8 +78,8 @@ def add_draft(folder):
     return folder
 
 
-def published(folder, kind):
-    return add_draft(with_tokenizer(families.save(folder, kind)))
+def published(folder, kind, **changes):
+    return add_draft(with_tokenizer(families.save(folder, kind, **changes)))
 
 
 def is_draft(folder):

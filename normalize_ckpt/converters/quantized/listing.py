@@ -99,11 +99,11 @@ def exempt(model: Model, modules: list[str]) -> None:
 
 def exempt_plain(model: Model, weights: Collection[str]) -> bool:
     """Exempts those of these that are plain matrices. Returns whether the method has a way to."""
+    if (method := method_of(model)) == "awq" and not _exemptions(method, settings_of(model))[1]:
+        weights = model.weights  # a list stops vLLM from guessing, so it must be complete
     plain = [module for module in _modules(model)[1] if f"{module}.weight" in weights]
-    if (method := method_of(model)) in ("gptq", "awq"):  # these take all experts for one
+    if method in ("gptq", "awq"):  # these take all experts for one
         plain = list(dict.fromkeys(ONE_EXPERT.sub("", module) for module in plain))
-    if method == "awq" and is_passed_over(model, guesses=True)(""):
-        return True  # a list would stop vLLM from looking at the tensors
     exempt(model, plain)
     return all(map(is_exempt(model), plain))
 

@@ -5,6 +5,8 @@ fine-tune may have learnt another. So a row also names what the chat template mu
 parser loses answers, so a template that fits no row gets none.
 """
 
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -65,7 +67,7 @@ TOOLS = (
     Parser("llama4_pythonic", LLAMA4, ("[func_name1(",)),
     Parser("minimax_m2", "minimax_m2", ("<minimax:tool_call>",)),
     Parser("mistral", MISTRAL, ("[TOOL_CALLS]",)),
-    Parser("olmo3", "olmo3", ("<function_calls>",)),
+    Parser("olmo3", "olmo3", ("<function_calls>", "tools is")),
     Parser("openai", "gpt_oss"),
 )
 

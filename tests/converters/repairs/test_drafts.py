@@ -20,7 +20,6 @@ from tests.support.judge import RejectedError
 from tests.support.models import (
     assert_same_tensors,
     codes,
-    edit_json,
     edit_tensors,
     load,
     read_json,
@@ -132,7 +131,9 @@ def test_a_quantized_base_is_decoded_unless_the_model_is_quantized_alike(copy, t
 @pytest.mark.parametrize("kind", ["deepseek", "qwen"])
 def test_a_quantized_model_exempts_a_plain_draft(vllm, whole, tmp_path, out, form, kind):
     if kind == "qwen":
-        whole = drafts.published(tmp_path / "vendors", "qwen3.5-text")
+        whole = drafts.published(
+            tmp_path / "vendors", "qwen3.5-text", intermediate_size=256, head_dim=128
+        )
     tuned = packed.quantize(without_draft(whole, tmp_path / "tuned"), form, plain="linear_attn")
     if kind == "qwen" and form in ("fp8-block", "w4a16"):
         settings = text_config(tuned)["quantization_config"]
@@ -243,10 +244,10 @@ def test_rank_files_take_their_draft_from_another_folder(vllm, whole, out):
     assert torch.equal(draft[f"{DRAFT}enorm.weight"], draft_in(whole)[f"{DRAFT}enorm.weight"])
 
 
-def test_minimax_is_switched_off_too(tuned, out):
-    keys = {"model_type": "minimax_m2", "architectures": ["MiniMaxM2ForCausalLM"], NEXTN: ...}
-    edit_json(tuned / "config.json", **keys, num_mtp_modules=3, use_mtp=True)
-    convert(tuned, out)
+def test_minimax_is_switched_off_too(family, out):
+    published = family("minimax-m2", num_mtp_modules=3, use_mtp=True)
+    assert subjects(check(published).notes)["mtp-missing"] == {"num_mtp_modules"}
+    convert(published, out)
     assert (text_config(out)["num_mtp_modules"], text_config(out)["use_mtp"]) == (0, False)
 
 
