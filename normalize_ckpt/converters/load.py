@@ -101,6 +101,7 @@ def _settle_weights(
     require_values(model)
     translate_names(model)
     infer_architecture(model)
+    vendor.restore_class(model)
     vendor.settle_training_parts(model)
     with coded("adapter-unusable"):
         found = []

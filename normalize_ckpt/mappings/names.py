@@ -2,6 +2,7 @@
 
 import re
 
+from normalize_ckpt.mappings.vendors import vendor_name
 from normalize_ckpt.model import Model
 
 # Segments that DDP, torch.compile, FSDP and activation checkpointing put into names.
@@ -45,7 +46,8 @@ def unwrapped(name: str) -> str:
 
 def canonical_name(name: str, model_type: str) -> str:
     """What is left of a name when everything that varies between savers is taken away."""
-    kept = (s for s in name.split(".") if s not in CONTAINERS and s != model_type)
+    segments = vendor_name(name, model_type).split(".")
+    kept = (s for s in segments if s not in CONTAINERS and s != model_type)
     return ".".join(SYNONYMS.get(segment, segment) for segment in kept)
 
 

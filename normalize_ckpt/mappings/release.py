@@ -11,6 +11,7 @@ Table = Mapping[str, str]
 # Problems that do not stop an engine with this trait.
 OVERLOOKED = {
     "config-respelled": "transformers 5",
+    "config-keys-restored": "reads transformers' own keys",
     "tokenizer-respelled": "transformers 5",
     "template-copied": "reads chat_template.jinja",
     "vlm-names-nested": "reads nested VLM names",

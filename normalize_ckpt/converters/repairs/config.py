@@ -6,6 +6,7 @@ from typing import Any
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.mappings.vendor_configs import REVERSALS
 from normalize_ckpt.model import DTYPE_KEYS, Config, Model
 
 ROPE = "rope_parameters"
@@ -49,10 +50,14 @@ def _rope_dim(config: Config) -> int:
     return int(config["head_dim"] * config[ROPE].get("partial_rotary_factor", 1))
 
 
+UNTOLD = (LookupError, TypeError, AttributeError, ArithmeticError, ValueError)  # by the config
+BIASED_ROUTER = {"topk_method": "noaux_tc"}
+SIGMOID_ROUTER = BIASED_ROUTER | {"scoring_func": "sigmoid"}
 # What transformers takes for granted and vLLM does not, by model type. A function derives it.
 IMPLIED: dict[str, Config] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), SIGMOID_ROUTER),
+    "deepseek_v4": BIASED_ROUTER,
     "glm4_moe": {"head_dim": _head_size},
     "glm4v_moe": {"head_dim": _head_size},
     "hy_v3": {
@@ -61,7 +66,7 @@ IMPLIED: dict[str, Config] = {
         "route_norm": True,
         "qk_norm": True,
     },
-    "glm4_moe_lite": {"first_k_dense_replace": _dense_layers},
+    "glm4_moe_lite": BIASED_ROUTER | {"first_k_dense_replace": _dense_layers},
     "lfm2": dict.fromkeys(("conv_dim", "block_dim"), itemgetter("hidden_size")),
     "minimax_m2": {"rotary_dim": _rope_dim, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},
@@ -70,6 +75,7 @@ IMPLIED_BIAS = ("glm4v", "glm4v_text")
 
 
 def conform_config(model: Model) -> None:
+    _restore_vendor_keys(model)
     needed: list[str] = []
     harmless: list[str] = []
     for config in _configs(model.config):
@@ -98,6 +104,23 @@ def conform_config(model: Model) -> None:
 def _configs(config: Config) -> list[Config]:
     nested = (v for key, v in config.items() if key.endswith("_config") and isinstance(v, dict))
     return [config, *(c for inner in nested if "model_type" in inner for c in _configs(inner))]
+
+
+def _restore_vendor_keys(model: Model) -> None:
+    keys = []
+    for config in _configs(model.config):
+        for reversal in REVERSALS.get(str(config.get("model_type")), ()):
+            changes: Config = {}
+            with suppress(*UNTOLD):
+                changes = reversal(config)
+            keys += [key for key in changes if key in config and config[key] != changes[key]]
+            config |= changes
+            for key in (key for key in changes if changes[key] is ...):
+                del config[key]
+    if keys:
+        wrong = f"only a recent transformers reads {some(keys)} as config.json has it"
+        done = f"converted {some(keys)} in config.json to the vendor's form"
+        model.log.repair("config-keys-restored", wrong, done, keys)
 
 
 def _bare_floats(value: Any) -> Any:
@@ -162,8 +185,8 @@ def _complete(model: Model) -> None:
     implied: Config = {}
     kinds = (model.model_type, str(config.get("model_type")))
     for key, value in (pair for kind in kinds for pair in IMPLIED.get(kind, {}).items()):
-        with suppress(LookupError, TypeError, AttributeError, ArithmeticError, ValueError):
-            implied[key] = value(config) if callable(value) else value  # if the config tells
+        with suppress(*UNTOLD):
+            implied[key] = value(config) if callable(value) else value
     if model.model_type in IMPLIED_BIAS and any("q_proj.bias" in name for name in model.weights):
         implied["attention_bias"] = True
     if keys := [key for key in implied if key not in config and implied[key] is not None]:

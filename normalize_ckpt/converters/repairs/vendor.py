@@ -1,13 +1,17 @@
 """Gives a model the names and shapes under which its vendor published it."""
 
+from functools import partial
+
 from normalize_ckpt.converters.repairs.names import rename_all
+from normalize_ckpt.converters.trainers.translate import permuted
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings.architectures import Settings
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.names import VALUE_HEAD, generates, is_pooled
 from normalize_ckpt.model import Model
-from normalize_ckpt.tensors import Tensor, reshaped, strided
+from normalize_ckpt.tensors import Tensor, joined, reshaped, strided
 
 TRL_PREFIX = "pretrained_model."
 
@@ -30,13 +34,44 @@ def settle_training_parts(model: Model) -> None:
         model.log.repair("wrappers-stripped", wrong, f"removed the prefix {TRL_PREFIX}", names)
 
 
+def restore_class(model: Model) -> None:
+    if name := vendors.CLASSES.get(own := model.architecture or ""):
+        model.config["architectures"] = [name]
+        wrong, done = f"engines know {own} as {name}", f"renamed {own} to {name}"
+        model.log.repair("names-restored", wrong, done, ["architectures"])
+
+
 def restore_vendor_form(model: Model) -> None:
     """A quantized model is left alone, since its config lists modules by name."""
     if not model.packed and (family_of(model) or "auto_map" not in model.config):
+        _restore_names(model)
+        _join_tower_qkv(model)
         _restore_prefixes(model)
         _restore_vision_level(model)
         _split_experts(model)
         _transpose_experts(model)
+
+
+def _restore_names(model: Model) -> None:
+    rule = partial(vendors.vendor_name, model_type=model.model_type)
+    if model.model_type in vendors.RENAMES and (names := rename_all(model, rule, "as published")):
+        wrong = f"transformers saved {count(len(names), 'tensor')} under other names than published"
+        done = f"renamed {count(len(names), 'tensor')}, such as {names[0]} to {rule(names[0])}"
+        model.log.repair("names-restored", f"{wrong}, such as {names[0]}", done, names)
+
+
+def _join_tower_qkv(model: Model) -> None:
+    """Parts that do not fit together are left for the family's table to refuse."""
+    if not (fused := vendors.TOWER_QKV.get(model.model_type)) or not (family := family_of(model)):
+        return
+    heads, weights = Settings(family, model).number("vision.num_attention_heads"), model.weights
+    for first in [name for name in weights if ".q_proj." in name and vendors.TOWER.match(name)]:
+        *names, new = (first.replace("q_proj", n) for n in ("q_proj", "k_proj", "v_proj", fused))
+        kinds = [(weights[name].dtype, weights[name].shape) for name in names if name in weights]
+        rows, *rest = weights[first].shape or (1,)
+        if kinds == kinds[:1] * 3 and not rows % (2 * heads) and new not in weights:
+            q, k, v = map(weights.pop, names)
+            weights[new] = joined([permuted(q, heads), permuted(k, heads), v], (3 * rows, *rest))
 
 
 def _wanted_prefixes(model: Model, found: str) -> vendors.Prefixes | None:
@@ -103,11 +138,12 @@ def _fused(model: Model) -> list[str]:
 def _split_experts(model: Model) -> None:
     if not (vendor := vendors.EXPERTS.get(model.model_type)) or not (fused := _fused(model)):
         return
-    hidden, split = model.text_config.get("hidden_size"), {}
+    config, split = model.text_config, {}
+    width = config.get("moe_latent_size") or config.get("hidden_size")
     for name in fused:
         experts, rows, columns = (stack := model.weights.pop(name)).shape
-        parts = (vendor.gate, vendor.up) if name.endswith("gate_up_proj") else (vendor.down,)
-        if rows % len(parts) or hidden not in (None, columns if len(parts) == 2 else rows):
+        parts = vendor.within(name)
+        if rows % len(parts) or width not in (None, rows if vendor.down in parts else columns):
             message = f"{model.path}: {name} is {list(stack.shape)}, not [experts, out, in]"
             fix = "use the config that it was trained with"
             raise InputError(message, fix, "shape-wrong", [name])

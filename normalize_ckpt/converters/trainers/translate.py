@@ -81,3 +81,11 @@ def unpermuted(matrix: Tensor, heads: int) -> Tensor:
     half = rows // heads // 2
     steps = (2 * half * width, width, 2 * width, 1)
     return reshaped(strided(matrix, (heads, 2, half, width), steps), matrix.shape)
+
+
+def permuted(matrix: Tensor, heads: int) -> Tensor:
+    """The reverse of `unpermuted`."""
+    rows, width = matrix.shape[0], matrix.size // matrix.shape[0]
+    half = rows // heads // 2
+    steps = (2 * half * width, width, half * width, 1)
+    return reshaped(strided(matrix, (heads, half, 2, width), steps), matrix.shape)

@@ -627,6 +627,7 @@ TRAITS = {
     "reads chat_template.jinja": "0.7.1-",
     "reads fused experts": "0.25.0-",
     "reads nested VLM names": "0.9.2-",
+    "reads transformers' own keys": "0.33.0-",
     "refuses activation order": "0.30.0-",
     "refuses sparsity": "0.22.0-",
     "refuses split bitsandbytes": "0.6.2-0.27.1",
