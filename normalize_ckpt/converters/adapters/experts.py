@@ -14,11 +14,13 @@ from normalize_ckpt.mappings.adapter_keys import (
     EXPERT_LAYOUTS,
     ONCE_BY_EXPERT,
 )
+from normalize_ckpt.mappings.vendors import EXPERTS
 from normalize_ckpt.model import Config
 from normalize_ckpt.tensors import Delta, Tensor, joined, reshaped, strided, transposed, with_delta
 
 # In the order in which PEFT wraps them, with the per-expert weights that make up their rows.
 PARAMETERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+UNGATED = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 # Model types whose class marks its experts as [in, out], but only since transformers 5.
 MARKED = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
 EITHER_WAY = ("llama4", "llama4_text", "qwen3_vl_moe")  # it depends on who saved the base
@@ -74,19 +76,24 @@ def _stack(targets: Targets, module: str) -> Stack:
     parameter = _parameter(targets, module, experts)
     if fused := targets.find(f"{experts}.{parameter}"):
         return Stack(parameter, fused, [], weights[fused].shape)
-    if not (groups := list(_per_expert(targets, experts, PARAMETERS[parameter]))):
+    if not (groups := list(_per_expert(targets, experts, _parameters(targets)[parameter]))):
         raise targets.refusal(f"the base has no {experts}.{parameter}, fused or per expert")
     first = [weights[name].shape for name in groups[0]]
     shape = (len(groups), sum(rows for rows, *_ in first), *first[0][1:])
     return Stack(parameter, None, groups, shape)
 
 
+def _parameters(targets: Targets) -> dict[str, tuple[str, ...]]:
+    vendor = EXPERTS.get(targets.model.model_type)
+    return UNGATED if vendor and not vendor.gate else PARAMETERS
+
+
 def _parameter(targets: Targets, module: str, experts: str) -> str:
     """The key does not name it. With two, the second wraps the first."""
     if f"{experts}.base_layer" in targets.adapter.modules and experts in targets.adapter.modules:
-        return list(PARAMETERS)[module == experts]
+        return list(_parameters(targets))[module == experts]
     listed = targets.adapter.settings.get("target_parameters", ())
-    names = [p for p in PARAMETERS if any(f"{experts}.{p}".endswith(name) for name in listed)]
+    names = [p for p in _parameters(targets) if f"{experts}.{p}".endswith(tuple(listed))]
     if len(names) != 1:
         why = f"target_parameters does not say which parameter {module} changes"
         raise targets.refusal(why, THROUGH_PEFT)
