@@ -12,7 +12,7 @@ class Transformers(Engine):
     name, title, newest = "hf", "transformers", (5, 0, 0)
     overlooked = frozenset(OVERLOOKED) - {"gptq-zeros-mislabelled"} | {
         "stray-weights", "experts-renamed", "experts-turned", "config-completed",
-        "vision-level-added", "names-restored",
+        "vision-level-added", "names-restored", "experts-stacked",
     }  # fmt: skip
 
     @classmethod

@@ -66,6 +66,11 @@ EXPERTS = {
     }.items()
     for model_type in model_types.split()
 }
+# vLLM's loaders for these take the experts only one by one.
+NEVER_FUSED = (
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4_moe_lite", "glm_moe_dsa",
+    "kimi_k25",
+)  # fmt: skip
 FUSED_EXPERTS = (".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj")
 # Published fused as [experts, in, out]; transformers 5 saves [experts, out, in] under those names.
 INPUTS_FIRST = ("qwen3_vl_moe",)
@@ -128,6 +133,8 @@ RENAMES = {
     }.items()
     for model_type in model_types.split()
 }
+# Engines take names with these starts, which are transformers', as well as the vendor's.
+ALSO_READ = {"nemotron_h": "model."}
 # transformers splits this projection of the tower, and reorders the rows of Q and K for its RoPE.
 TOWER_QKV = {"kimi_k25": "wqkv"}
 

@@ -8,7 +8,8 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     save     a folder for save_sharded_state's files, which it writes after processing the weights
     config_only      if true, only the config and the generation config are read
     tokens, logits   a prompt, and the file to save its logits to. With a speculative config in
-             the flags, that file gets the draft model's parameters
+             the flags, that file gets the draft model's parameters, and with an adapter but no
+             prompt, its change to each layer
 """
 
 import gc
@@ -86,7 +87,7 @@ def run_rank(job, configs, rank, scratch):
                 save_file(draft, job["logits"])
         doing = "the forward pass"
         if job.get("adapter"):
-            apply_adapter(model, config, job["adapter"])
+            save_file(apply_adapter(model, config, job["adapter"]), job["logits"])
         if job.get("tokens"):
             logits = logits_of(model, config, torch.tensor(job["tokens"]))
             if rank == 0:

@@ -9,7 +9,8 @@ from unittest.mock import patch
 import torch
 
 
-def apply_adapter(model: Any, config: Any, folder: str) -> None:
+def apply_adapter(model: Any, config: Any, folder: str) -> dict[str, torch.Tensor]:
+    """Returns the change to each layer."""
     from vllm.config import set_current_vllm_config
     from vllm.lora.request import LoRARequest
     from vllm.lora.worker_manager import WorkerLoRAManager
@@ -18,6 +19,7 @@ def apply_adapter(model: Any, config: Any, folder: str) -> None:
         worker = WorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
         worker.create_lora_manager(model, config)
         worker.add_adapter(LoRARequest("adapter", 1, folder))
+    deltas = {}
     for name, layer in worker._adapter_manager.modules.items():
         downs, ups = layer.lora_a_stacked, layer.lora_b_stacked
         if isinstance(downs, tuple | list):
@@ -29,5 +31,7 @@ def apply_adapter(model: Any, config: Any, folder: str) -> None:
             weight, delta = layer.base_layer.weight, downs[0] @ ups[0, 0].T
         rows = min(len(weight), len(delta))  # the rest is padding
         weight[:rows] += delta[:rows]
+        deltas[name] = delta.contiguous()
         if name == "logits_processor" or hasattr(model.get_submodule(name), "base_layer"):
             model.set_submodule(name, layer.base_layer)
+    return deltas

@@ -71,10 +71,14 @@ class Judge:
 
     def draft(self, folder, **settings):
         """Loads the model and its MTP draft model. Returns the draft's parameters on rank 0."""
+        mtp = {"method": "mtp", "num_speculative_tokens": 1}
+        return self.tensors(folder, speculative_config=mtp | settings)
+
+    def tensors(self, folder, **job):
+        """Those that a job without a prompt leaves, such as an adapter's change to each layer."""
         from safetensors.torch import load_file
 
-        mtp = {"method": "mtp", "num_speculative_tokens": 1}
-        self.serve(folder, speculative_config=mtp | settings)
+        self.serve(folder, **job)
         return {name: value.clone() for name, value in load_file(self._logits).items()}
 
     def objection(self, folder):

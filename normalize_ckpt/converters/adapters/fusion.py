@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT
 from normalize_ckpt.converters.adapters.targets import Targets
+from normalize_ckpt.converters.repairs.vendor import tower_qkv
+from normalize_ckpt.converters.trainers.translate import permuted
 from normalize_ckpt.layout import Piece, View
+from normalize_ckpt.mappings.vendors import TOWER
 from normalize_ckpt.tensors import Delta, Gathered, Tensor, joined, reshaped, with_delta
 
 QKV = ("q_proj", "k_proj", "v_proj")
@@ -25,7 +28,8 @@ ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+")
 class Place(NamedTuple):
     """So many `rows` of an adapter's outputs, from `source` on, belong to the base's `module`.
 
-    There they start at `target`, among `height` in all.
+    There they start at `target`, among `height` in all. If they make up some `paired` heads, the
+    base has them in the order that pairs neighbours for RoPE.
     """
 
     module: str
@@ -33,11 +37,12 @@ class Place(NamedTuple):
     target: int
     rows: int
     height: int
+    paired: int = 0
 
     def of(self, tensor: Tensor) -> Tensor:
         """Its share of a vector or a matrix that has a row for each of the adapter's outputs."""
         if self.rows == tensor.shape[0]:
-            return tensor
+            return permuted(tensor, self.paired) if self.paired else tensor
         rest = tensor.shape[1:]
         return reshaped(tensor, (self.rows, *rest), self.source * prod(rest))
 
@@ -66,7 +71,8 @@ def places(targets: Targets, module: str, outputs: int) -> list[Place]:
     if (one := ONE_EXPERT.fullmatch(parent)) and (stack := targets.find(f"{one[1]}.down_proj")):
         why = f"the adapter has a module for each expert, and the base stacks them as in {stack}"
         raise targets.refusal(why, "give a base with a weight for each expert, as in training")
-    found = list(_apart(targets, parent, leaf) if leaf in FUSED else _within(targets, parent, leaf))
+    search = _apart if leaf in FUSED else _within
+    found = list(_in_tower(targets, parent, leaf)) or list(search(targets, parent, leaf))
     if found and (rows := sum(place.rows for place in found)) != outputs:
         raise targets.refusal(f"{module} has {outputs} outputs, and {rows} in the base")
     if twice := [place.module for place in found if place.module in targets.adapter.modules]:
@@ -99,3 +105,13 @@ def _within(targets: Targets, parent: str, leaf: str) -> Iterator[Place]:
         unit = sum(model.weights[name].shape[:1]) // sum(shares)
         start, stop = list(pairwise([0, *accumulate(shares)]))[parts.index(leaf)]
         yield Place(f"{parent}.{fused}", 0, start * unit, (stop - start) * unit, sum(shares) * unit)
+
+
+def _in_tower(targets: Targets, parent: str, leaf: str) -> Iterator[Place]:
+    if leaf not in QKV or not TOWER.match(parent) or not (found := tower_qkv(targets.model)):
+        return
+    fused, heads = found
+    height = sum(targets.model.weights[targets.require(f"{parent}.{fused}.weight")].shape[:1])
+    if height and not height % (6 * heads):
+        rows, index = height // 3, QKV.index(leaf)
+        yield Place(f"{parent}.{fused}", 0, index * rows, rows, height, heads * (leaf != "v_proj"))

@@ -21,7 +21,9 @@ META, TORCHTUNE = (next(d for d in DIALECTS if d.owner == name) for name in ("Me
 META_ORDER = dict.fromkeys((*META.paired, "ministral3", "gemma", "gemma2"), True)
 META_ORDER |= dict.fromkeys((*META.plain, *TORCHTUNE.plain, "phi3"), False)
 HEADS = {"q_proj": QUERIES, "k_proj": KEYS}
-TINKER = re.compile(r".*\.(unembed_tokens|experts\.w[123]|in_proj_[qkv]|layers\.\d+\.attn\.._proj)")
+TINKER = re.compile(
+    r"(?!.*vision_tower).*\.(unembed_tokens|experts\.w[123]|in_proj_[qkv]|layers\.\d+\.attn\.._proj)"
+)
 
 
 def translate(adapter: Adapter, model: Model) -> None:

@@ -66,7 +66,7 @@ IMPLIED: dict[str, Config] = {
         "route_norm": True,
         "qk_norm": True,
     },
-    "glm4_moe_lite": BIASED_ROUTER | {"first_k_dense_replace": _dense_layers},
+    "glm4_moe_lite": {"first_k_dense_replace": _dense_layers},
     "lfm2": dict.fromkeys(("conv_dim", "block_dim"), itemgetter("hidden_size")),
     "minimax_m2": {"rotary_dim": _rope_dim, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_vl_moe": {"norm_topk_prob": True},

@@ -54,22 +54,34 @@ def restore_vendor_form(model: Model) -> None:
 
 def _restore_names(model: Model) -> None:
     rule = partial(vendors.vendor_name, model_type=model.model_type)
-    if model.model_type in vendors.RENAMES and (names := rename_all(model, rule, "as published")):
-        wrong = f"transformers saved {count(len(names), 'tensor')} under other names than published"
-        done = f"renamed {count(len(names), 'tensor')}, such as {names[0]} to {rule(names[0])}"
-        model.log.repair("names-restored", f"{wrong}, such as {names[0]}", done, names)
+    if not (names := rename_all(model, rule, "under the vendor's names")):
+        return
+    done = f"renamed {count(len(names), 'tensor')}, such as {names[0]} to {rule(names[0])}"
+    model.log.note("names-restored", done, names)
+    if unread := [
+        n for n in names if not n.startswith(vendors.ALSO_READ.get(model.model_type, ()))
+    ]:
+        wrong = f"transformers saved {some(unread, 1)} under other names than the vendor's"
+        model.log.repairable("names-restored", wrong, unread)
+
+
+def tower_qkv(model: Model) -> tuple[str, int] | None:
+    """The name of the tower's projection that transformers splits, and its number of heads."""
+    if not (fused := vendors.TOWER_QKV.get(model.model_type)) or not (family := family_of(model)):
+        return None
+    return fused, Settings(family, model).number("vision.num_attention_heads")
 
 
 def _join_tower_qkv(model: Model) -> None:
     """Parts that do not fit together are left for the family's table to refuse."""
-    if not (fused := vendors.TOWER_QKV.get(model.model_type)) or not (family := family_of(model)):
+    if not (found := tower_qkv(model)):
         return
-    heads, weights = Settings(family, model).number("vision.num_attention_heads"), model.weights
+    (fused, heads), weights = found, model.weights
     for first in [name for name in weights if ".q_proj." in name and vendors.TOWER.match(name)]:
         *names, new = (first.replace("q_proj", n) for n in ("q_proj", "k_proj", "v_proj", fused))
         kinds = [(weights[name].dtype, weights[name].shape) for name in names if name in weights]
-        rows, *rest = weights[first].shape or (1,)
-        if kinds == kinds[:1] * 3 and not rows % (2 * heads) and new not in weights:
+        rows, *rest = weights[first].shape or (0,)
+        if kinds == kinds[:1] * 3 and rows and not rows % (2 * heads) and new not in weights:
             q, k, v = map(weights.pop, names)
             weights[new] = joined([permuted(q, heads), permuted(k, heads), v], (3 * rows, *rest))
 
@@ -159,7 +171,8 @@ def _split_experts(model: Model) -> None:
     moved = rename_all(model, lambda name: name.replace(".mlp.", block), f"under {vendor.block}")
     wrong = f"the experts are fused, as in {fused[0]}"
     done = f"split the fused experts into {len(split):,} weights, as the vendor stores them"
-    model.log.repair("experts-renamed" if moved else "experts-split", wrong, done, fused)
+    code = "experts-stacked" if model.model_type in vendors.NEVER_FUSED else "experts-split"
+    model.log.repair("experts-renamed" if moved else code, wrong, done, fused)
 
 
 def split_turned_experts(model: Model) -> None:

@@ -189,6 +189,8 @@ def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
 
     def is_applied(key: str) -> bool:
         path = key.removeprefix(PREFIX).rpartition(".lora_")[0] + ".weight"
+        if path.startswith(vendors.ALSO_READ.get(model.model_type, ())):
+            path = vendors.vendor_name(path, model.model_type)
         starts = filter(path.startswith, understood)
         moved = (prefixes.text + path.removeprefix(start) for start in starts if prefixes)
         return any(name in model.unmerged for name in (path, *moved)) or path == "lm_head.weight"

@@ -625,7 +625,7 @@ TRAITS = {
     "prefers consolidated": "0.10.1-",
     "reads GLM-4V": "0.6.3-",
     "reads chat_template.jinja": "0.7.1-",
-    "reads fused experts": "0.25.0-",
+    "reads fused experts": "0.26.0-",
     "reads nested VLM names": "0.9.2-",
     "reads transformers' own keys": "0.33.0-",
     "refuses activation order": "0.30.0-",
