@@ -1,6 +1,6 @@
 """LoRA on fused experts (`target_parameters`), over a base that is stored fused or per expert."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from normalize_ckpt.converters.adapters.old_peft import VERSION_MATTERS
@@ -83,7 +83,7 @@ def _stack(targets: Targets, module: str) -> Stack:
     return Stack(parameter, None, groups, shape)
 
 
-def _parameters(targets: Targets) -> dict[str, tuple[str, ...]]:
+def _parameters(targets: Targets) -> Mapping[str, tuple[str, ...]]:
     vendor = EXPERTS.get(targets.model.model_type)
     return UNGATED if vendor and not vendor.gate else PARAMETERS
 

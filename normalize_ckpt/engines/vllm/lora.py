@@ -40,7 +40,7 @@ PLAIN_KEY = re.compile(
     r".*\.(lora_[AB]\.weight|lora_embedding_[AB]|(embed_tokens|lm_head)\.base_layer\.weight)"
 )
 PROJECTION = re.compile(
-    r".*layers\.\d+\.(self_attn|mlp)\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj\.weight"
+    r".*layers\.\d+\.(self_attn|mlp|mixer|feed_forward)\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj\.weight"
 )
 # The findings about an adapter that hold whether or not it is merged.
 ABOUT_ADAPTERS = (

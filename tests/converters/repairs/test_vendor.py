@@ -23,6 +23,7 @@ from tests.support.models import (
     logits,
     read_json,
     tensors_in,
+    with_tokenizer,
 )
 
 WEIGHTS = "model.safetensors"
@@ -31,9 +32,14 @@ OTHERS = ("deepseek-v3.2", "glm-5", "glm-4.5", "glm-4.7-flash", "qwen3-next", "n
 slow = pytest.mark.slow
 
 
+def saved(folder, kind, **changes):
+    """By save_pretrained."""
+    return with_tokenizer(families.save_as_trained(folder, kind, **changes))
+
+
 def state_dict(folder, kind, **changes):
     """As FSDP, DeepSpeed and torch.save leave it: under the names that it has in memory."""
-    families.save_as_trained(folder, kind, **changes)
+    saved(folder, kind, **changes)
     tensors = families.tiny(kind, **changes).state_dict()
     if read_json(folder / "config.json").get("tie_word_embeddings"):
         del tensors["lm_head.weight"]
@@ -43,7 +49,7 @@ def state_dict(folder, kind, **changes):
 
 @pytest.mark.parametrize("kind", [*RENAMED, *(pytest.param(kind, marks=slow) for kind in OTHERS)])
 def test_both_of_transformers_forms_become_the_vendors(family, tmp_path, out, kind):
-    for save in (families.save_as_trained, state_dict):
+    for save in (saved, state_dict):
         convert(save(tmp_path / save.__name__, kind), out, force=True)
         assert_same_tensors(tensors_in(out), tensors_in(family(kind)))
         assert not check(out).findings
@@ -53,7 +59,7 @@ def test_both_of_transformers_forms_become_the_vendors(family, tmp_path, out, ki
 @SLOW
 @pytest.mark.parametrize("kind", [*RENAMED, *OTHERS, "deepseek-v2", "gemma4", "llama4", "mistral3"])
 def test_check_agrees_with_vllm_on_both_forms(vllm, tmp_path, out, kind):
-    for save in (families.save_as_trained, state_dict):
+    for save in (saved, state_dict):
         convert(source := save(tmp_path / save.__name__, kind), out, force=True)
         vllm.serve(out)
         if not check(source).findings:
@@ -71,9 +77,9 @@ def test_nemotrons_latent_experts_and_its_misnamed_embedding(family, tmp_path, o
     expected = tensors_in(vendors := family("nemotron-3", moe_latent_size=48))
     convert(state_dict(tmp_path / "in", "nemotron-3", moe_latent_size=48), out)
     assert_same_tensors(tensors_in(out), expected)
-    saved = shutil.copytree(vendors, tmp_path / "saved")  # as some releases of transformers do
-    edit_tensors(saved / WEIGHTS, lambda ts: {n.replace("dings.", "ding."): ts[n] for n in ts})
-    assert_same_tensors(tensors_in(repaired(saved, "names-restored")), expected)
+    source = with_tokenizer(shutil.copytree(vendors, tmp_path / "saved"))
+    edit_tensors(source / WEIGHTS, lambda ts: {n.replace("dings.", "ding."): ts[n] for n in ts})
+    assert_same_tensors(tensors_in(repaired(source, "names-restored")), expected)
 
 
 def test_a_tower_whose_projections_do_not_join_is_refused(tmp_path, refused):
@@ -113,7 +119,7 @@ def test_prefixes(family, tmp_path, out, kind, moves):
 def test_a_multimodal_model_that_was_trained_as_its_language_model(family, tmp_path, out, kind):
     model = transformers.AutoModelForCausalLM.from_pretrained(family(kind), dtype="float32")
     model.save_pretrained(tmp_path / "tuned")
-    convert(tmp_path / "tuned", out)
+    convert(with_tokenizer(tmp_path / "tuned"), out)
     assert not check(out).findings
     assert distance(logits(load(out)), logits(model)) < 1e-6
 
@@ -144,9 +150,9 @@ def conformed(folder, config):
 def test_a_published_config_that_transformers_saved_again(tmp_path, name, keys):
     published = read_json(fixtures("published") / name / "config.json")
     transformers.AutoConfig.for_model(**deepcopy(published)).save_pretrained(tmp_path)
-    saved = read_json(tmp_path / "config.json")
-    ours = conformed(tmp_path, deepcopy(saved))
-    text = [config.get("text_config", config) for config in (ours, published, saved)]
+    newer = read_json(tmp_path / "config.json")
+    ours = conformed(tmp_path, deepcopy(newer))
+    text = [config.get("text_config", config) for config in (ours, published, newer)]
     found, expected, before = ([own.get(key) for key in keys.split()] for own in text)
     assert found == expected != before
     if ratios := published.get("compress_ratios"):
@@ -154,8 +160,8 @@ def test_a_published_config_that_transformers_saved_again(tmp_path, name, keys):
         assert ours["rope_scaling"] == published["rope_scaling"] | {"rope_type": "yarn"}
     transformers.AutoConfig.for_model(**ours).save_pretrained(tmp_path)
     again = read_json(tmp_path / "config.json")
-    again, saved = (config.get("text_config", config) for config in (again, saved))
-    assert {key: again[key] for key in saved} == saved
+    again, newer = (config.get("text_config", config) for config in (again, newer))
+    assert {key: again[key] for key in newer} == newer
 
 
 @pytest.mark.parametrize(
@@ -180,7 +186,7 @@ def test_what_the_vendors_keys_cannot_say_stays(tmp_path, model_type, keys):
 def test_an_older_release_needs_the_vendors_keys(tmp_path, repaired):
     judge = Judge(tmp_path, python_of("0.31.0"))
     for kind in ("mistral3", "deepseek-v4", "glm-5"):
-        source = families.save_as_trained(tmp_path / kind, kind)
+        source = saved(tmp_path / kind, kind)
         found = [finding.code for finding in check(source, engine_version="0.31").findings]
         assert "config-keys-restored" in found
         out = repaired(source, *found, engine_version="0.31")
