@@ -47,6 +47,8 @@ ABOUT_ADAPTERS = (
     "base-named-otherwise", "adapter-prefix-removed", "adapter-renamed", "adapter-setting-ignored",
 )  # fmt: skip
 GATE_AND_UP_APART = ("glm", "glm4")  # fused on disk, but vLLM's own classes take a LoRA for each
+# vLLM reorders these weights' rows for its RoPE as it loads them, but not the rows of a LoRA.
+REORDERED = dict.fromkeys(("llama4", "llama4_text"), (".q_proj.weight", ".k_proj.weight"))
 REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
 # The settings that change the scale, and the trait that a release needs to obey each.
 NEEDS = {"use_rslora": "rsLoRA", "rank_pattern": "LoRA patterns", "alpha_pattern": "LoRA patterns"}
@@ -128,6 +130,13 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
         f"{release} loads a LoRA on a fused qkv_proj of this model, and ignores it": [
             name for name in recipes if ".qkv_proj." in name and _from_transformers(model, release)
         ],
+        "vLLM applies a LoRA on this model's queries and keys to the wrong rows": [
+            name for name in recipes if name.endswith(REORDERED.get(model.model_type, ()))
+        ],
+        f"where the keys serve as values too, {release} applies a LoRA only to the keys": [
+            name for name in recipes if name.replace(".k_proj.", ".v_proj.") not in model.weights
+        ]
+        * (not release.does("LoRA on keys as values")),
         "how vLLM reads a LoRA on fused experts is not known": [
             name for name in model.unmerged if ".experts." in name and fused
         ],

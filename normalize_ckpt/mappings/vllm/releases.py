@@ -613,6 +613,7 @@ TRAITS = {
     "LoRA classifiers": "0.31.0-",
     "LoRA embeddings by flag": "0.35.0-",
     "LoRA of the text model": "0.33.0-",
+    "LoRA on keys as values": "0.34.0-",
     "LoRA patterns": "0.32.0-",
     "awq experts": "0.6.3-",
     "bitsandbytes experts": "0.10.0-0.27.1",

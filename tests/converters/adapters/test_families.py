@@ -1,5 +1,7 @@
 """Adapters for the newer families, against live PEFT and vLLM's LoRA manager."""
 
+from contextlib import closing
+
 import peft
 import pytest
 import torch
@@ -8,9 +10,13 @@ import transformers
 from normalize_ckpt import check, convert
 from tests.support import families
 from tests.support.adapters import adapted, lora
-from tests.support.judge import SLOW
+from tests.support.judge import SLOW, Judge, python_of
 from tests.support.models import distance, load, logits
 
+NEEDS_MERGE = ["lora-needs-merge"]
+# The oracle has no stand-in for LoRA on experts and convolutions, which vLLM would wrap too.
+WRAPPED = ["qkv_proj", "o_proj", "gate_up_proj", "up_proj"]
+FLAGS = {"enable_lora": True, "lora_target_modules": WRAPPED}
 QUICK = ("nemotron-3", "kimi_k25")
 NEWER = (
     *QUICK, "deepseek-v3.2", "deepseek-v4", "gemma4", "gemma4-edge", "glm-4.5", "glm-4.7-flash",
@@ -76,6 +82,11 @@ def test_a_grown_vocabulary(family, tmp_path, out, kind):
     assert distance(logits(load(out)), logits(live)) < 1e-4
 
 
+def changes(live):
+    layers = (m for m in live.modules() if isinstance(m, peft.tuners.lora.LoraLayer))
+    return [layer.get_delta_weight("default").detach() for layer in layers]
+
+
 def size_of(deltas):
     """It does not depend on how the projections are fused, or on the order of their rows."""
     return float(sum(delta.double().square().sum() for delta in deltas))
@@ -95,13 +106,33 @@ def test_vllm_applies_what_check_says_that_it_does(vllm, family, tmp_path, out, 
     base, adapter = family(kind), tmp_path / "adapter"
     auto = transformers.AutoModelForCausalLM
     model = auto.from_pretrained(base, dtype="float32") if alone else families.reference(base, kind)
-    live = adapted(model, adapter, lora(target_modules=r"(?!.*vis).*\.[qo]_proj"))
-    layers = (m for m in live.modules() if isinstance(m, peft.tuners.lora.LoraLayer))
-    expected = size_of(layer.get_delta_weight("default").detach() for layer in layers)
+    live = adapted(model, adapter, lora(target_modules=r"(?!.*(vis|expert)).*\.(v|o|up)_proj"))
     result = check(adapter, base=base)
     assert (result.findings, result.skipped) == ((), ())
     convert(adapter, out, base=base, no_merge=True)
-    flags = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"], "dtype": "float32"}
     for folder in (adapter, out):
-        applied = vllm.tensors(base, adapter=folder, **flags)
-        assert size_of(applied.values()) == pytest.approx(expected, rel=1e-4)
+        applied = vllm.tensors(base, adapter=folder, **FLAGS, dtype="float32")
+        assert size_of(applied.values()) == pytest.approx(size_of(changes(live)), rel=1e-4)
+
+
+@SLOW
+@pytest.mark.parametrize("module", ["q_proj", "k_proj", "v_proj"])
+def test_llama_4_needs_a_merge_for_queries_and_keys(family, tmp_path, verdict, module):
+    base, adapter = family("llama4-text"), tmp_path / "adapter"
+    expected = logits(adapted(load(base), adapter, lora(target_modules=[module])))
+    found = [finding.code for finding in check(adapter, base=base).findings]
+    engines = verdict(base, expected, adapter=adapter, **FLAGS)
+    assert (found, engines) == (([], "serves") if "v" in module else (NEEDS_MERGE, "is wrong"))
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("version", "found", "copies"), [("0.33.0", NEEDS_MERGE, 1), ("0.34.0", [], 2)]
+)
+def test_gemma_4s_keys_are_its_values_too(family, tmp_path, version, found, copies):
+    base, adapter = family("gemma4-text"), tmp_path / "adapter"
+    live = adapted(load(base), adapter, lora(target_modules=["1.self_attn.k_proj"]))
+    assert [f.code for f in check(adapter, base=base, engine_version=version).findings] == found
+    with closing(Judge(tmp_path, python_of(version))) as judge:
+        applied = judge.tensors(base, adapter=adapter, **FLAGS, dtype="float32")
+    assert size_of(applied.values()) == pytest.approx(copies * size_of(changes(live)), rel=1e-4)
