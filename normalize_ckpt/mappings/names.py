@@ -2,6 +2,7 @@
 
 import re
 
+from normalize_ckpt.mappings.vendors import vendor_name
 from normalize_ckpt.model import Model
 
 # Segments that DDP, torch.compile, FSDP and activation checkpointing put into names.
@@ -12,6 +13,7 @@ WRAPPERS = frozenset(
 CONTAINERS = frozenset(
     {"model", "language_model", "transformer", "vision_model", "thinker", "backbone"}
 )
+LIKE_A_DECODER = "vision_model.model."  # Llama 4's tower, whose layers have the same names
 # Mixtral's names on disk, and in transformers' memory.
 MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 SYNONYMS = MIXTRAL | {"embed_out": "lm_head", "proj_out": "lm_head"}
@@ -45,7 +47,8 @@ def unwrapped(name: str) -> str:
 
 def canonical_name(name: str, model_type: str) -> str:
     """What is left of a name when everything that varies between savers is taken away."""
-    kept = (s for s in name.split(".") if s not in CONTAINERS and s != model_type)
+    segments = vendor_name(name, model_type).replace(LIKE_A_DECODER, "vision.").split(".")
+    kept = (s for s in segments if s not in CONTAINERS and s != model_type)
     return ".".join(SYNONYMS.get(segment, segment) for segment in kept)
 
 
@@ -54,8 +57,15 @@ def is_conv1d(model: Model, module: str) -> bool:
     return model.config.get("model_type") in CONV1D_TYPES and module.endswith(CONV1D_MODULES)
 
 
+def _if_renamed(model: Model, usual: str) -> str | None:
+    own = vendor_name(usual, model.model_type)
+    return own if own != usual and own in model.weights else None
+
+
 def embedding_of(model: Model) -> str | None:
     """The name of the token embedding, where there is no doubt. A draft layer may have its own."""
+    if own := _if_renamed(model, "model.embed_tokens.weight"):
+        return own
     named = (name for name in model.weights if "layers." not in name)
     found = [m for n in named if (m := EMBEDDINGS.search(n)) and not LAYER_NUMBER.search(n)]
     found = [m for m in found if not m.string.startswith("mtp.")]
@@ -67,7 +77,7 @@ def head_of(model: Model) -> str | None:
     if model.tie:
         return model.tie.head
     named = (name for name in model.weights if "lm_head" in name or "embed_out" in name)
-    return next(filter(HEADS.search, named), None)
+    return next(filter(HEADS.search, named), _if_renamed(model, "lm_head.weight"))
 
 
 def generates(model: Model) -> bool:
