@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 import transformers
 
@@ -19,7 +20,7 @@ VISION_MOE = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4", "llama4", "kimi_k25"]
 MOE_KINDS = [
     *("mixtral", "qwen2-moe", "qwen3-moe", "qwen3-moe-sparse"),
     *("deepseek-v2", "deepseek-v2-lite", "deepseek-v3", "gpt-oss"),
-    *("deepseek-v3.2", "deepseek-v4", "glm-4.5", "glm-4.7-flash", "glm-5", "minimax-m2"),
+    *("deepseek-v3.2", "glm-4.5", "glm-4.7-flash", "glm-5", "minimax-m2"),
     *("qwen3-next", "qwen3.5-moe-text", "nemotron-3", "granite-4", "llama4-text", "gemma4-text"),
     *VISION_MOE,
 ]
@@ -28,6 +29,22 @@ VISION = [
     *VISION_MOE,
 ]
 KINDS = list(dict.fromkeys([*TEXT, *MOE_KINDS, *VISION, *STORED]))
+WITHOUT_RANKS = ["deepseek-v4"]
+# The oracle has no stand-in for the kernels of recurrent layers, or of sparse attention.
+WITHOUT_LOGITS = [
+    *("qwen3-next", "qwen3.5-text", "qwen3.5-moe-text", "qwen3_5", "qwen3_5_moe"),
+    *("nemotron-h", "nemotron-3", "granite-4", "granite-4-dense", "deepseek-v3.2", "glm-5"),
+]
+RECENT = [
+    *("ministral3", "mistral3", "olmo2", "olmo3", "glm-4.5", "glm-4.7-flash", "minimax-m2"),
+    *("qwen3_vl", "qwen3_vl_moe", "kimi_k25", "llama4", "llama4-text"),
+    *("gemma4", "gemma4-text", "gemma4-edge", *WITHOUT_LOGITS),
+]
+
+
+def sampled(kinds, *quick):
+    """`make test` runs only the `quick` ones."""
+    return [pytest.param(k, marks=() if k in quick else pytest.mark.engines) for k in kinds]
 
 
 def save(folder, kind, **changes):

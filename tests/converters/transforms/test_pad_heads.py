@@ -32,8 +32,12 @@ ODD = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}
 WIDTHS = {"intermediate_size": 75, "moe_intermediate_size": 45}
 LATENT = {"num_attention_heads": 3, "num_key_value_heads": 3}
 OWN = {"qwen2-moe": {"shared_expert_intermediate_size": 51}, "gpt2": {"n_inner": 75}}
-FIXED_HEADS = ("gpt2", "qwen2_5_vl")
-OFTEN = ("llama-biased", "phi3", "deepseek-v3", "gpt-oss", "qwen2_5_vl")
+OWN |= {kind: {"intermediate_size_mlp": 51} for kind in ("llama4", "llama4-text")}
+OWN |= {kind: {"shared_intermediate_size": 51} for kind in ("granite-4", "granite-4-dense")}
+OWN |= {"nemotron-3": {"moe_shared_expert_intermediate_size": 51}}
+MLA = ("deepseek", "glm-5", "glm-4.7", "kimi")
+FIXED_HEADS = ("gpt2", "qwen2_5_vl", "olmo", "minimax", "gemma4", "granite-4")
+OFTEN = ("llama-biased", "phi3", "deepseek-v3", "gpt-oss", "qwen2_5_vl", "qwen3.5-text")
 
 
 def sweep(kinds):
@@ -42,9 +46,9 @@ def sweep(kinds):
 
 def save_odd(folder, kind, heads=True):
     changes = WIDTHS | OWN.get(kind, {})
-    if heads and kind not in FIXED_HEADS:
-        changes |= ODD | (LATENT if kind.startswith("deepseek") else {})
-    if kind in families.VISION:
+    if heads and not kind.startswith(FIXED_HEADS):
+        changes |= ODD | (LATENT if kind.startswith(MLA) else {})
+    if kind in families.VISION and kind != "llama4":  # whose tower's width follows from its patches
         changes["tower"] = {"intermediate_size": 53}
     return families.save(folder, kind, **changes)
 
@@ -64,7 +68,7 @@ def heads(folder):
     return sizes(folder, "num_attention_heads", "num_key_value_heads")
 
 
-@pytest.mark.parametrize("kind", sweep([*families.TEXT, *families.MOE_KINDS, *families.VISION]))
+@pytest.mark.parametrize("kind", sweep(k for k in families.KINDS if k not in families.STORED))
 def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
     source = save_odd(tmp_path / "in", kind)
     expected = answers(source, kind)
@@ -73,7 +77,10 @@ def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
     )
     assert distance(answers(folder, kind), expected) < 1e-5
     convert(source, out, tp=2, layout="ranks", **PADDED)
-    assert distance(vllm.serve(out, against=folder, tokens=TOKENS), expected) < 1e-5
+    if kind in families.WITHOUT_LOGITS:
+        vllm.serve(out, against=folder)
+    else:
+        assert distance(vllm.serve(out, against=folder, tokens=TOKENS), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,13 @@ KINDS = {
             "qwen2_5_vl": "Qwen2",
             "qwen3_vl_moe": "Qwen3Moe",
             "glm4v": "Glm4",
+            "gemma4": "Gemma4",
+            "llama4": "Llama4",
         }.items()
     },
+    "gemma4-edge": (
+        "gemma4", vlms.VLMS["gemma4-edge"][0] | {"final_logit_softcapping": 1.0}, vlms.GEMMA4, "Gemma4"
+    ),
     "llava_next": ("llava_next", MISTRAL, ENCODER, "Mistral"),
     "llava_next_video": ("llava_next_video", LLAMA, ENCODER, "Llama"),
     "llava_onevision": ("llava_onevision", QWEN2, CLIP, "Qwen2"),
@@ -109,6 +114,20 @@ def test_vllm_answers_alike(vllm, tmp_path, out, kind):
         source, out, text_only=True, tp=2, layout="ranks", gpu_arch="sm90", engine_version="0.35"
     )
     assert distance(vllm.serve(out, tokens=TOKENS), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "kind", families.sampled(["kimi_k25", "gemma4-edge", "llama4"], "kimi_k25")
+)
+def test_a_model_as_its_vendor_publishes_it(vllm, tmp_path, out, kind):
+    source = families.save(tmp_path / "in", kind)
+    expected = logits(families.reference(source, kind))
+    if kind == "kimi_k25":
+        (source / "own.py").write_text("raise RuntimeError('it was run')")
+        edit_json(source / "config.json", auto_map={"AutoModel": "own.Model"})
+    options = {"tp": 2, "layout": "ranks", "gpu_arch": "sm90", "engine_version": "0.35"}
+    convert(source, out, text_only=True, dtype="float32", **options)
+    assert distance(vllm.serve(out, tokens=TOKENS), expected) < 1e-5
 
 
 @pytest.mark.parametrize("layout", ["hf", "ranks"])

@@ -8,7 +8,7 @@ from normalize_ckpt.engines.vllm import probe_client
 from scripts.coverage.trial import generate
 from tests.support import judge, packed
 from tests.support.findings import planned, refusal, subjects
-from tests.support.models import edit_json, edit_tensors, save_tiny, tensors_in
+from tests.support.models import assert_same_tensors, edit_json, edit_tensors, save_tiny, tensors_in
 
 WEIGHTS = "model.safetensors"
 
@@ -139,4 +139,11 @@ def test_rank_files_that_hold_the_exponential_of_a_weight(tmp_path, out, python)
     convert(
         source, ranks := tmp_path / "ranks", layout="ranks", gpu_arch="sm90", engine_python=python
     )
-    assert refusal(ranks, out) == ("ranks-irreversible", {"backbone.layers.0.mixer.A_log"})
+    convert(ranks, out)
+    assert_same_tensors(tensors_in(out), tensors_in(source))
+    record = ranks / "rank-layout.json"
+    record.write_text(record.read_text().replace('"multiply"', '"add"'))
+    assert refusal(ranks, tmp_path / "no") == (
+        "ranks-irreversible",
+        {"backbone.layers.0.mixer.A_log"},
+    )

@@ -5,31 +5,34 @@ import torch
 
 from normalize_ckpt import check, convert
 from tests.support import families, models
-from tests.support.judge import SLOW, RejectedError
+from tests.support.families import sampled
+from tests.support.judge import RejectedError
 from tests.support.models import TOKENS, distance, edit_json, edit_tensors, load, logits, save_tiny
 
 KINDS = [kind for kind in families.KINDS if kind != "chameleon"]
+STAGED = [kind for kind in KINDS if kind != "gemma4-edge"]
+# The others are held against a trace in each run.
+QUICK = """
+    llama-tied llama-biased qwen3 phi3 gemma3 gpt2 glm-4v llava mixtral deepseek-v3 gpt-oss
+    olmo3 llama4 qwen3_5_moe nemotron-3""".split()
 NEWEST = {"engine_version": "0.35.0", "gpu_arch": "sm90"}
 RANKS = {"layout": "ranks"} | NEWEST
 
 
-def sampled(kinds, *quick):
-    """`make test` runs only the `quick` ones."""
-    return [pytest.param(kind, marks=() if kind in quick else SLOW) for kind in kinds]
-
-
 @pytest.mark.parametrize("tp", sampled([1, 2, 4], 2))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sampled(KINDS, *QUICK))
 def test_vllm_loads_the_parameters_that_it_would_build_itself(vllm, family, out, kind, tp):
     source, options = family(kind), {"tp": tp} | RANKS
     convert(source, out, max_shard_size="100kB", **options)
     vllm.serve(out, against=source)
+    if kind in families.WITHOUT_LOGITS:
+        return
     convert(source, out, dtype="float32", force=True, **options)
     expected = logits(families.reference(source, kind))
     assert distance(vllm.serve(out, tokens=TOKENS), expected) < 1e-5
 
 
-@pytest.mark.parametrize("kind", sampled(KINDS, "llama-tied", "gemma2", "llava", "deepseek-v3"))
+@pytest.mark.parametrize("kind", sampled(STAGED, "llama-tied", "gemma2", "llava", "deepseek-v3"))
 def test_pipeline_stages(vllm, family, out, kind):
     source = family(kind, **families.deeper(kind))
     report = convert(source, out, tp=2, pp=2, **RANKS)

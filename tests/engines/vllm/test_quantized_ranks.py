@@ -159,6 +159,47 @@ def test_each_family_in_stages(vllm, quantized, out, kind, form):
     vllm.serve(out, against=source)
 
 
+NARROW = r"in_proj_b?a?\.|mixer\.in_proj"  # too narrow for a group or block on each rank
+RECENT = "olmo3 glm-4.5 glm-5 minimax-m2 qwen3-next qwen3_5_moe qwen3_vl_moe nemotron-3 gemma4"
+RECENT += " gemma4-edge llama4 kimi_k25"
+QUICK = {("glm-5", "fp8-block"), ("qwen3_5_moe", "awq"), ("qwen3_vl_moe", "fp8-block")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        pair if pair in QUICK else slow(*pair)
+        for pair in product(RECENT.split(), ["awq", "fp8-block", "fp8-static", "w4a16"])
+    ],
+)
+def test_hybrids_stacks_and_indexers(vllm, quantized, tmp_path, out, kind, form):
+    source = quantized(kind, form, plain=NARROW, apart=form != "fp8-block")
+    assert not check(source, tp=2).skipped
+    convert(source, listed := tmp_path / "listed")
+    convert(source, out, tp=2, **RANKS)
+    vllm.serve(out, against=listed)
+
+
+def test_experts_whose_shards_split_a_block(vllm, quantized, out):
+    """As MiniMax M2's do at TP 8."""
+    source = quantized("minimax-m2", "fp8-block", {"intermediate_size": 384})
+    convert(source, out, tp=2, **RANKS)
+    vllm.serve(out, against=source)
+
+
+def test_an_fp8_indexer_gets_no_rank_files_where_vllm_decodes_it(quantized, refused):
+    source = quantized("glm-5", "fp8-block")
+    assert not problems(source, engine_version="0.34").keys() - {"config-respelled"}
+    refused(source, "indexer.wk", "decodes", tp=2, layout="ranks", engine_version="0.34")
+
+
+def test_a_form_on_which_vllm_has_failed_is_not_vouched_for(vllm, quantized):
+    source = quantized("mistral3", "fp8-block")
+    assert [doubt.code for doubt in check(source).skipped] == ["tensors-unjudged"]
+    with pytest.raises(RejectedError, match="weight_scale"):
+        vllm.serve(source)
+
+
 @SLOW
 @pytest.mark.parametrize("older", sorted({"0.20.0", "0.28.0", "0.34.0"} & {*OLDER}))
 def test_an_older_release_loads_its_files(tmp_path, quantized, older):

@@ -10,6 +10,7 @@ from normalize_ckpt.converters.load import Request
 from normalize_ckpt.engines.vllm.engine import Vllm
 from normalize_ckpt.engines.vllm.from_tables import layout_from_tables
 from normalize_ckpt.engines.vllm.from_trace import layout_from_trace
+from normalize_ckpt.engines.vllm.rules import served_architecture
 from normalize_ckpt.mappings.release import parse_version
 from normalize_ckpt.mappings.vllm import classes
 from normalize_ckpt.mappings.vllm.splits import stage_layers
@@ -23,9 +24,17 @@ from tests.support.models import TOKENS, codes, distance, logits
 
 # Their classes are those of the kinds without the suffix.
 KINDS = [k for k in families.KINDS if k == "llama-tied" or not k.endswith("-tied")]
+OLDER_MOE = [kind for kind in families.MOE_KINDS if kind not in families.RECENT]
 STAGES_SINCE = (0, 32)
 # By model type: the minor versions for which rank files must be refused.
 NO_TABLE = {"chameleon": range(29, 100), "qwen2_5_vl": range(28, 33), "gpt_oss": [24]}
+NO_TABLE |= dict.fromkeys(("olmo3", "granitemoehybrid"), range(26))
+NO_TABLE |= dict.fromkeys(("gemma4", "gemma4_text"), range(28))
+# Each of the others has the class of one of these, less a tower or some experts.
+QUICK = {*KINDS} - {
+    *("olmo2", "ministral3", "llama4-text", "gemma4-text", "nemotron-h", "granite-4-dense"),
+    *("qwen3.5-text", "qwen3.5-moe-text", "qwen3_5", "qwen3_vl", "deepseek-v3.2"),
+}
 
 
 def moved(source, release, parallel, gpu):
@@ -34,6 +43,8 @@ def moved(source, release, parallel, gpu):
     options = Options(Request(strict=True), parallel=parallel, gpu_arch=gpu)
     model = examine(str(source), options, engine)
     model.log.refusals.raise_any()
+    if not served_architecture(model, engine.release) and model.model_type != "chameleon":
+        pytest.skip(f"{engine} has no {model.architecture}")
     if engine.version[1] in NO_TABLE.get(model.model_type, ()):
         with pytest.raises(NoRanksError, match="no rank layout is known"):
             layout_from_tables(model, options, engine.release)
@@ -44,9 +55,10 @@ def moved(source, release, parallel, gpu):
     return tabled.trace.differences(traced.trace)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", families.sampled(KINDS, *QUICK))
 def test_a_table_is_what_the_engine_does(release, family, kind):
-    staged = parse_version(release) >= STAGES_SINCE
+    since = (0, 35) if kind.startswith("granite-4") else STAGES_SINCE
+    staged = parse_version(release) >= since and kind != "gemma4-edge"
     source = family(kind, **families.deeper(kind))
     assert moved(source, release, Parallel(2, 1 + staged), "sm100") == []
 
@@ -85,6 +97,10 @@ FORMS = {
     "an untied GPT-2": ("gpt2", {"tie_word_embeddings": False}, Parallel(2)),
     "the last layer's features": ("llava", {"outer": {"vision_feature_layer": [-1]}}, Parallel(2)),
     "another tower": ("llava", {"tower": {"model_type": "siglip_vision_model"}}, Parallel(2)),
+    "a hybrid that is tied": ("qwen3_5", {"outer": {"tie_word_embeddings": True}}, Parallel(2)),
+    "latent experts": ("nemotron-3", {"moe_latent_size": 64}, Parallel(2)),
+    "one Mamba group": ("nemotron-h", {"n_groups": 1}, Parallel(2)),
+    "a tower that TP cannot split": ("kimi_k25", {}, Parallel(8)),
     "another language model": ("llava", {"model_type": "qwen2"}, Parallel(2)),
 }
 
@@ -109,10 +125,10 @@ def test_a_wrong_table_would_show(release, family, monkeypatch):
 @pytest.mark.parametrize(
     ("older", "kinds"),
     [
-        ("0.34.0", ["phi3", "glm", *families.MOE_KINDS]),
-        ("0.28.0", ["chameleon"]),
-        ("0.26.0", families.MOE_KINDS),
-        ("0.22.1", ["phi3", *families.MOE_KINDS]),
+        ("0.34.0", ["phi3", "glm", *OLDER_MOE, "glm-5", "qwen3_5_moe", "nemotron-3"]),
+        ("0.28.0", ["chameleon", "olmo3"]),
+        ("0.26.0", OLDER_MOE),
+        ("0.22.1", ["phi3", *OLDER_MOE]),
     ],
 )
 def test_an_older_release_loads_its_files(tmp_path, family, older, kinds):
@@ -127,7 +143,8 @@ def test_an_older_release_loads_its_files(tmp_path, family, older, kinds):
             if kind in families.MOE_KINDS:
                 convert(source, out, ep=True, force=True, **options)
                 vllm.serve(out, against=source)
-            if parse_version(older) >= (0, 28):  # the oracle's kernels fit only the later ones
+            # The oracle's kernels fit only the later ones.
+            if parse_version(older) >= (0, 28) and kind not in families.WITHOUT_LOGITS:
                 convert(source, out, dtype="float32", force=True, **options)
                 expected = logits(families.reference(source, kind))
                 drawn = expected > -1e30  # Chameleon forbids its image tokens
