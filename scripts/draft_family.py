@@ -105,6 +105,8 @@ def draft(folder, python):
     top, depth = stacks.pop(None)[0], model.text_config["num_hidden_layers"]
     text = (p for p in stacks if len(stacks[p]) == depth and not re.search("vis|audio", p))
     layers = stacks.pop(prefix := next(text))
+    for at in [at for at in stacks if not _depth(model, len(stacks[at]))]:  # no setting counts them
+        top |= {f"{at}{i}.{n}": m for i, own in stacks.pop(at).items() for n, m in own.items()}
     common = {n: m for n, m in layers[0].items() if all(o.get(n) == m for o in layers.values())}
     kinds = defaultdict(list)
     for i, own in sorted(layers.items()):
@@ -132,4 +134,4 @@ def _depth(model, layers):
 
 
 if __name__ == "__main__":
-    print(draft(*sys.argv[1:]) if len(sys.argv) == 3 else __doc__)
+    sys.stdout.write(draft(*sys.argv[1:]) + "\n" if len(sys.argv) == 3 else __doc__)

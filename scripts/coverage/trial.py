@@ -47,7 +47,7 @@ def try_architecture(name, folder, python, judge):
         ranks = {"tp": TP, "layout": "ranks", "engine_python": python, "gpu_arch": GPU}
         report = convert(source, folder / "ranks", **options, **ranks)
         convert(source, folder / "hf", **options)
-        return report, lambda: judge.serve(folder / "ranks", folder / "hf", tokens)
+        return report, lambda: judge.serve(folder / "ranks", folder / "hf", tokens, exact=True)
 
     try:
         report, serve = served("bfloat16", None if expected is None else TOKENS)

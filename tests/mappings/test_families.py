@@ -46,14 +46,16 @@ def own(family, tmp_path):
 def problems(folder, **options):
     result = check(folder, **NEWEST | options)
     assert not result.skipped
-    return subjects(result.findings)
+    return {
+        code: of for code, of in subjects(result.findings).items() if code != "config-respelled"
+    }
 
 
 @pytest.mark.parametrize("kind", [*families.RECENT, *families.WITHOUT_RANKS])
 def test_a_missing_extra_or_misshapen_tensor_is_found(own, kind):
     source = own(kind)
     healthy = tensors_in(source)
-    assert problems(source, tp=2).keys() <= {"config-respelled"}
+    assert not problems(source, tp=2)
     # One of each shape. The head and the embedding are tied in some.
     names = {t.shape: n for n, t in sorted(healthy.items()) if t.dim() and re.search(r"\.\d\.", n)}
     gone, widened = list(names.values())[::2], list(names.values())[1::2]
@@ -77,7 +79,11 @@ def test_resharding_gives_the_rank_files_of_the_original(own, tmp_path, out, kin
     assert_same_tensors(tensors_in(out), tensors_in(source))
 
 
-@pytest.mark.parametrize("kind", families.sampled(families.RECENT, "nemotron-3"))
+# transformers saves this one's experts apart, and they come back in its vendor's stacks.
+SAVED = [kind for kind in families.RECENT if kind != "qwen3.5-moe-text"]
+
+
+@pytest.mark.parametrize("kind", families.sampled(SAVED, "nemotron-3"))
 def test_what_vllm_saved_comes_back(vllm, own, tmp_path, out, kind):
     source = own(kind)
     shutil.copytree(source, saved := tmp_path / "saved", ignore=shutil.ignore_patterns(WEIGHTS))
@@ -152,12 +158,12 @@ def test_fp8_scales_as_transformers_names_them(vllm, tmp_path, out, kind):
     settings["modules_to_not_convert"] = ["model.vision_tower", "model.multi_modal_projector"]
     edit_json(source / "config.json", quantization_config=settings)
     expected = "modules-listed" if kind == "mistral3" else "scales-renamed"
-    assert problems(source).keys() - {"config-respelled"} == {expected}
+    assert problems(source).keys() == {expected}
     convert(source, out, tp=2, **RANKS)
     vllm.serve(out, against=usual)
     convert(source, out, force=True)
     assert not problems(out)
-    assert diff(usual if kind == "ministral3" else source, out).tensors == ()
+    assert diff(usual if kind == "ministral3" else source, out).ok
 
 
 @ONLY_NEWEST

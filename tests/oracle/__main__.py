@@ -4,6 +4,7 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     folder   what to serve
     flags    engine arguments, as vllm.yaml has them, and `sm`, the GPU's compute capability
     against  a folder that vLLM's default loader must turn into the very same parameters
+    exact    if true, not even the last bit of an exponential may differ from that folder's
     adapter  a LoRA to apply, as --enable-lora would
     save     a folder for save_sharded_state's files, which it writes after processing the weights
     config_only      if true, only the config and the generation config are read
@@ -75,7 +76,7 @@ def run_rank(job, configs, rank, scratch):
         doing = "loading"
         model = build(config)
         for reference in references:
-            compare(model, reference)
+            compare(model, reference, job.get("exact"))
         torch.distributed.barrier()  # a failure after this says that every rank has loaded
         if job.get("save"):
             doing = "saving"

@@ -9,6 +9,7 @@ from torch.nn import functional
 from tests.oracle.host_cuda import patch_if_present
 
 LAYERS = "vllm.model_executor.layers"
+ROUTERS = "fused_moe.router"
 BIAS = "e_score_correction_bias"
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -105,9 +106,9 @@ def pretend_more_layers():
         "fused_moe.UnquantizedFusedMoEMethod.is_monolithic": False,
         "fused_moe.experts.trtllm_bf16_moe.has_flashinfer_swiglustep_activation": lambda: True,
         "fused_moe.routed_experts.RoutedExperts.forward_modular": mix_experts,
-        "fused_moe.router.fused_topk_router.FusedTopKRouter._compute_routing": pick_experts,
-        "fused_moe.router.fused_topk_bias_router.FusedTopKBiasRouter._compute_routing": pick_experts,
-        "fused_moe.router.gate_linear.GateLinear.forward": score_experts,
-        "fused_moe.router.gate_linear.GateLinear._register_sm90_bf16x3_warmup": lambda _: None,
+        f"{ROUTERS}.fused_topk_router.FusedTopKRouter._compute_routing": pick_experts,
+        f"{ROUTERS}.fused_topk_bias_router.FusedTopKBiasRouter._compute_routing": pick_experts,
+        f"{ROUTERS}.gate_linear.GateLinear.forward": score_experts,
+        f"{ROUTERS}.gate_linear.GateLinear._register_sm90_bf16x3_warmup": lambda _: None,
     }.items():
         patch_if_present(f"{LAYERS}.{name}", stand_in)

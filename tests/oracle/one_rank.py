@@ -86,13 +86,17 @@ def within_last_bit(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype == torch.float32 and bool(a.nextafter(b).eq(b).all())
 
 
-def compare(ours: nn.Module, reference: nn.Module) -> None:
-    """Compare under every name, aliases included, so that tying is checked too."""
+def compare(ours: nn.Module, reference: nn.Module, exact: bool) -> None:
+    """Compare under every name, aliases included, so that tying is checked too.
+
+    The last bit of torch's exponential depends on the processor, so it counts only if `exact`.
+    """
     a, b = ours.state_dict(), reference.state_dict()
     if bad := sorted(k for k in a | b if k not in a or k not in b or not same_bits(a[k], b[k])):
-        if all(k.endswith(".A") and within_last_bit(a[k], b[k]) for k in bad):
+        if not all(k.endswith(".A") and within_last_bit(a[k], b[k]) for k in bad):
+            raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
+        if exact:
             raise ValueError(f"the last bit of an exponential differs in {bad[:8]}")
-        raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
 
 
 def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class Judge:
         adapter=None,
         save=None,
         fallback=False,
+        exact=False,
         **overrides,
     ):
         """Load `folder` with the flags in vllm.yaml, if any. Given tokens, return their logits.
@@ -60,7 +61,7 @@ class Judge:
         flags = yaml.safe_load(file.read_text()) if file.exists() else {}
         flags |= {name.replace("_", "-"): value for name, value in overrides.items()}
         job = {"folder": folder, "flags": flags, "against": against, "tokens": tokens}
-        job |= {"adapter": adapter, "save": save, "logits": self._logits}
+        job |= {"adapter": adapter, "save": save, "exact": exact, "logits": self._logits}
         line = json.dumps(job, default=str)
         print(line, file=self._process.stdin, flush=True)
         if problem := json.loads(self._process.stdout.readline() or '"the oracle died"'):

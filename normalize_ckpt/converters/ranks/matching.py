@@ -22,7 +22,7 @@ from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
 from normalize_ckpt.mappings.vllm.model_class import FLOAT32, NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series
-from normalize_ckpt.model import Model
+from normalize_ckpt.model import TIED, Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header
 
@@ -57,7 +57,7 @@ class Matcher:
         if not architecture or not dtype or not classes_of(architecture):
             raise unknown(files, f"no rank layout is known for {model.architecture}")
         self.architecture, self.dtype, self._files = architecture, dtype, files
-        self.tied = bool(architecture.settings.get("tie_word_embeddings"))
+        self.tied = any(map(architecture.settings.get, (TIED, f"outer.{TIED}")))
 
     def weights(self, tied: bool) -> dict[str, Header]:
         rows, head = self.architecture.rows(), self.architecture.head if tied else None

@@ -18,8 +18,8 @@ from tests.support.models import assert_same_tensors, codes, tensors_in
 # Those whose every size is drawn below. The others go there and back as tiny models.
 DRAWN = """
     Llama Mistral Granite Qwen2 Qwen3 Ministral3 Olmo2 Phi3 Gemma2 Gemma3 Glm Glm4 Mixtral MiniMaxM2
-    Qwen2Moe Qwen3Moe Glm4Moe Glm4MoeLite DeepseekV2 DeepseekV3 GptOss""".split()
-NAMES = [f"{name}ForCausalLM" for name in DRAWN]
+    Qwen2Moe Qwen3Moe Glm4Moe Glm4MoeLite DeepseekV2 DeepseekV3 GptOss"""
+NAMES = [f"{name}ForCausalLM" for name in DRAWN.split()]
 NAMES += [f"{n}ForConditionalGeneration" for n in ("Gemma3", "Qwen2_5_VL", "Llava", "Chameleon")]
 NAMES += ["GPT2LMHeadModel", "ChatGLMModel", "GLM4VForCausalLM"]
 RELEASES = ("0.20.0", "0.22.1", "0.24.0", "0.28.0", "0.31.0", "0.32.0", "0.34.0", "0.35.0")

@@ -72,9 +72,8 @@ def heads(folder):
 def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
     source = save_odd(tmp_path / "in", kind)
     expected = answers(source, kind)
-    assert "padded" in codes(
-        convert(source, folder := tmp_path / "hf", tp=2, layout="hf", **PADDED)
-    )
+    folder = tmp_path / "hf"
+    assert "padded" in codes(convert(source, folder, tp=2, layout="hf", **PADDED))
     assert distance(answers(folder, kind), expected) < 1e-5
     convert(source, out, tp=2, layout="ranks", **PADDED)
     if kind in families.WITHOUT_LOGITS:

@@ -36,6 +36,7 @@ SAM = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "mlp
 SAM |= {"image_size": 32, "output_channels": 16}
 GLM_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 AUDIO = {"d_model": 64, "encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 96}
+CAPPED = vlms.VLMS["gemma4-edge"][0] | {"final_logit_softcapping": 1.0}
 # By name: the wrapper's type, its decoder's settings and its tower's, and the class of the result.
 KINDS = {
     **{
@@ -50,9 +51,7 @@ KINDS = {
             "llama4": "Llama4",
         }.items()
     },
-    "gemma4-edge": (
-        "gemma4", vlms.VLMS["gemma4-edge"][0] | {"final_logit_softcapping": 1.0}, vlms.GEMMA4, "Gemma4"
-    ),
+    "gemma4-edge": ("gemma4", CAPPED, vlms.GEMMA4, "Gemma4"),
     "llava_next": ("llava_next", MISTRAL, ENCODER, "Mistral"),
     "llava_next_video": ("llava_next_video", LLAMA, ENCODER, "Llama"),
     "llava_onevision": ("llava_onevision", QWEN2, CLIP, "Qwen2"),

@@ -14,13 +14,13 @@ STAGED = [kind for kind in KINDS if kind != "gemma4-edge"]
 # The others are held against a trace in each run.
 QUICK = """
     llama-tied llama-biased qwen3 phi3 gemma3 gpt2 glm-4v llava mixtral deepseek-v3 gpt-oss
-    olmo3 llama4 qwen3_5_moe nemotron-3""".split()
+    olmo3 llama4 qwen3_5_moe nemotron-3"""
 NEWEST = {"engine_version": "0.35.0", "gpu_arch": "sm90"}
 RANKS = {"layout": "ranks"} | NEWEST
 
 
 @pytest.mark.parametrize("tp", sampled([1, 2, 4], 2))
-@pytest.mark.parametrize("kind", sampled(KINDS, *QUICK))
+@pytest.mark.parametrize("kind", sampled(KINDS, *QUICK.split()))
 def test_vllm_loads_the_parameters_that_it_would_build_itself(vllm, family, out, kind, tp):
     source, options = family(kind), {"tp": tp} | RANKS
     convert(source, out, max_shard_size="100kB", **options)
