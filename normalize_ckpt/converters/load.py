@@ -16,6 +16,7 @@ from normalize_ckpt.converters.readers import find_reader
 from normalize_ckpt.converters.repairs import config_fields, names, overrides, ties, vendor
 from normalize_ckpt.converters.repairs.architecture import infer_architecture
 from normalize_ckpt.converters.repairs.config import conform_config
+from normalize_ckpt.converters.repairs.drafts import settle_drafts
 from normalize_ckpt.converters.repairs.templates import replace_templates
 from normalize_ckpt.converters.repairs.tokenizer import conform_side_files
 from normalize_ckpt.converters.repairs.weights import conform, require_values
@@ -78,7 +79,7 @@ def load_model(source: str, request: Request) -> Loaded:
         model.log = log.extend(model.log)
     with log.refusals.kept():
         if model.weights:
-            merged = _settle_weights(model, request, merges)
+            merged = _settle_weights(model, request, merges, base)
     if model.config:
         with log.refusals.kept():
             conform_config(model)
@@ -97,7 +98,7 @@ def load_model(source: str, request: Request) -> Loaded:
 
 
 def _settle_weights(
-    model: Model, request: Request, merges: list[tuple[Path, float]]
+    model: Model, request: Request, merges: list[tuple[Path, float]], base: Path | None
 ) -> list[adapters.Adapter]:
     names.drop_matching(model, request.drop)
     names.unwrap(model)
@@ -106,6 +107,7 @@ def _settle_weights(
     require_values(model)
     translate_names(model)
     infer_architecture(model)
+    vendor.restore_class(model)
     vendor.settle_training_parts(model)
     with coded("adapter-unusable"):
         found = []
@@ -124,6 +126,7 @@ def _settle_weights(
     keeping = keeping_format(model, replicating) if request.keep_format else nullcontext()
     with keeping, coded("adapter-unusable"):
         adapters.merge_all(model, found, request.residual_base)
+    settle_drafts(model, base, request.drop)
     if request.text_only:
         keep_language_model(model)
     conform(model, request.strict)

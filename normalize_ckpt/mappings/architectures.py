@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.layout import Shape
+from normalize_ckpt.mappings.drafts import draft_prefixes
 from normalize_ckpt.model import Config, Model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -91,7 +92,8 @@ class Family(NamedTuple):
     `varying` gives the modules that only some layers have. `spellings` has its own names for
     settings. `root` comes before the names of the language model; a checkpoint may lack
     `optional_root`. `unlisted` matches weights that belong to it but have no table, and `spare`
-    gives a pattern of those that checkpoints carry and that serving does without.
+    gives a pattern of those that checkpoints carry and that serving does without. Draft
+    layers need none: `drafts` has them.
     """
 
     model_type: str
@@ -109,7 +111,6 @@ class Family(NamedTuple):
     language: str = ""  # beside a tower, the model type of the language model
     unlisted: str = ""
     spare: Callable[["Settings"], str] | None = None
-    components: Mapping[str, str] = {}  # its vendor's names for the parts of quantized weights
 
     def root_lacking(self, model: Model) -> str:
         root, names = self.optional_root, model.weights
@@ -126,7 +127,7 @@ class Family(NamedTuple):
 
 
 class Settings:
-    """A config as its class reads it. `vision.` and `audio.` lead to towers, `outer.` to the top."""
+    """A config as its class reads it. `vision.` and `audio.` lead to towers, `outer.` upwards."""
 
     def __init__(self, family: Family, model: Model) -> None:
         self._family, self._model = family, model
@@ -201,9 +202,9 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """One weight that a config calls for. `stem` is its name with `{layer}` and `{expert}` in it.
 
-    `layer` counts within the tower, if the weight is `visual`, as a tower's of any kind are.
-    A `part` of a quantized weight has
-    an item for so many elements of each axis as `divisors` say, and its `outputs` on any axis.
+    The weights of any tower are `visual`, and their `layer` counts within it. A `part` of a
+    quantized weight has an item for so many elements of each axis as `divisors` say, and its
+    `outputs` on any axis.
     """
 
     name: str
@@ -218,6 +219,10 @@ class Row(NamedTuple):
     part: str = ""
     divisors: tuple[int, ...] = ()
     outputs: int = 0
+
+    @property
+    def of_experts(self) -> bool:
+        return self.expert is not None or "stack" in self.axes
 
 
 class ModuleGroup(NamedTuple):
@@ -256,6 +261,14 @@ class Architecture:
 
     def rows(self, every_bias: bool = False) -> Iterator[Row]:
         """With `every_bias`, also the biases that this config switches off."""
+        return self._rows(every_bias, self._is_stored)
+
+    def omitted(self) -> Iterator[Row]:
+        """The optional weights that the checkpoint does not have."""
+        stored = {row.name for row in self.rows()}
+        return (row for row in self._rows(False, bool) if row.name not in stored)
+
+    def _rows(self, every_bias: bool, wanted: Callable[[Row], bool]) -> Iterator[Row]:
         for group in self._groups:
             for name, module in group.modules.items():
                 ends = {"" if module.bare else ".weight": tuple(module.axes.split())}
@@ -264,7 +277,7 @@ class Architecture:
                     ends[".bias"] = (module.axes.split()[-module.inputs_first],)
                 for end, axes in ends.items():
                     rows = self._rows_of(group, name + end, module, end, axes)
-                    yield from filter(self._is_stored, rows) if module.optional else rows
+                    yield from filter(wanted, rows) if module.optional else rows
         for name, weight in self.model.weights.items() if self.family.unlisted else ():
             if re.match(self.family.unlisted, name):
                 yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)
@@ -288,7 +301,7 @@ class Architecture:
             yield Row(*names, axes, shape, stem, layer, i)
 
     def is_spare(self, name: str) -> bool:
-        return bool(self._spare and re.match(self._spare, name))
+        return name.startswith(self._drafts) or bool(self._spare and re.match(self._spare, name))
 
     def switches(self) -> dict[str, str]:
         """The setting that switches each optional bias on, by its GGUF name."""
@@ -298,6 +311,10 @@ class Architecture:
             for module in group.modules.values()
             if isinstance(module.bias, str)
         }
+
+    @cached_property
+    def _drafts(self) -> tuple[str, ...]:
+        return draft_prefixes(self.model)
 
     @cached_property
     def _spare(self) -> str:

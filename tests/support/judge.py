@@ -47,6 +47,7 @@ class Judge:
         adapter=None,
         save=None,
         fallback=False,
+        exact=False,
         within=None,
         **overrides,
     ):
@@ -61,7 +62,8 @@ class Judge:
         flags = yaml.safe_load(file.read_text()) if file.exists() else {}
         flags |= {name.replace("_", "-"): value for name, value in overrides.items()}
         job = {"folder": folder, "flags": flags, "against": against, "tokens": tokens}
-        job |= {"adapter": adapter, "save": save, "within": within, "logits": self._logits}
+        job |= {"adapter": adapter, "save": save, "exact": exact, "logits": self._logits}
+        job |= {"within": within}
         line = json.dumps(job, default=str)
         print(line, file=self._process.stdin, flush=True)
         if problem := json.loads(self._process.stdout.readline() or '"the oracle died"'):
@@ -69,6 +71,18 @@ class Judge:
         from safetensors.torch import load_file
 
         return load_file(self._logits)["logits"].clone() if tokens else None
+
+    def draft(self, folder, **settings):
+        """Loads the model and its MTP draft model. Returns the draft's parameters on rank 0."""
+        mtp = {"method": "mtp", "num_speculative_tokens": 1}
+        return self.tensors(folder, speculative_config=mtp | settings)
+
+    def tensors(self, folder, **job):
+        """Those that a job without a prompt leaves, such as an adapter's change to each layer."""
+        from safetensors.torch import load_file
+
+        self.serve(folder, **job)
+        return {name: value.clone() for name, value in load_file(self._logits).items()}
 
     def objection(self, folder):
         """Why vLLM rejects the config or the generation config, or None."""

@@ -14,7 +14,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense, whole
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
 from normalize_ckpt.mappings.packings import WHOLE, stored_rows
-from normalize_ckpt.mappings.vllm.classes import AT_THE_START, FIRST_RANK_ONLY, ModelClass
+from normalize_ckpt.mappings.vllm.model_class import AT_THE_START, FIRST_RANK_ONLY, ModelClass
 from normalize_ckpt.mappings.vllm.quantized import Held, Holding
 from normalize_ckpt.mappings.vllm.splits import (
     EACH_EXPERT,
@@ -26,7 +26,7 @@ from normalize_ckpt.mappings.vllm.splits import (
     stage_layers,
 )
 from normalize_ckpt.parallel import Parallel
-from normalize_ckpt.trace import Step
+from normalize_ckpt.trace import NEGATIVE_EXP, Step
 
 ONE = Slot(DType.F32, (), constant=struct.pack("<f", 1))
 ATTENDS = {"q", "full_q"}  # a layer with one of these axes has attention
@@ -58,9 +58,7 @@ def rank_layouts(
 
 
 def steps_of(layouts: Iterable[Layout]) -> dict[str, tuple[Step, ...]]:
-    """Mamba's loader keeps A, where checkpoints have its logarithm."""
-    negative_exp = Step("exp", 0, DType.F32), Step("multiply", -1, DType.F32)
-    return {name: negative_exp for layout in layouts for name in layout if name.endswith(".A")}
+    return {name: NEGATIVE_EXP for layout in layouts for name in layout if name.endswith(".A")}
 
 
 def _stages(
@@ -86,8 +84,11 @@ def _stages(
     def is_on(row: Row, stage: int) -> bool:
         if row.layer is not None and not row.visual:
             return row.layer in stages[stage]
-        replicated_tower = row.visual and model_class.tower_everywhere
-        if replicated_tower or re.match(model_class.everywhere, row.stem):
+        if (
+            model_class.tower_everywhere
+            if row.visual
+            else re.match(model_class.everywhere, row.stem)
+        ):
             return True
         return stage == (0 if row.visual or re.search(AT_THE_START, row.stem) else last)
 
@@ -153,7 +154,7 @@ class Rank:
         )
         dtype = held.dtype or usual
         if held.single:  # each part overwrites the one before, and they are loaded by name
-            last = max((row.name, row.stem) for row in rows)[1]
+            _, last = max((row.name, row.stem) for row in rows)
             rows = [row for row in rows if row.stem == last]
             rows = [r._replace(axes=("1",)) if r.divisors == (WHOLE,) else r for r in rows]
         parts = (row._replace(name="", gguf="", layer=None) for row in rows if not row.expert)
@@ -205,8 +206,9 @@ class Rank:
                 places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
         if experts == [None]:
             return shape, places
-        flat = shape == (1,) and parts[0].axes != ("expert",)  # w13 has an axis for its parts
-        return (len(experts), *(() if flat else shape)), places
+        # A single value takes no axis, unless it stands for a gate that the experts do not have.
+        single = shape == (1,) and parts[0].axes != ("expert",)
+        return (len(experts), *(() if single else shape)), places
 
     def _turned(self, row: Row, piece: Piece) -> Piece:
         """From RoPE pairs side by side to the two halves of each head, if the class does that."""
@@ -227,7 +229,7 @@ class Rank:
         divisor = row.divisors[axis] if row.divisors else 1
         if divisor == WHOLE:  # fused outputs get one each, even if the checkpoint has one for all
             return AxisShard([Run(0, 1, i) for i in range(len(shares))], len(shares))
-        refined = holding.refined if holding and divisor > 1 and row.expert is not None else 0
+        refined = holding.refined if holding and divisor > 1 and row.of_experts else 0
         unit, runs, room = refined or divisor, list[Run](), 0
         repeats = divisor // unit
         for share in shares:

@@ -9,11 +9,14 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Layout, Shape, Slot, whole
 from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.mappings.packings import Packing
-from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series, latest
 from normalize_ckpt.mappings.vllm.kv_scales import SPELLINGS
+from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series, latest
 
 FINEST = 32  # vLLM splits an expert's groups or blocks no further
 REFINES_SINCE = {"gptq": OLDEST_LAYOUT, "awq": OLDEST_LAYOUT, "fp8": (0, 29)}
+
+# Marlin's kernel is too wide for a shard of Qwen3.5's gates, so each rank has them whole.
+WHOLE_GATES, WHOLE_GATES_SINCE = r"in_proj_[ab]\.", dict.fromkeys(("gptq", "awq"), (0, 22))
 
 
 class Held(NamedTuple):
@@ -102,7 +105,8 @@ METHODS: Mapping[tuple[str, str], Mapping[Series, Method]] = {
     ("compressed-tensors", "mxfp4"): _compressed({OLDEST_LAYOUT: Method(MXFP4, MXFP4)}),
     ("compressed-tensors", "nvfp4"): _compressed({OLDEST_LAYOUT: Method(NVFP4, NVFP4_EXPERTS)}),
 }
-CHANGES = {*REFINES_SINCE.values(), *(series for own in METHODS.values() for series in own)}
+CHANGES = {series for own in METHODS.values() for series in own}
+CHANGES |= {*REFINES_SINCE.values(), *WHOLE_GATES_SINCE.values()}
 
 
 class Holding(NamedTuple):
@@ -113,7 +117,7 @@ class Holding(NamedTuple):
     refined: int = 0
 
     def held(self, row: Row) -> Held | None:
-        held = (self.method.linear if row.expert is None else self.method.experts).get(row.part)
+        held = (self.method.experts if row.of_experts else self.method.linear).get(row.part)
         idle = row.name and row.part and self.packing.parts[row.part].idle
         return held if held and (held.even_idle or not idle) else None
 
