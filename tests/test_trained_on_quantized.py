@@ -1,4 +1,4 @@
-"""Adapters that are trained here on a quantized SmolLM2, and merged. Run with -s for the figures."""
+"""Adapters that are trained here on a quantized SmolLM2. Run it with -s for the figures."""
 
 import peft
 import pytest
@@ -22,7 +22,7 @@ def published():
 
 @pytest.fixture
 def train(published, tmp_path):
-    """Teaches a model to shout, and gives the KL of any folder from it on text that it has not seen."""
+    """Teaches a model to shout. Gives the KL of any job's output from it, on unseen text."""
     tokens = AutoTokenizer.from_pretrained(published)(PROSE.upper().replace(" ", "  ")).input_ids
     seen, unseen = torch.tensor(tokens[:-HELD_OUT]), tokens[-HELD_OUT:]
 
@@ -43,7 +43,9 @@ def train(published, tmp_path):
             convert(out, out.with_name("plain"), dequantize=True, dtype="float32", force=True)
             ours = logits(load(out.with_name("plain")), unseen).log_softmax(-1)
             kl = float((live.exp() * (live - ours)).sum(-1).mean())
-            print(f"\n{len(adapters)} adapter, {options}: KL {kl:.4f}", report.merge, report.rounding)
+            print(
+                f"\n{len(adapters)} adapter, {options}: KL {kl:.4f}", report.merge, report.rounding
+            )
             return kl
 
         return divergence

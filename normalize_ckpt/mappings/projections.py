@@ -11,12 +11,8 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.language_models import ANY_TOWER, TOWER
 from normalize_ckpt.mappings.names import LAYER_NUMBER, is_conv1d
 from normalize_ckpt.mappings.packings import is_matrix
-from normalize_ckpt.mappings.vllm.classes import (
-    LATENT_QUERIES,
-    NEWEST_LAYOUT,
-    PLAIN,
-    class_of,
-)
+from normalize_ckpt.mappings.vllm.classes import LATENT_QUERIES, PLAIN, class_of
+from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT
 from normalize_ckpt.mappings.vllm.splits import outputs_of
 from normalize_ckpt.model import Model
 

@@ -70,7 +70,9 @@ def decompressed(folder):
     config = QuantizationConfig.model_validate(read_json(folder / "config.json")[KEY])
     [scheme], tensors = config.config_groups.values(), tensors_in(folder)
     compressor, weights = BaseCompressor.get_value_from_registry(config.format), {}
-    for module in (name.removesuffix("weight_scale") for name in tensors if name.endswith("t_scale")):
+    for module in (
+        name.removesuffix("weight_scale") for name in tensors if name.endswith("t_scale")
+    ):
         parts = {n.removeprefix(module): t for n, t in tensors.items() if n.startswith(module)}
         if parts["weight_scale"].dtype.itemsize == 2:  # or it would round the product
             parts["weight_scale"] = parts["weight_scale"].float()

@@ -23,8 +23,8 @@ from normalize_ckpt.mappings.names import is_causal, is_pooled
 from normalize_ckpt.mappings.packings import TABLES, method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
 from normalize_ckpt.mappings.schemes import SCHEMES
-from normalize_ckpt.mappings.vllm.kernels import SCHEMES_SINCE, missing_kernel
 from normalize_ckpt.mappings.vllm import parsers
+from normalize_ckpt.mappings.vllm.kernels import SCHEMES_SINCE, missing_kernel
 from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16

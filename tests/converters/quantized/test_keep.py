@@ -3,16 +3,12 @@
 The decoders that read its output are held against each format's own library in this folder.
 """
 
-import shutil
 from functools import partial
 
-import peft
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from normalize_ckpt import check, convert
-from normalize_ckpt.evaluation.texts import PROSE
 from normalize_ckpt.kernels.cpu import Cpu
 from tests.converters.quantized.test_floats import (
     EXPERTS,
@@ -26,7 +22,6 @@ from tests.support.findings import refusal, subjects
 from tests.support.judge import NEWEST, SLOW
 from tests.support.models import assert_same_tensors, edit_tensors, load, read_json, tensors_in
 from tests.support.quantizers import save_bnb, save_compressed
-from tests.support.quantizing import KEY
 
 TARGETS = ["q_proj", "down_proj"]
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}

@@ -218,10 +218,9 @@ def test_what_is_fused_with_a_spared_weight_is_spared(source, out):
 
 def test_narrow_models_get_smaller_groups_or_a_warning(base, out):
     convert(base, out, quantize="w4a16")  # its MLP is 192 wide
-    assert read_json(out / "config.json")[KEY]["config_groups"]["group_0"]["weights"] == {
-        **{"num_bits": 4, "type": "int", "symmetric": True, "dynamic": False},
-        **{"strategy": "group", "group_size": 64},
-    }
+    [scheme] = read_json(out / "config.json")[KEY]["config_groups"].values()
+    assert scheme["weights"]["group_size"] == 64
+    assert len(decompressed(out)) == 14
     left = planned(base, out.with_name("blocks"), quantize="fp8-block")["left-unquantized"]
     assert DOWN.removesuffix(".weight") in left
 

@@ -49,7 +49,9 @@ def test_equal_scales_codes_within_a_step_and_no_larger_error(folder, kind, sche
     tensors, weights = [*map(tensors_in, both)], [*map(decompressed, both)]
     assert weights[0]
     for name in weights[0]:
-        assert (levels(tensors[0], name, scheme) - levels(tensors[1], name, scheme)).abs().max() <= 1
+        assert (
+            levels(tensors[0], name, scheme) - levels(tensors[1], name, scheme)
+        ).abs().max() <= 1
         ours, peers = (distance(own[name], source[name].float()) for own in weights)
         assert ours <= peers * 1.0001, name  # the library decodes FP4 only to bfloat16
     codes = {name + end for name in weights[0] for end in ("", "_packed")}

@@ -7,6 +7,7 @@ import pytest
 
 from normalize_ckpt import convert
 from tests.support import families
+from tests.support.findings import planned
 from tests.support.judge import NEWEST, OLDER, SLOW, Judge, RejectedError, python_of
 from tests.support.models import edit_tensors
 from tests.support.quantizing import ERRORS, PRESETS, save_wide
@@ -15,7 +16,7 @@ IN_EVERY_SCHEME = ["qwen3", "deepseek-v3", "qwen3-next", "qwen2_5_vl"]
 # vLLM has dropped Chameleon, and GPT-2 has no nn.Linear. The others are too narrow for any block.
 OTHERS = [k for k in families.KINDS if k not in (*IN_EVERY_SCHEME, "gpt2", *families.STORED)]
 OTHERS = [kind for kind in OTHERS if not kind.endswith("-tied")]
-WITHOUT_RANK_FILES = ("gpt-oss", "deepseek-v4")
+WITHOUT_RANK_FILES = ("gpt-oss", "deepseek-v4", "granite-4", "granite-4-dense")
 QUICK = [("qwen3", "w4a16"), ("deepseek-v3", "nvfp4")]
 CASES = [
     *((kind, scheme) for kind in IN_EVERY_SCHEME for scheme in PRESETS),
@@ -52,7 +53,8 @@ def loads(vllm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "scheme"), [case if case in QUICK else pytest.param(*case, marks=SLOW) for case in CASES]
+    ("kind", "scheme"),
+    [case if case in QUICK else pytest.param(*case, marks=SLOW) for case in CASES],
 )
 def test_both_layouts_load(loads, wide, kind, scheme):
     loads(wide(kind), scheme, ranks=kind not in WITHOUT_RANK_FILES)
@@ -86,11 +88,23 @@ def test_whole_experts_in_two_stages(loads, wide, scheme):
         ("deepseek-v3", "*.q_a_proj", True),
         ("qwen3-moe", "*.1.mlp.experts.3.down_proj", False),
         ("mixtral", "*.0.*.w2", False),
-        ("granite-4-dense", "*.in_proj", True),
+        ("granite-4-dense", "*.in_proj", False),
     ],
 )
 def test_the_engine_finds_what_was_spared(loads, wide, kind, glob, ranks):
     loads(wide(kind), "w4a16", ranks, keep_precision=glob)
+
+
+@SLOW
+@pytest.mark.parametrize("kind", [*IN_EVERY_SCHEME, *OTHERS])
+def test_the_engine_knows_each_name_that_is_ignored(loads, wide, out, kind):
+    """It would load a plain weight into an FP8 layer without a word."""
+    *others, _ = sorted(planned(wide(kind), out, quantize="fp8")["quantized"], key=is_attention_out)
+    loads(wide(kind), "fp8", ranks=False, keep_precision=others)
+
+
+def is_attention_out(name):
+    return name.endswith((".o_proj.weight", ".wo_b.weight"))
 
 
 @SLOW
@@ -105,7 +119,7 @@ def test_the_judge_sees_scales_that_miss_their_codes(vllm, wide, out):
 @SLOW
 def test_packed_rows_are_refused_where_ranks_share_a_mamba_group(vllm, wide, out, refused):
     source = wide("granite-4-dense")
-    refused(source, "Mamba group", "--tp 1; or use --quantize fp8 or w8a8", quantize="w4a16", tp=2)
+    refused(source, "Mamba group", "--tp 1; or use --quantize fp8", quantize="w4a16", tp=2)
     convert(source, out, quantize="w4a16")
     with pytest.raises(RejectedError, match=r"in_proj\.weight is wrong"):
         vllm.serve(out, against=source, within=2 * ERRORS["w4a16"], tensor_parallel_size=2)

@@ -102,7 +102,9 @@ def test_a_gpu_that_quantizes_wrongly_stops_the_job(monkeypatch, small, refused)
         return download(self, buffer, nbytes, name) ^ (name == "scales")
 
     monkeypatch.setattr(cuda.Cuda, "download", faulty)
-    refused(small, "disagree on quantizing", error=EnvironmentFailure, device="cuda", quantize="fp8")
+    refused(
+        small, "disagree on quantizing", error=EnvironmentFailure, device="cuda", quantize="fp8"
+    )
 
 
 def test_a_gpu_that_computes_wrongly_stops_the_job(monkeypatch, adapter, refused):
