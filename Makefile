@@ -41,7 +41,7 @@ test: test-tools
 test-wheel: .venv-dev/ready
 	$(DEV)/pytest -m slow -k wheel tests/test_package.py
 
-test-slow: .venv-dev/ready
+test-slow: .venv-dev/ready .tools/llmcompressor/ready
 	$(DEV)/pytest -m slow
 
 test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)
@@ -75,11 +75,12 @@ lint: .venv-dev/ready
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 
-bench: .venv-dev/ready $(GGML)
+bench: .venv-dev/ready .tools/llmcompressor/ready $(GGML)
 	$(DEV)/python -m benchmarks.decoders
 	$(DEV)/python -m benchmarks.check
 	$(DEV)/python -m benchmarks.experts
 	$(DEV)/python -m benchmarks.evaluation
+	$(DEV)/python -m benchmarks.quantize
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory checksums
 
 coverage: .venv-dev/ready $(JUDGE)
@@ -121,6 +122,12 @@ clean:
 .tools/transformers4/ready: | .venv-dev/ready
 	$(DEV)/python $(PIP) --no-deps --upgrade --target $(@D) \
 	  transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
+	touch $@
+
+# The peer of --quantize, with the compressed-tensors that it pins. The rest is .venv-dev's.
+.tools/llmcompressor/ready: | .venv-dev/ready
+	$(DEV)/python $(PIP) --no-deps --no-compile --upgrade --target $(@D) \
+	  llmcompressor==0.15.0 compressed-tensors==0.20.1 pillow nvidia-ml-py
 	touch $@
 
 # Older releases of vLLM import names that the judge's transformers has lost. All accept this one.

@@ -58,6 +58,7 @@ class Merge:
 class Rounding:
     """Of the weights that this run quantized. `worst` has the largest `relative_error`, in L2.
 
+    For a scheme, that is estimated from a sixteenth of the values.
     Under --quantize keep, the codes moved by `kept` times the adapter's change, and by `noise`
     times its length in other directions. `clipped` is the share of values beyond their scales.
     """

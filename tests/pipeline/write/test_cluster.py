@@ -119,6 +119,15 @@ def test_a_batch_with_a_merge_a_decode_and_a_blind_node(cluster, tmp_path, out):
 
 
 @pytest.mark.slow
+def test_the_nodes_quantize_and_tell_their_errors(cluster, tmp_path, out):
+    flags = ["--quantize", "nvfp4", "--max-shard-size", "20kB", "--ray", cluster.address]
+    report = result(start(str(ADAPTER), "out", *flags, cwd=tmp_path))
+    local = convert(ADAPTER, tmp_path / "local", quantize="nvfp4", max_shard_size="20kB")
+    assert hashes(out) == hashes(tmp_path / "local")
+    assert report["rounding"] == local.to_dict()["rounding"]
+
+
+@pytest.mark.slow
 def test_a_local_cluster_twice_in_one_program(tmp_path, out):
     calls = (f"convert({str(ADAPTER)!r}, {name!r}, ray='local', **{IN_PARTS})" for name in "ab")
     program = ";".join(["from normalize_ckpt import convert", *calls])
