@@ -15,6 +15,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import one_of
 from normalize_ckpt.mappings.projections import ONE_EXPERT
 from normalize_ckpt.mappings.schemes import ENDLESS, SCHEMES
+from normalize_ckpt.mappings.vllm.kernels import ONLY_BFLOAT16
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
@@ -27,7 +28,7 @@ def quantize_model(model: Model, name: str, options: Options, engine: Engine) ->
             message = f"{model.path} has no tensor that matches --keep-precision {glob}"
             fix = "give a glob of whole names, such as '*.down_proj'; `inspect --tensors` has them"
             raise InputError(message, fix, "quantize-unfit", [glob])
-    choice, dtype = _choose(model, name, options), _dtype(model, options)
+    choice, dtype = _choose(model, name, options), _dtype(model, name, options)
     if why := _obstacle(model, name, choice, options, engine):
         fix = _other_schemes(model, options, engine) or "leave out --quantize"
         raise InputError(f"{model.path} cannot become {name}: {why}", fix, "quantize-unfit")
@@ -61,7 +62,7 @@ def _other_schemes(plain: Model, options: Options, engine: Engine) -> str:
         choice = _choose(trial := plain.draft(), name, options)
         if name == options.quantize or _obstacle(trial, name, choice, options, engine):
             return False
-        quantize(trial, name, choice, _dtype(plain, options))
+        quantize(trial, name, choice, _dtype(plain, name, options))
         return not sharding.tp_refusal(trial, options.parallel, engine.vllm_series)
 
     names = list(filter(works, SCHEMES))
@@ -79,14 +80,16 @@ def _matches(globs: Iterable[str], weight: str) -> bool:
     return any(fnmatchcase(weight, glob) or fnmatchcase(weight, f"{glob}.*") for glob in globs)
 
 
-def _dtype(model: Model, options: Options) -> DType:
+def _dtype(model: Model, name: str, options: Options) -> DType:
     """Of the scales and the other weights. No quantized kernel computes in float32."""
     half = DType.F16 is (model.declared_dtype or model.stored_dtype)
-    usable = half and model.model_type not in WITHOUT_FLOAT16
+    usable = half and model.model_type not in WITHOUT_FLOAT16 and name not in ONLY_BFLOAT16
     return options.dtype or (DType.F16 if usable else DType.BF16)
 
 
 def _obstacle(model: Model, name: str, choice: Choice, options: Options, engine: Engine) -> str:
+    if options.dtype is DType.F16 and name in ONLY_BFLOAT16:
+        return "its kernels compute only in bfloat16, and --dtype is float16"
     if not choice.chosen and choice.unfit:
         return "its blocks fit none of the projections"
     if not choice.chosen:

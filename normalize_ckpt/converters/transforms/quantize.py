@@ -160,7 +160,7 @@ def _ignored(model: Model) -> list[str]:
         if match := EXPERTS.match(module):
             layers[match[2]].add(int(match[1]))
         elif roots.isdisjoint(module.split(".")):
-            names.add(module)
+            names |= {module, module.replace(".mamba.", ".mixer.")}  # as vLLM calls Granite's
     patterns = [rf"(.*\.)?{root}(\.|$)" for root in sorted(roots)]
     for block, numbers in layers.items():
         patterns.append(rf".*\.({'|'.join(map(str, sorted(numbers)))}){re.escape(block)}(\.|$)")

@@ -41,6 +41,7 @@ SCHEMES_SINCE = {
     "mxfp4": ((0, 14, 0), (0, 15, 0)),
     "nvfp4": ((0, 9, 1), (0, 14, 0)),
 }
+ONLY_BFLOAT16 = ("mxfp4",)  # Marlin has no float16 kernel for its scales
 
 
 def missing_kernel(settings: Config, series: Series, gpu: str) -> str | None:

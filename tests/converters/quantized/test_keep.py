@@ -42,6 +42,7 @@ FORMATS = {
         partial(quantized.gptq, shuffled=True), GPTQ | {"desc_act": True}
     ),
     "AWQ": random_codes(quantized.awq, GPTQ | {"quant_method": "awq"}),
+    "GPTQ with DoRA": random_codes(quantized.gptq, GPTQ),
     "FP8": random_codes(quantized.fp8, {"quant_method": "fp8", "weight_block_size": [48, 80]}),
     "FP8 experts": save_fp8_experts,
     "gpt-oss": save_gpt_oss,
@@ -72,9 +73,15 @@ def test_the_codes_move_by_the_change_on_average(monkeypatch, tmp_path, out, for
     before = state(model := load(decoded(base, dtype="float32")))
     stacked = form in ("FP8 experts", "gpt-oss")
     config = lora(target_modules=["o_proj"], target_parameters=EXPERTS) if stacked else None
-    config = config or lora(target_modules=TARGETS)
+    config = config or lora(target_modules=TARGETS, use_dora=form.endswith("with DoRA"))
     config.lora_alpha = 1
-    exact = state(adapted(model, tmp_path / "adapter", config).merge_and_unload())
+    live = adapted(model, tmp_path / "adapter", config)
+    for name, lengths in live.named_parameters():
+        if "magnitude" in name:  # near the rows' own, or most values would be clipped
+            weight = before[name.removeprefix("base_model.model.").split("lora_")[0] + "weight"]
+            lengths.data *= 0.9 * weight.norm(dim=1)
+    live.save_pretrained(tmp_path / "adapter")
+    exact = state(live.merge_and_unload())
     options = {"lora": tmp_path / "adapter", "quantize": "keep", "target": "hf"}
     report = convert(base, out, **options)
     after = state(load(decoded(out, dtype="float32")))

@@ -60,7 +60,7 @@ def test_the_library_decodes_it_with_the_error_that_is_reported(source, out, sch
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
     def with_an_outlier_and_zeros(tensors):
-        tensors[UP][5::16, 7::64] *= 30
+        tensors[UP][:, 7] *= 30
         tensors[DOWN][:128] = 0
 
     rewrite(source, with_an_outlier_and_zeros)
@@ -162,10 +162,11 @@ def test_a_gguf_file_is_quantized_from_its_exact_values(tmp_path, out):
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "w4a16", "mxfp4", "nvfp4"])
-def test_a_float16_model_stays_one(source, out, scheme):
+def test_a_float16_model_stays_one_if_the_kernels_allow(source, out, scheme):
     convert(source, half := out.with_name("half"), dtype="float16")
     convert(half, out, quantize=scheme)
-    assert {t.dtype for t in tensors_in(out).values() if t.dtype.itemsize == 2} == {torch.float16}
+    halves = {t.dtype for t in tensors_in(out).values() if t.dtype.itemsize == 2}
+    assert halves == {torch.bfloat16 if scheme == "mxfp4" else torch.float16}
     error = distance(decompressed(out)[Q], tensors_in(source)[Q].float())
     assert error == pytest.approx(ERRORS[scheme], rel=0.1)
 
@@ -231,6 +232,7 @@ def test_narrow_models_get_smaller_groups_or_a_warning(base, out):
         ({"quantize": "fp8-block", "tp": 4}, ["groups of 128", "--tp 1 or 2", "fp8, w8a8, "]),
         ({"quantize": "w8a8", "gpu_arch": "b200"}, ["sm100", "fp8, fp8-block, w8a16, w4a16"]),
         ({"quantize": "nvfp4", "engine_version": "0.8.5"}, ["since 0.9", "w8a16 or w4a16"]),
+        ({"quantize": "mxfp4", "dtype": "fp16"}, ["bfloat16", "w4a16 or nvfp4"]),
         ({"quantize": "fp8", "keep_precision": "*.dwon_proj"}, ["matches", "dwon_proj"]),
         ({"quantize": "fp8", "keep_precision": "model.*"}, ["no weight is left"]),
     ],

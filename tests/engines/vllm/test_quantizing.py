@@ -1,15 +1,18 @@
 """What --quantize writes, as vLLM's loaders see it at TP 2."""
 
+import re
 from contextlib import closing
 from functools import cache
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from normalize_ckpt import convert
 from tests.support import families
 from tests.support.findings import planned
 from tests.support.judge import NEWEST, OLDER, SLOW, Judge, RejectedError, python_of
-from tests.support.models import edit_tensors
+from tests.support.models import edit_tensors, randomize
+from tests.support.packed import SIZES
 from tests.support.quantizing import ERRORS, PRESETS, save_wide
 
 IN_EVERY_SCHEME = ["qwen3", "deepseek-v3", "qwen3-next", "qwen2_5_vl"]
@@ -100,11 +103,24 @@ def test_the_engine_finds_what_was_spared(loads, wide, kind, glob, ranks):
 def test_the_engine_knows_each_name_that_is_ignored(loads, wide, out, kind):
     """It would load a plain weight into an FP8 layer without a word."""
     *others, _ = sorted(planned(wide(kind), out, quantize="fp8")["quantized"], key=is_attention_out)
-    loads(wide(kind), "fp8", ranks=False, keep_precision=others)
+    others = {re.sub(r"(?<=\.experts)\..*", "", name) for name in others}  # they may be stacked
+    loads(wide(kind), "fp8", ranks=False, keep_precision=sorted(others))
 
 
 def is_attention_out(name):
     return name.endswith((".o_proj.weight", ".wo_b.weight"))
+
+
+@SLOW
+@pytest.mark.parametrize("model_type", ["gpt_neox", "opt", "phi", "olmoe"])
+def test_without_a_table(loads, tmp_path, model_type):
+    sizes = SIZES | {"num_hidden_layers": 1, "ffn_dim": 512, "word_embed_proj_dim": 256}
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "eos_token_id": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes))
+    randomize(model.named_parameters())
+    model.bfloat16().save_pretrained(tmp_path / "trained")
+    convert(tmp_path / "trained", tmp_path / "in")
+    loads(tmp_path / "in", "fp8", ranks=False)
 
 
 @SLOW
