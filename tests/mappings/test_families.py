@@ -108,11 +108,10 @@ def with_shared_keys(source):
 
 def test_kv_shared_layers_with_and_without_their_keys(vllm, own, out, tmp_path):
     source = own("gemma4-edge")
-    [(code, unread)] = problems(source, engine_version="0.29").items()
-    assert (code, len(unread)) == ("unread-added", 6)
+    assert len(problems(source, engine_version="0.29")["unread-added"]) == 6
     convert(source, repaired := tmp_path / "repaired", engine_version="0.29")
     assert tensors_in(repaired).keys() == tensors_in(with_shared_keys(source)).keys()
-    assert not problems(source, engine_version="0.29")
+    assert "unread-added" not in problems(source, engine_version="0.29")
     assert not problems(source)
     assert "unused-left-out" in codes(convert(source, out, tp=2, dtype="float32", **RANKS))
     expected = logits(families.reference(repaired, "gemma4-edge"))

@@ -108,8 +108,8 @@ def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
             raise NotImplementedError(f"there is no stand-in for {type(module).__name__}")
         module.use_fused_embedding = False
     with set_current_vllm_config(config), set_forward_context(None, config):
-        embedded = model.embed_input_ids(tokens)
-        hidden = model(
-            None, torch.arange(len(tokens)), intermediate_tensors=None, inputs_embeds=embedded
-        )
+        multimodal = config.model_config.is_multimodal_model  # the server gives the others ids
+        ids, embedded = (None, model.embed_input_ids(tokens)) if multimodal else (tokens, None)
+        positions = torch.arange(len(tokens))
+        hidden = model(ids, positions, intermediate_tensors=None, inputs_embeds=embedded)
         return model.compute_logits(hidden)

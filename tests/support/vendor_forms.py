@@ -37,7 +37,10 @@ KEYS = {
         "topk_method": "noaux_tc",
         "num_nextn_predict_layers": 0,
     },
-    "kimi_k25": lambda c: {"architectures": ["KimiK25ForConditionalGeneration"]},
+    "kimi_k25": lambda c: {
+        "architectures": ["KimiK25ForConditionalGeneration"],
+        "vision_config": c["vision_config"] | {"text_hidden_size": c["text_config"]["hidden_size"]},
+    },
     "kimi_k25_vision": lambda c: {
         **{
             f"vt_{key}": c[key]
@@ -45,7 +48,6 @@ KEYS = {
             if key.endswith(("n_size", "e_size", "heads", "layers"))
         },
         "mm_hidden_size": c["hidden_size"],
-        "text_hidden_size": 128,
     },
 }
 LEVEL = {r"^vision_tower\.(?!vision_model\.)": r"\g<0>vision_model."}
@@ -64,7 +66,7 @@ NAMES = {
 
 def restore(folder):
     config = read_json(folder / "config.json")
-    for part in (config, config.get("text_config"), config.get("vision_config")):
+    for part in (config.get("text_config"), config.get("vision_config"), config):
         if part and (added := KEYS.get(part.get("model_type"))):
             part |= added(part)
     (folder / "config.json").write_text("{}")

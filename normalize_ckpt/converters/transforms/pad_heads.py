@@ -38,6 +38,8 @@ def pad_heads_and_mlp(before: Architecture, sizes: Mapping[str, int]) -> list[st
         config, name = before.settings.place(key)
         if config is model.text_config and name in model.config:  # some savers write both
             model.config[name] = value
+        if (usual := key.rpartition(".")[2]) in config:  # or both spellings
+            config[usual] = value
         config[name] = value
     padder, grown = _Padder(before, Architecture(before.family, model)), []
     for name, row in rows:
@@ -78,6 +80,8 @@ class _Padder:
 
     def wider(self, name: str, row: Row, weight: Tensor) -> Tensor | None:
         """None if it stays as it is."""
+        if not row.axes:
+            return None
         if row.part == blanks.SHAPE:
             return _integers(weight.dtype, self._shapes[row.stem.removesuffix("_shape")])
         try:

@@ -14,7 +14,7 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.config_classes import language_sections, top_section
 from normalize_ckpt.mappings.config_values import ACTIVATIONS
 from normalize_ckpt.mappings.families import architecture_of
-from normalize_ckpt.mappings.packings import method_of
+from normalize_ckpt.mappings.packings import KEY, method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, releases_with
 from normalize_ckpt.mappings.vllm.classes import (
     KV_SHARED_SKIPPED_SINCE,
@@ -238,8 +238,10 @@ def _partly_quantized(model: Model, options: Options, release: Release) -> None:
         model.log.repairable("modules-listed", f"{wrong}: the config does not exempt it", modules)
         list_modules(model)
     elif quantized.is_misguessed(release.series):
-        wrong = f"{release} would load the quantized MLPs as unquantized: the config lists none"
-        model.log.repairable("modules-listed", wrong, [IN_BLOCK])
+        wrong = f"{release} would load quantized modules as unquantized: the config lists none"
+        model.log.repairable(
+            "modules-listed", wrong, [IN_BLOCK if method_of(model) == "gptq" else KEY]
+        )
         list_modules(model)
     elif modules := unexempted(model, quantized.towers(surely=False)):
         message = f"{release} may load the unquantized {some(modules)} as quantized"

@@ -139,11 +139,17 @@ class Quantized:
                 yield row.name.removesuffix(".weight")
 
     def is_misguessed(self, series: Series) -> bool:
-        """Whether vLLM, given no list of modules, takes the quantized MLPs for plain ones."""
-        architecture = self.architecture
-        listed = settings_of(architecture.model).get("modules_in_block_to_quantize")
+        """Whether vLLM, given no list of modules, takes some quantized ones for plain."""
+        settings = settings_of(self.architecture.model)
+        if self.packing.method == "awq" and not settings.get("modules_to_not_convert"):
+            # It exempts all that is within a module with a plain tensor, such as Mamba's A_log.
+            rows = [row for row in self._kinds if not row.of_experts]
+            bare = (r for r in rows if not r.part and not r.name.endswith((".weight", ".bias")))
+            exempt = tuple(row.name.rpartition(".")[0] + "." for row in bare)
+            return any(row.part and row.name.startswith(exempt) for row in rows)
         known = self.is_among(MISGUESSES) and series >= NEWEST_LAYOUT
-        return known and self.packing.method == "gptq" and "ffn" in architecture.axes and not listed
+        guessed = self.packing.method == "gptq" and not settings.get("modules_in_block_to_quantize")
+        return known and guessed and "ffn" in self.architecture.axes
 
     def towers(self, surely: bool) -> Iterator[str]:
         """Their plain matrices that vLLM `surely` builds as quantized ones, or else perhaps."""

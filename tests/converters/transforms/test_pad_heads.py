@@ -50,6 +50,8 @@ def save_odd(folder, kind, heads=True):
         changes |= ODD | (LATENT if kind.startswith(MLA) else {})
     if kind in families.VISION and kind != "llama4":  # whose tower's width follows from its patches
         changes["tower"] = {"intermediate_size": 53}
+        if kind.startswith("qwen3") and "hidden_size" in changes:
+            changes["tower"]["out_hidden_size"] = changes["hidden_size"]
     return families.save(folder, kind, **changes)
 
 
