@@ -20,6 +20,7 @@ EXEMPTIONS = {
     "awq": ("modules_to_not_convert",),
     "fp8": ("ignored_layers", "modules_to_not_convert"),
     "compressed-tensors": ("ignore",),
+    "mxfp4": ("modules_to_not_convert",),
     "fbgemm_fp8": ("modules_to_not_convert",),
     "modelopt": ("ignore",),
     "bitsandbytes": ("llm_int8_skip_modules",),

@@ -50,13 +50,14 @@ def pad_heads_and_mlp(before: Architecture, sizes: Mapping[str, int]) -> list[st
 
 
 def _require_described(model: Model, rows: Mapping[str, Row]) -> None:
-    if model.packed and not packing_of(model):
+    packing = packing_of(model)
+    if model.packed and (not packing or packing.experts or not packing.parts):
         raise UnpaddableError("its kind of quantization cannot be padded", DEQUANTIZE)
     for name in sorted(model.packed):
         size = model.weights[name].size
         if size != (prod(rows[name].shape) if name in rows else 1):
             raise UnpaddableError(f"the layout of the quantized {name} is not known", DEQUANTIZE)
-    if (packing := packing_of(model)) and blanks.is_reordered(model, packing):
+    if packing and blanks.is_reordered(model, packing):
         raise UnpaddableError("its groups are in activation order", DEQUANTIZE)
 
 

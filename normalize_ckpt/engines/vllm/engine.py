@@ -20,11 +20,12 @@ from normalize_ckpt.mappings.architectures import Architecture
 from normalize_ckpt.mappings.drafts import NEXTN, draft_names
 from normalize_ckpt.mappings.language_models import ANY_TOWER
 from normalize_ckpt.mappings.names import is_causal, is_pooled
-from normalize_ckpt.mappings.packings import TABLES, method_of
+from normalize_ckpt.mappings.packings import method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
 from normalize_ckpt.mappings.vllm import parsers
 from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
+from normalize_ckpt.mappings.vllm.quantized import METHODS
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series
@@ -124,7 +125,7 @@ class Vllm(base.Engine):
             )
         if self.release.series < (first := first_series(parallel)):
             raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
-        if model.packed and (method := method_of(model)) not in TABLES:
+        if model.packed and (method := method_of(model)) not in {known for known, _ in METHODS}:
             fix = "pass --dequantize, or use --layout hf"
             raise NoRanksError(
                 f"it is quantized with {method}, and --dequantize was not given", fix

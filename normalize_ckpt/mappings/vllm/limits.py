@@ -29,6 +29,7 @@ from normalize_ckpt.parallel import Parallel
 MARLIN_GROUPS = (WHOLE, 32, 64, 128)
 # These are by model type, which may be followed by a method or by the form of its scales.
 UNPROVED = ("gpt2", "gpt_oss", "chameleon")
+PROVED_LATER, PROVED_SINCE = ("nemotron_h", "llama4 awq", "llama4_text awq"), (0, 28)
 # vLLM's default loader has failed on these, though their tensors were right.
 DOUBTED = (
     "granitemoehybrid",
@@ -98,8 +99,9 @@ class Quantized:
 
     def _is_quantizable(self, row: Row) -> bool:
         """Whether it is a plain weight that vLLM might want quantized."""
-        linear = not row.part and is_matrix(row) and row.axes[0] not in LOOKED_UP
-        return linear and not is_built_plain(row.stem, self.packing.form == "float8")
+        if row.part or not is_matrix(row) or row.axes[0] in LOOKED_UP or not self.packing.parts:
+            return False
+        return not is_built_plain(row.stem, self.packing.form == "float8")
 
     def cuts(self, parallel: Parallel, series: Series) -> Iterator[SplitGroup]:
         """Those that vLLM refuses."""
@@ -173,7 +175,7 @@ class Quantized:
             yield "quantized weights in a float32 model"
         if setting := _unusual_setting(packing, settings_of(model)):
             yield f"{packing.method} with this {setting}"
-        if self.is_among(UNPROVED + DOUBTED):
+        if self.is_among(UNPROVED + DOUBTED + PROVED_LATER * (series < PROVED_SINCE)):
             yield f"{model.architecture} in this form of {packing.method}"
         if (own := class_of(self.architecture, series)) and (pair := self.mixed(own, True)):
             yield f"a quantized {pair[0]}, which vLLM decodes as it loads"
