@@ -72,12 +72,15 @@ def test_other_settings_under_renamed_modules(family, tmp_path, out, kind, setti
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deepseek-v4", "nemotron-h", "llama4-text"])
-def test_a_grown_vocabulary(family, tmp_path, out, kind):
+def test_a_grown_vocabulary(family, tmp_path, out, refused, kind):
     model = families.reference(base := family(kind), kind)
     model.resize_token_embeddings(310, mean_resizing=False)
     ends = ["embeddings" if "nemotron" in kind else "embed_tokens", "lm_head"]
     config = everything(model, modules_to_save=ends)
     live = adapted(model, adapter := tmp_path / "adapter", config)
+    if kind == "deepseek-v4":  # nothing says which experts the new tokens go to
+        refused(adapter, "tid2eid", "[310, 2]", base=base)
+        return
     convert(adapter, out, base=base, dtype="float32")
     assert distance(logits(load(out)), logits(live)) < 1e-4
 
@@ -96,7 +99,7 @@ def size_of(deltas):
 @pytest.mark.parametrize(
     ("kind", "alone"),
     [
-        *((kind, False) for kind in ("nemotron-3", "granite-4", "glm-4.5", "minimax-m2")),
+        *((kind, False) for kind in ("nemotron-3", "granite-4", "olmo3", "minimax-m2")),
         *((kind, False) for kind in ("qwen3-next", "qwen3_5", "gemma4", "llama4", "mistral3")),
         *((kind, True) for kind in ("qwen3_5", "llama4")),
     ],
