@@ -43,7 +43,7 @@ def test_vllm_takes_a_neighbours_weights_in_the_hf_layout_too(base, tmp_path, ve
         ("qwen2_5_vl", {"layout": "ranks"}, ["--language-model-only"]),
         ("qwen2_5_vl", {"tp": 2, "text_only": True}, []),
         ("qwen2_5_vl", {"tp": 2, "layout": "hf"}, []),
-        ("deepseek-v3", {"tp": 2, "gpu_arch": "a100"}, ["MTP"]),
+        ("deepseek-v3", {"tp": 2, "gpu_arch": "a100"}, []),  # it has no draft layers
         ("llama", {"tp": 2}, []),
     ],
 )

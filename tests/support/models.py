@@ -270,5 +270,5 @@ def with_tokenizer(folder):
 
 def codes(report):
     """Less those that every tiny model gets, being saved by transformers 5 with no tokenizer."""
-    usual = ("config-respelled", "tokenizer-missing")
+    usual = ("config-respelled", "config-keys-restored", "tokenizer-missing")
     return [finding.code for finding in report.findings if finding.code not in usual]

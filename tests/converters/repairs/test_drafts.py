@@ -227,6 +227,7 @@ def test_a_merge_keeps_the_draft_and_its_copies_follow(whole, tuned, tmp_path, o
 
 def test_rank_files_lack_the_draft_and_resharding_restores_it(whole, tmp_path, out):
     found = planned(whole, out, **RANKS, layout="ranks")
+    assert any("MTP" in f.message for f in convert(whole, out, **RANKS, dry_run=True).findings)
     assert found["unused-left-out"] == draft_in(whole).keys()
     assert "serve-flags-unfit" in found
     convert(whole, ranks := tmp_path / "ranks", **RANKS)
