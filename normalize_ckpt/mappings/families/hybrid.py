@@ -108,8 +108,8 @@ MAMBA_AXES = {
 MAMBA_DEFAULTS = {"conv_kernel": 4, "use_conv_bias": True}
 
 
-def _ungated(name: str, axis: str, width: str = "hidden", bias: bool | str = False) -> Modules:
-    return alike({"up_proj": f"{axis} {width}", "down_proj": f"{width} {axis}"}, name, bias=bias)
+def _ungated(name: str, axis: str, width: str = "hidden", **traits: str) -> Modules:
+    return alike({"up_proj": f"{axis} {width}", "down_proj": f"{width} {axis}"}, name, **traits)
 
 
 def _nemotron_experts(settings: Settings) -> Modules:
@@ -119,7 +119,7 @@ def _nemotron_experts(settings: Settings) -> Modules:
     return {
         **changed({"mlp.gate": moe.ROUTER, **moe.ROUTER_BIAS}, "mlp", "mixer"),
         **_ungated("mixer.experts.{expert}.", "expert", width),
-        **changed(_ungated("mixer.shared_experts.", "shared"), when="n_shared_experts"),
+        **_ungated("mixer.shared_experts.", "shared", bias="mlp_bias", when="n_shared_experts"),
         **alike(ends, "mixer.", bias="mlp_bias", when="moe_latent_size"),
     }
 

@@ -78,6 +78,7 @@ UNNESTED: Renames = (
     (r"^lm_head", "language_model.lm_head"),
 )
 OLMO = ModelClass(unsplit=r"[qk]_norm")
+OLMO_NATIVE = OLMO._replace(assumes=NO_BIAS)
 OLMO_UNSCALED = OLMO._replace(scales="")  # the Transformers backend first kept attention aside
 
 EXPERT_GATE = (r"shared_expert_gate", "shared_expert.expert_gate")
@@ -128,27 +129,38 @@ DEEPSEEK_V32 = moe(
     WITH_BOTH,
 )
 
-DELTA_NET = PLAIN.renaming(
+DELTA_NET = ModelClass(assumes=NO_BIAS).renaming(
     (r"in_proj_(qkv|z)\.", "in_proj_qkvz."),
     (r"in_proj_[ab]\.", "in_proj_ba."),
     EXPERT_GATE,
     *STACKS,
 )
 QWEN3_5 = {OLDEST_LAYOUT: DELTA_NET._replace(everywhere=".*embed_tokens"), (0, 35): DELTA_NET}
-QWEN3_NEXT = QWEN3_5 | {OLDEST_LAYOUT: DELTA_NET._replace(everywhere=".*(embed_tokens|lm_head)")}
+UNTIED_DELTA_NET = DELTA_NET._replace(ties="cannot")
+QWEN3_NEXT = {
+    OLDEST_LAYOUT: UNTIED_DELTA_NET._replace(everywhere=".*(embed_tokens|lm_head)"),
+    (0, 35): UNTIED_DELTA_NET,
+}
+CONV_BIAS = (("use_conv_bias", True),)
 MAMBA = (r"A_log$", "A")
-NEMOTRON = ModelClass((FUSE[0], *FUSE[3:], MAMBA), "mixer.attn", ties="cannot").renaming(
+NEMOTRON = ModelClass(
+    (FUSE[0], *FUSE[3:], MAMBA), "mixer.attn", assumes=CONV_BIAS, ties="cannot"
+).renaming(
     (r"^backbone\.embeddings", "model.embed_tokens"),
     (r"^backbone", "model"),
     (r"\.\{expert\}\.up_proj\.", ".w13_"),
 )
-GRANITE_4 = ModelClass(reads_head_size=False).renaming(
+GRANITE_4 = ModelClass(assumes=CONV_BIAS, reads_head_size=False).renaming(
     MAMBA,
     (r"moe\.input_linear\.", "moe.experts.w13_"),
     (r"moe\.output_linear\.", "moe.experts.w2_"),
     (r"router\.layer", "gate"),
 )
-GRANITE_4_UNSTAGED = GRANITE_4._replace(last_stage=lambda _: 0)
+GRANITE_4_UNSTAGED = GRANITE_4._replace(takes=lambda *_: False)
+
+
+def _has_experts(settings: Settings, layers: range) -> bool:
+    return layers.stop > settings.number("first_k_dense_replace", least=0)
 
 
 def _cross_decoder(settings: Settings, layer: int) -> Renames:
@@ -174,7 +186,7 @@ GEMMA4_NOW = ModelClass(
     everywhere=ENDS,
     unused=_shared_keys,
     by_layer=_without_keys,
-    last_stage=first_kv_source,
+    takes=lambda settings, layers: layers.start <= first_kv_source(settings),
 )
 GEMMA4_MOE = GEMMA4_NOW.renaming((r"\.experts\.", ".moe.experts."), ("router.per_", "moe.per_"))
 GEMMA4 = moe(
@@ -193,8 +205,8 @@ CLASSES: Mapping[str, Classes] = {
     "llama": {OLDEST_LAYOUT: PLAIN},
     "mistral": {OLDEST_LAYOUT: PLAIN},
     "ministral3": {OLDEST_LAYOUT: PLAIN},
-    "olmo2": {OLDEST_LAYOUT: OLMO, (0, 26): OLMO_UNSCALED, (0, 30): OLMO},
-    "olmo3": {OLDEST_LAYOUT: None, (0, 26): OLMO, (0, 29): OLMO_UNSCALED, (0, 30): OLMO},
+    "olmo2": {OLDEST_LAYOUT: OLMO_NATIVE, (0, 26): OLMO_UNSCALED, (0, 30): OLMO},
+    "olmo3": {OLDEST_LAYOUT: None, (0, 26): OLMO_NATIVE, (0, 29): OLMO_UNSCALED, (0, 30): OLMO},
     "granite": {OLDEST_LAYOUT: PLAIN},
     "qwen2": {OLDEST_LAYOUT: QWEN2, (0, 35): PLAIN},
     "qwen3": {OLDEST_LAYOUT: QWEN3},
@@ -218,8 +230,8 @@ CLASSES: Mapping[str, Classes] = {
     "qwen2_moe": QWEN2_MOE,
     "qwen3_moe": QWEN3_MOE,
     "qwen3_vl_moe": renaming(QWEN3_MOE, *UNNESTED),
-    "glm4_moe": moe(WIDE_ROUTER, WITH_BIAS),
-    "glm4_moe_lite": moe(MLA._replace(float32=WIDE_ROUTER.float32), WITH_BIAS),
+    "glm4_moe": moe(WIDE_ROUTER._replace(takes=_has_experts), WITH_BIAS),
+    "glm4_moe_lite": moe(MLA._replace(float32=WIDE_ROUTER.float32, takes=_has_experts), WITH_BIAS),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), DEEPSEEK),
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), DEEPSEEK_V32),
     "kimi_k25": renaming(DEEPSEEK, (r"proj\.0\.", "linear_1."), (r"proj\.2\.", "linear_2.")),
