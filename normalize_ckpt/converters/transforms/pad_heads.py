@@ -38,6 +38,8 @@ def pad_heads_and_mlp(before: Architecture, sizes: Mapping[str, int]) -> list[st
         config, name = before.settings.place(key)
         if config is model.text_config and name in model.config:  # some savers write both
             model.config[name] = value
+        if (usual := key.rpartition(".")[2]) in config:  # or both spellings
+            config[usual] = value
         config[name] = value
     padder, grown = _Padder(before, Architecture(before.family, model)), []
     for name, row in rows:
@@ -48,13 +50,14 @@ def pad_heads_and_mlp(before: Architecture, sizes: Mapping[str, int]) -> list[st
 
 
 def _require_described(model: Model, rows: Mapping[str, Row]) -> None:
-    if model.packed and not packing_of(model):
+    packing = packing_of(model)
+    if model.packed and (not packing or packing.experts or not packing.parts):
         raise UnpaddableError("its kind of quantization cannot be padded", DEQUANTIZE)
     for name in sorted(model.packed):
         size = model.weights[name].size
         if size != (prod(rows[name].shape) if name in rows else 1):
             raise UnpaddableError(f"the layout of the quantized {name} is not known", DEQUANTIZE)
-    if (packing := packing_of(model)) and blanks.is_reordered(model, packing):
+    if packing and blanks.is_reordered(model, packing):
         raise UnpaddableError("its groups are in activation order", DEQUANTIZE)
 
 
@@ -78,6 +81,8 @@ class _Padder:
 
     def wider(self, name: str, row: Row, weight: Tensor) -> Tensor | None:
         """None if it stays as it is."""
+        if not row.axes:
+            return None
         if row.part == blanks.SHAPE:
             return _integers(weight.dtype, self._shapes[row.stem.removesuffix("_shape")])
         try:

@@ -50,8 +50,8 @@ class ModelClass(NamedTuple):
 
     If it `maps_experts`, each rank has a table of those that it holds. It keeps some weights in
     `float32`, and those of some layers under other names, which `by_layer` gives. It reorders the
-    rows of those that it `unpairs`, for its own form of RoPE. No pipeline stage may begin after the
-    layer that `last_stage` gives.
+    rows of those that it `unpairs`, for its own form of RoPE. It loads in a pipeline only if it
+    `takes` the layers of each stage.
     """
 
     renames: Renames = FUSE
@@ -70,7 +70,7 @@ class ModelClass(NamedTuple):
     float32: str = FLOAT32
     unpairs: str = "$^"
     by_layer: Callable[[Settings, int], Renames] | None = None
-    last_stage: Callable[[Settings], int] | None = None
+    takes: Callable[[Settings, range], bool] | None = None
 
     def renaming(self, *pairs: tuple[str, str]) -> "ModelClass":
         return self._replace(renames=(*self.renames, *pairs))
@@ -96,8 +96,8 @@ class ModelClass(NamedTuple):
         return self.objection(architecture.settings) if self.objection else None
 
     def takes_stages(self, architecture: Architecture, pp: int) -> bool:
-        start = stage_layers(architecture.layers, pp)[-1].start
-        return not self.last_stage or start <= self.last_stage(architecture.settings)
+        takes, stages = self.takes, stage_layers(architecture.layers, pp)
+        return pp == 1 or not takes or all(takes(architecture.settings, own) for own in stages)
 
 
 Classes = Mapping[Series, ModelClass | None]
