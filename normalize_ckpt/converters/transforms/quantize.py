@@ -31,6 +31,8 @@ from normalize_ckpt.tensors import (
 EXPERTS = re.compile(r".*?\b(\d+)((\.\w+)*?\.experts)\.")
 # As what the encoder reads scales: bytes are exponents, and NVFP4's come with the global scale in.
 DIVISORS = {DType.U8: DType.F8_E8M0, DType.F8_E4M3: DType.F32}
+# vLLM has its own name for Granite's Mamba blocks, and Gemma 4 may use its keys as values too.
+ALSO_KNOWN_AS = (".mamba.", ".mixer."), (".k_proj", ".v_proj")
 NUMBER = re.compile(r"\b\d+\b")
 
 
@@ -160,7 +162,7 @@ def _ignored(model: Model) -> list[str]:
         if match := EXPERTS.match(module):
             layers[match[2]].add(int(match[1]))
         elif roots.isdisjoint(module.split(".")):
-            names |= {module, module.replace(".mamba.", ".mixer.")}  # as vLLM calls Granite's
+            names |= {module, *(module.replace(*pair) for pair in ALSO_KNOWN_AS)}
     patterns = [rf"(.*\.)?{root}(\.|$)" for root in sorted(roots)]
     for block, numbers in layers.items():
         patterns.append(rf".*\.({'|'.join(map(str, sorted(numbers)))}){re.escape(block)}(\.|$)")

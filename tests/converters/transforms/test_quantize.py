@@ -59,11 +59,11 @@ def quantized_in(folder):
 def test_the_library_decodes_it_with_the_error_that_is_reported(source, out, scheme):
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
-    def with_an_outlier_and_zeros(tensors):
-        tensors[UP][:, 7] *= 30
+    def with_outliers_and_zeros(tensors):
+        tensors[UP][:, 7::16] *= 8
         tensors[DOWN][:128] = 0
 
-    rewrite(source, with_an_outlier_and_zeros)
+    rewrite(source, with_outliers_and_zeros)
     report, before = convert(source, out, quantize=scheme), tensors_in(source)
     errors = {name: distance(w, before[name].float()) for name, w in decompressed(out).items()}
     assert errors.keys() == {name for name in before if "_proj" in name}
@@ -84,16 +84,11 @@ def test_the_library_decodes_it_with_the_error_that_is_reported(source, out, sch
     assert check(out, deep=True).ok
 
 
-@pytest.mark.parametrize(
-    ("kind", "scheme"),
-    [
-        ("llama", "w8a16"),
-        *(pytest.param("llama", scheme, marks=pytest.mark.slow) for scheme in ("fp8", "nvfp4")),
-    ],
-)
-def test_transformers_runs_it(wide, out, kind, scheme):
-    convert(wide(kind), out, quantize=scheme)
-    expected, ours = load(wide(kind), dtype=torch.bfloat16), load(out, dtype=torch.bfloat16)
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["w8a16", "fp8", "nvfp4"])
+def test_transformers_runs_it(wide, out, scheme):
+    convert(wide(), out, quantize=scheme)
+    expected, ours = load(wide(), dtype=torch.bfloat16), load(out, dtype=torch.bfloat16)
     assert distance(logits(ours), logits(expected)) < 8 * ERRORS[scheme]
 
 

@@ -20,7 +20,7 @@ IN_EVERY_SCHEME = ["qwen3", "deepseek-v3", "qwen3-next", "qwen2_5_vl"]
 OTHERS = [k for k in families.KINDS if k not in (*IN_EVERY_SCHEME, "gpt2", *families.STORED)]
 OTHERS = [kind for kind in OTHERS if not kind.endswith("-tied")]
 WITHOUT_RANK_FILES = ("gpt-oss", "deepseek-v4", "granite-4", "granite-4-dense")
-QUICK = [("qwen3", "w4a16"), ("deepseek-v3", "nvfp4")]
+QUICK = [("deepseek-v3", "nvfp4")]
 CASES = [
     *((kind, scheme) for kind in IN_EVERY_SCHEME for scheme in PRESETS),
     *((kind, scheme) for kind in OTHERS for scheme in ("fp8", "nvfp4")),

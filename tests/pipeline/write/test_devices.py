@@ -91,7 +91,8 @@ def test_keeping_the_format(small, tmp_path, launches, codec):
     settings = {"quant_method": codec} | blocks
     quantized.save_quantized(source, getattr(quantized, codec), settings, **sizes)
     adapted(load(small), tmp_path / "lora", lora(target_modules=["k_proj"], r=1, lora_alpha=1))
-    assert_same_tensors(*on_both(source, tmp_path, quantize="keep", lora=tmp_path / "lora"))
+    options = {"quantize": "keep", "lora": tmp_path / "lora", "target": "hf"}
+    assert_same_tensors(*on_both(source, tmp_path, **options))
     assert ("encode", "stochastic") in launches
 
 
