@@ -72,6 +72,7 @@ def test_a_missing_extra_or_misshapen_tensor_is_found(own, kind):
 def test_resharding_gives_the_rank_files_of_the_original(own, tmp_path, out, kind):
     source = own(kind)
     convert(source, two := tmp_path / "two", tp=2, **RANKS)
+    assert not problems(two)
     files = (convert(each, tmp_path / f"4{each.name}", tp=4, **RANKS) for each in (source, two))
     direct, resharded = (sorted(r.destination.glob("*.safetensors")) for r in files)
     assert [f.read_bytes() for f in direct] == [f.read_bytes() for f in resharded] != []

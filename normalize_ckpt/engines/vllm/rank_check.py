@@ -14,6 +14,7 @@ from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label, parse_version
 from normalize_ckpt.mappings.vllm.classes import class_of, uses_transformers_backend
+from normalize_ckpt.mappings.vllm.layouts import steps_of
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.model_class import GPUS
 from normalize_ckpt.mappings.vllm.remote import CODE
@@ -129,7 +130,7 @@ def _from_tables(model: Model, trace: Trace, release: Release) -> dict[tuple[str
             for gpu in ARCHS:
                 if not any(gpu in gpus for gpus in wanted):
                     layouts, gpus = deployment.layouts(release._replace(guessed=False), gpu)
-                    wanted[gpus] = trace._replace(ranks=layouts, steps={})
+                    wanted[gpus] = trace._replace(ranks=layouts, steps=steps_of(layouts))
             return wanted
     return {}
 

@@ -22,6 +22,7 @@ from normalize_ckpt.mappings.vllm.experts import (
 from normalize_ckpt.mappings.vllm.model_class import (
     ENDS,
     FLOAT32,
+    FLOAT32_ROUTER,
     FUSE,
     NO_BIAS,
     OLDEST_LAYOUT,
@@ -104,7 +105,7 @@ GPT_OSS = ModelClass(
     (r"experts\.down_proj", "experts.w2"),
     (r"\.(w13|w2)$", r".\1_weight"),
 )
-WIDE_ROUTER = ModelClass(ties="cannot", float32=rf"{FLOAT32}|\.gate\.")
+WIDE_ROUTER = ModelClass(ties="cannot", float32=FLOAT32_ROUTER)
 MINIMAX = moe(WIDE_ROUTER, ONLY_EXPERTS)
 MINIMAX |= {(0, 31): WIDE_ROUTER.renaming(ROUTED), (0, 32): MINIMAX[0, 31]}  # rounds a series later
 LLAMA4 = moe(
@@ -141,16 +142,20 @@ QWEN3_NEXT = {
     OLDEST_LAYOUT: UNTIED_DELTA_NET._replace(everywhere=".*(embed_tokens|lm_head)"),
     (0, 35): UNTIED_DELTA_NET,
 }
-CONV_BIAS = (("use_conv_bias", True),)
+MAMBA_BIASES = (("use_conv_bias", True), ("use_bias", False))
 MAMBA = (r"A_log$", "A")
 NEMOTRON = ModelClass(
-    (FUSE[0], *FUSE[3:], MAMBA), "mixer.attn", assumes=CONV_BIAS, ties="cannot"
+    (FUSE[0], *FUSE[3:], MAMBA),
+    "mixer.attn",
+    assumes=(*MAMBA_BIASES, ("mlp_bias", False)),
+    ties="cannot",
+    wide_router=("sm80", "sm86", "sm89", "sm120"),  # which have no kernel that widens it
 ).renaming(
     (r"^backbone\.embeddings", "model.embed_tokens"),
     (r"^backbone", "model"),
     (r"\.\{expert\}\.up_proj\.", ".w13_"),
 )
-GRANITE_4 = ModelClass(assumes=CONV_BIAS, reads_head_size=False).renaming(
+GRANITE_4 = ModelClass(assumes=MAMBA_BIASES, reads_head_size=False).renaming(
     MAMBA,
     (r"moe\.input_linear\.", "moe.experts.w13_"),
     (r"moe\.output_linear\.", "moe.experts.w2_"),
@@ -231,7 +236,7 @@ CLASSES: Mapping[str, Classes] = {
     "qwen3_moe": QWEN3_MOE,
     "qwen3_vl_moe": renaming(QWEN3_MOE, *UNNESTED),
     "glm4_moe": moe(WIDE_ROUTER._replace(takes=_has_experts), WITH_BIAS),
-    "glm4_moe_lite": moe(MLA._replace(float32=WIDE_ROUTER.float32, takes=_has_experts), WITH_BIAS),
+    "glm4_moe_lite": moe(MLA._replace(float32=FLOAT32_ROUTER, takes=_has_experts), WITH_BIAS),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), DEEPSEEK),
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), DEEPSEEK_V32),
     "kimi_k25": renaming(DEEPSEEK, (r"proj\.0\.", "linear_1."), (r"proj\.2\.", "linear_2.")),

@@ -29,6 +29,7 @@ AT_THE_START = r"embed_tokens|embeddings|\.w[tp]e\."  # of a pipeline; the rest 
 ENDS = r"(?!.*\{layer\})"
 NO_BIAS = (("attention_bias", False),)
 FLOAT32 = r"e_score_correction_bias$|\.A_log$"
+FLOAT32_ROUTER = rf"{FLOAT32}|\.gate\."
 # How many units a rank's part of an expert is rounded up to, by GPU and model dtype.
 Rounding = Callable[[Settings, str, DType], int]
 
@@ -49,9 +50,9 @@ class ModelClass(NamedTuple):
     that must be the hidden size over the heads. `objection` tells of any other limit.
 
     If it `maps_experts`, each rank has a table of those that it holds. It keeps some weights in
-    `float32`, and those of some layers under other names, which `by_layer` gives. It reorders the
-    rows of those that it `unpairs`, for its own form of RoPE. It loads in a pipeline only if it
-    `takes` the layers of each stage.
+    `float32`, and on the GPUs of `wide_router` its router too. `by_layer` gives other names to the
+    weights of some layers. It reorders the rows of those that it `unpairs`, for its own form of
+    RoPE. It loads in a pipeline only if it `takes` the layers of each stage.
     """
 
     renames: Renames = FUSE
@@ -68,6 +69,7 @@ class ModelClass(NamedTuple):
     maps_experts: bool = False
     tower_everywhere: bool = False
     float32: str = FLOAT32
+    wide_router: tuple[str, ...] = ()
     unpairs: str = "$^"
     by_layer: Callable[[Settings, int], Renames] | None = None
     takes: Callable[[Settings, range], bool] | None = None
@@ -79,6 +81,9 @@ class ModelClass(NamedTuple):
         for pattern, replacement in self.renames:
             stem = re.sub(pattern, replacement, stem)
         return stem
+
+    def on_gpu(self, gpu: str) -> "ModelClass":
+        return self._replace(float32=FLOAT32_ROUTER) if gpu in self.wide_router else self
 
     def in_layer(self, settings: Settings, layer: int | None) -> "ModelClass":
         more = self.by_layer(settings, layer) if self.by_layer and layer is not None else ()

@@ -71,6 +71,7 @@ class Deployment(NamedTuple):
             raise NoRanksError(f"{whose} {why}")
         if not model_class.takes_stages(architecture, self.parallel.pp):
             raise NoRanksError(f"{whose} cannot load it in {self.parallel.pp} stages", FEWER_STAGES)
+        model_class = model_class.on_gpu(gpu) if "experts" in architecture.axes else model_class
         if quantized := self.quantized:  # their kernels pad after loading, whatever the GPU
             if what := next(quantized.unknown(self.parallel, series, self.dtype), None):
                 why = f"no rank layout of vLLM {label(series)} is known for {what}"
@@ -102,18 +103,24 @@ class Deployment(NamedTuple):
                 "and --engine-version was not given",
                 "pass --engine-version with the release that will serve it, or use --layout hf",
             )
-        # Another rounding may give the same size, but then the larger one is a multiple of it.
-        room = self._room(serving)
+        traits = self._gpu_traits(serving)
         gpus = tuple(
-            g for g in ARCHS if self.quantized or self._room(self.serving(series, g)) == room
+            g for g in ARCHS if self._gpu_traits(self._on_gpu(serving, series, g)) == traits
         )
         if not gpu and is_gpu_specific(gpus):
             raise gpu_unstated(release)
         return layouts, gpus
 
-    def _room(self, serving: Serving) -> int:
+    def _on_gpu(self, serving: Serving, series: Series, gpu: str) -> Serving:
+        """Spares a large quantized model the work where the GPU makes no difference."""
+        same = self.quantized and not serving.model_class.wide_router
+        return serving if same else self.serving(series, gpu)
+
+    def _gpu_traits(self, serving: Serving) -> tuple[int, str]:
+        """Another rounding may give the same size, but then the larger one is a multiple of it."""
         share = shares_of(self.architecture.axes, self.parallel, 0).get("expert")
-        return share.room + -share.room % serving.rounding if share else 0
+        room = share.room + -share.room % serving.rounding if share else 0
+        return room, serving.model_class.float32
 
     def _series_that_differs(
         self, serving: Serving, layouts: list[Layout], gpu: str | None
