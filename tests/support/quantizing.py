@@ -2,19 +2,11 @@
 
 import torch
 
+from benchmarks.quantize import PRESETS as PRESETS
 from tests.support import packed
 from tests.support.models import read_json, tensors_in
 from tests.support.vlms import MROPE
 
-PRESETS = {
-    "fp8": "FP8_DYNAMIC",
-    "fp8-block": "FP8_BLOCK",
-    "w8a8": "W8A8",
-    "w8a16": "W8A16",
-    "w4a16": "W4A16",
-    "mxfp4": "MXFP4A16",
-    "nvfp4": "NVFP4A16",
-}
 # Relative, in L2, on Gaussian weights.
 ERRORS = {"fp8": 0.026, "fp8-block": 0.026, "w8a8": 0.007, "w8a16": 0.0065}
 ERRORS |= {"w4a16": 0.11, "mxfp4": 0.112, "nvfp4": 0.095}

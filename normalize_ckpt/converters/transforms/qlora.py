@@ -7,7 +7,6 @@ from itertools import pairwise
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError, UsageError
 from normalize_ckpt.findings import count
-from normalize_ckpt.kernels.device import plain
 from normalize_ckpt.mappings.names import is_conv1d
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import (
@@ -65,7 +64,8 @@ def round_through_nf4(model: Model, has_adapter: bool) -> None:
 
 
 def _rounded(name: str, weight: Tensor) -> Tensor:
-    values, blocks, same = cast(weight, DType.F32), weight.size // BLOCK, plain(DType.F32)
+    values, blocks = cast(weight, DType.F32), weight.size // BLOCK
+    same = Codec("plain", (FLOATS.index(DType.F32),))
     rows = reshaped(values, (blocks, BLOCK))
     encoding = Encoding(name, (rows,), same, BLOCK, scaling=Scaling(same, DType.F32, (1, BLOCK)))
     largest = Component(Encoded(DType.F32, (blocks, 1), encoding, "scales"), BLOCK, 1)
