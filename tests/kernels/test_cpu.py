@@ -11,7 +11,7 @@ from normalize_ckpt.dtypes import FLOATS, MODEL_DTYPES, NUMBERS, DType
 from normalize_ckpt.formats.gguf import TYPES
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Band, plain
-from normalize_ckpt.kernels.formulas import FORMULAS
+from normalize_ckpt.kernels.formulas import ENCODERS, FORMULAS
 from normalize_ckpt.tensors import Codec
 from tests.support import bands, libggml, unavailable
 from tests.support.bands import assert_same_bits, tensor
@@ -46,7 +46,9 @@ def test_every_block_type_has_a_kernel():
 
 
 def test_every_formula_has_a_random_band():
-    assert {bands.band(name, 32, 256).codec.name for name in bands.SOURCES} == FORMULAS.keys()
+    """The encoders are tested in whole jobs."""
+    found = {bands.band(name, 32, 256).codec.name for name in bands.SOURCES}
+    assert found == FORMULAS.keys() - ENCODERS.keys()
 
 
 @pytest.mark.parametrize("name", bands.GGML)

@@ -106,6 +106,16 @@ def test_the_bytes_do_not_depend_on_bands_threads_or_tp(monkeypatch, source, tmp
     assert diff(tmp_path / "ranks", tmp_path / "whole").ok
 
 
+@pytest.mark.slow
+@EVERY_SCHEME
+def test_any_processor_gives_the_same_bytes(monkeypatch, source, out, scheme):
+    options = {"quantize": scheme, "dtype": "fp16" if scheme.startswith("w") else "bf16"}
+    convert(source, out.with_name("native"), **options)
+    monkeypatch.setattr(Cpu.__init__, "__defaults__", (True,))  # generic
+    convert(source, out, **options)
+    assert_same_tensors(tensors_in(out), tensors_in(out.with_name("native")))
+
+
 def second_rank(folder):
     return {n: t for file in folder.glob("model-rank-1-*") for n, t in load_file(file).items()}
 

@@ -45,7 +45,7 @@ def loads(vllm, tmp_path):
     """The default loader's state decodes to the source's, and rank files give that very state."""
 
     def judge(source, scheme, ranks=True, **options):
-        options |= {"quantize": scheme, "tp": 2, "engine_version": NEWEST}
+        options |= {"quantize": scheme, "tp": 2, "engine_version": NEWEST, "gpu_arch": "sm90"}
         convert(source, tmp_path / "hf", layout="hf", **options)
         vllm.serve(tmp_path / "hf", against=source, within=2 * ERRORS[scheme])
         if ranks:
