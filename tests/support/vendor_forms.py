@@ -15,7 +15,17 @@ def _plain_rope(config):
     return {"rope_parameters": config["rope_parameters"] | {"rope_type": "default"}}
 
 
+def _global_heads(config):
+    full = config | next(iter(config.pop("per_layer_config").values()), {})
+    heads = full["num_key_value_heads"] if config["attention_k_eq_v"] else None
+    return {"global_head_dim": full["head_dim"], "num_global_key_value_heads": heads}
+
+
 KEYS = {
+    "gemma4_text": _global_heads,
+    "granitemoehybrid": lambda c: {
+        "layer_types": ["mamba" if "linear" in kind else "attention" for kind in c["layer_types"]]
+    },
     "deepseek_v3": lambda c: SIGMOID,
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), lambda c: SIGMOID | {"layer_types": ...}),
     **dict.fromkeys(("pixtral", "gemma4_vision"), _plain_rope),
@@ -30,12 +40,14 @@ KEYS = {
     "nemotron_h": lambda c: {
         "hybrid_override_pattern": "".join(map(LETTERS.get, c["layers_block_type"])),
         "num_hidden_layers": len(c.pop("layers_block_type")),
+        "mtp_layers_block_type": ...,
     },
     "deepseek_v4": lambda c: {
         "compress_ratios": [RATIOS[kind.partition("_")[0]] for kind in c.pop("layer_types")],
         "num_hash_layers": c.pop("mlp_layer_types").count("hash_moe"),
         "topk_method": "noaux_tc",
         "num_nextn_predict_layers": 0,
+        "rope_parameters": c["rope_parameters"]["main"],
     },
     "kimi_k25": lambda c: {
         "architectures": ["KimiK25ForConditionalGeneration"],

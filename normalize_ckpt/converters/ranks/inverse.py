@@ -8,8 +8,6 @@ from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from normalize_ckpt.converters.ranks.files import FROM_SOURCE, RankFiles
 from normalize_ckpt.converters.ranks.origin import Origin
 from normalize_ckpt.dtypes import DType, holds
@@ -133,6 +131,8 @@ class Inverse:
 
 
 def _log_of_negative(data: bytes) -> bytes:
+    import numpy as np  # `inspect` needs none
+
     with np.errstate(all="ignore"):
         exact = np.log(-np.frombuffer(data, np.float32), dtype=np.float64)
         return bytes(exact.astype(np.float32).data)
