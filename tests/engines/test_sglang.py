@@ -125,7 +125,7 @@ def test_flags_for_vllm_are_refused(base, adapter, refused):
 
 def test_check_says_what_it_cannot_judge(base):
     assert check(with_tokenizer(base), **SGLANG, tp=2).exit_code == 0
-    edit_json(base / "config.json", architectures=["Olmo2ForCausalLM"])
+    edit_json(base / "config.json", architectures=["ArceeForCausalLM"])
     result = check(base, **SGLANG)
     assert result.exit_code == 5
     assert "architecture-unjudged" in [finding.code for finding in result.skipped]

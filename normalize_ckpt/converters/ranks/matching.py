@@ -112,5 +112,6 @@ class Matcher:
         for each, parallel, gpu in product(series, usable, ARCHS):
             with suppress(NoRanksError):
                 deployment = Deployment(self.architecture, parallel, self.dtype, tied)
-                found.setdefault(deployment.serving(each, gpu), each)
+                found.setdefault(serving := deployment.serving(each, gpu), each)
+                found.setdefault(serving._replace(rounding=1), each)  # with another MoE backend
         return found

@@ -88,7 +88,7 @@ class Deployment(NamedTuple):
     def _spans(self) -> Iterator[str]:
         classes = classes_of(self.architecture)
         every = [(0, minor) for minor in range(OLDEST_LAYOUT[1], NEWEST_LAYOUT[1] + 1)]
-        for known, run in groupby(every, lambda series: bool(latest(classes, series))):
+        for known, run in groupby(every, lambda series: bool(classes and latest(classes, series))):
             if known and (span := list(run)):
                 yield f"{label(span[0])} to {label(span[-1])}"
 
