@@ -15,14 +15,14 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.layout import Piece, Shape, View, dense
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Dense:
     """Row-major elements."""
 
     dtype: DType
     shape: Shape
 
-    @cached_property
+    @property
     def size(self) -> int:
         return prod(self.shape)
 
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
     length: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a large MoE has 200,000 of these
 class Stored(Dense):
     """Its bytes are these extents, in order."""
 

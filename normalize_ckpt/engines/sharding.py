@@ -8,7 +8,7 @@ from normalize_ckpt.findings import count, one_of
 from normalize_ckpt.mappings.architectures import Axis
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.vllm.classes import class_of
-from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.layouts import Serving, stage_bytes
 from normalize_ckpt.mappings.vllm.limits import Quantized
 from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.splits import indivisible
@@ -78,14 +78,13 @@ def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
     architecture, holding = architecture_of(model), None
     dtype = model.declared_dtype or model.stored_dtype or DType.BF16
     dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
-    quantized = Quantized.of(architecture)
+    quantized = Quantized.of(architecture, 1)
     if quantized and not any(quantized.unknown(parallel, NEWEST_LAYOUT, dtype)):
         holding = quantized.holding(parallel, NEWEST_LAYOUT)
     known = holding or not model.packed
     if architecture and known and (model_class := class_of(architecture, NEWEST_LAYOUT)):
         serving = Serving(model_class, parallel, dtype, bool(model.tie), holding=holding)
-        layouts = rank_layouts(architecture, serving, [0])
-        return max(sum(slot.nbytes for slot in layout.values()) for layout in layouts)
+        return max(stage_bytes(architecture, serving))
     return sum(weight.nbytes for weight in model.distinct_weights.values()) // parallel.size
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from math import prod
 from operator import itemgetter
 from pathlib import Path
@@ -40,8 +41,9 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise truncated(path, start + reach, f"its data (from {cut} on)")
     if reach < room:
         raise damaged(path, f"{room - reach:,} bytes follow the last tensor")
+    shared = cache(lambda *shape: shape)
     return {
-        name: Stored(dtype, tuple(shape), (Extent(path, start + begin, end - begin),))
+        name: Stored(dtype, shared(*shape), (Extent(path, start + begin, end - begin),))
         for begin, end, name, dtype, shape in entries
     }
 

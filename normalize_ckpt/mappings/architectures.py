@@ -1,7 +1,7 @@
 """An architecture is a table of shapes in named axes. `families` has the tables."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -225,6 +225,15 @@ class Row(NamedTuple):
         return self.expert is not None or "stack" in self.axes
 
 
+def expanded(pattern: Row, names: Iterable[tuple[int, str]]) -> list[Row]:
+    """The rows of these experts. Any other pattern is its own row, if it has a name here."""
+    if pattern.expert is None:
+        return [pattern for _ in names]
+    (before, each, after), shared = pattern.gguf.partition("{expert}"), pattern[2:6]
+    traits, make = pattern[7:], Row._make
+    return [make((name, each and f"{before}{i}{after}", *shared, i, *traits)) for i, name in names]
+
+
 class ModuleGroup(NamedTuple):
     """Modules whose names start with `prefix`."""
 
@@ -261,14 +270,25 @@ class Architecture:
 
     def rows(self, every_bias: bool = False) -> Iterator[Row]:
         """With `every_bias`, also the biases that this config switches off."""
-        return self._rows(every_bias, self._is_stored)
+        for pattern in self.patterns(every_bias):
+            yield from expanded(pattern, enumerate(self.names(pattern.name)))
+
+    def patterns(self, every_bias: bool = False) -> Iterator[Row]:
+        """The rows, with one for all of a layer's experts, whose names still have `{expert}`."""
+        return self._patterns(every_bias, self._is_stored)
+
+    def names(self, pattern: str) -> list[str]:
+        """One for each expert, if it stands for them."""
+        before, each, after = pattern.partition("{expert}")
+        experts = range(self.settings.number("num_experts", MOST_LAYERS)) if each else ("",)
+        return [f"{before}{i}{after}" for i in experts]
 
     def omitted(self) -> Iterator[Row]:
         """The optional weights that the checkpoint does not have."""
-        stored = {row.name for row in self.rows()}
-        return (row for row in self._rows(False, bool) if row.name not in stored)
+        stored = {row.name for row in self.patterns()}
+        return (row for row in self._patterns(False, bool) if row.name not in stored)
 
-    def _rows(self, every_bias: bool, wanted: Callable[[Row], bool]) -> Iterator[Row]:
+    def _patterns(self, every_bias: bool, wanted: Callable[[Row], bool]) -> Iterator[Row]:
         for group in self._groups:
             for name, module in group.modules.items():
                 ends = {"" if module.bare else ".weight": tuple(module.axes.split())}
@@ -276,8 +296,9 @@ class Architecture:
                 if bias is True or (bias and (every_bias or self.settings.get(bias))):
                     ends[".bias"] = (module.axes.split()[-module.inputs_first],)
                 for end, axes in ends.items():
-                    rows = self._rows_of(group, name + end, module, end, axes)
-                    yield from filter(wanted, rows) if module.optional else rows
+                    row = self._row(group, name + end, module, end, axes)
+                    if not module.optional or wanted(row):
+                        yield row
         for name, weight in self.model.weights.items() if self.family.unlisted else ():
             if re.match(self.family.unlisted, name):
                 yield Row(name, "", tuple(map(str, weight.shape)), weight.shape, name, visual=True)
@@ -286,19 +307,15 @@ class Architecture:
         module, weights = row.name.removesuffix("weight"), self.model.weights
         return any(module + codes in weights for codes in ("weight", "qweight", "weight_packed"))
 
-    def _rows_of(
+    def _row(
         self, group: ModuleGroup, name: str, module: Module, end: str, axes: tuple[str, ...]
-    ) -> Iterator[Row]:
+    ) -> Row:
         stem, shape, layer = group.prefix + name, tuple(map(self.size, axes)), group.layer
         own = stem.removeprefix(self._lacking).replace("{layer}", str(layer))
         gguf = module.gguf and f"blk.{layer}." * (layer is not None) + module.gguf + end
         inputs_first = module.inputs_first and len(axes) > 1
-        if "{expert}" not in name:
-            yield Row(own, gguf, axes, shape, stem, layer, None, group.visual, inputs_first)
-            return
-        for i in range(self.settings.number("num_experts", MOST_LAYERS)):
-            names = own.replace("{expert}", str(i)), gguf.replace("{expert}", str(i))
-            yield Row(*names, axes, shape, stem, layer, i)
+        expert = 0 if "{expert}" in name else None
+        return Row(own, gguf, axes, shape, stem, layer, expert, group.visual, inputs_first)
 
     def is_spare(self, name: str) -> bool:
         return name.startswith(self._drafts) or bool(self._spare and re.match(self._spare, name))

@@ -42,6 +42,8 @@ ROPE_CACHE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 def unwrapped(name: str) -> str:
     *path, last = name.split(".")
+    if WRAPPERS.isdisjoint(path):
+        return name
     return ".".join([*(segment for segment in path if segment not in WRAPPERS), last])
 
 

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from math import lcm
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.layout import Shape
-from normalize_ckpt.mappings.architectures import Architecture, Row
+from normalize_ckpt.mappings.architectures import Architecture, Row, expanded
 from normalize_ckpt.model import Config, Model
 
 KEY = "quantization_config"
@@ -76,22 +77,37 @@ def packing_of(model: Model) -> Packing | None:
     return table(settings_of(model), model) if table else None
 
 
-def stored_rows(architecture: Architecture) -> Iterator[Row]:
-    """Its rows, with the components in the place of each weight that is stored packed."""
-    model = architecture.model
-    if not (packing := packing_of(model)):
-        yield from architecture.rows()
-        return
-    spellings = packing.spellings
-    for row in architecture.rows():
-        parts = packing.parts_of(row) if is_matrix(row) or is_stack(row) else {}
-        names = {part: _part_name(row.name, spellings.get(part, part)) for part in parts}
-        if model.packed.isdisjoint(names.values()):
-            yield row
-            continue
-        for part, name in names.items():
-            if not parts[part].idle or name in model.weights:
-                yield _component(row, name, part, parts[part].axes)
+def stored_rows(architecture: Architecture, most: int | None = None) -> Iterator[Row]:
+    """Its rows, with the components in the place of each weight that is stored packed.
+
+    Of a layer's experts that are stored alike, it gives at `most` so many.
+    """
+    model, packing = architecture.model, packing_of(architecture.model)
+    for row in architecture.patterns():
+        components = list(_components(row, packing)) if packing else []
+        names = [architecture.names(component.name) for component, _ in components]
+        found = enumerate(zip(*names, strict=True))
+        packed = {i for i, own in found if not model.packed.isdisjoint(own)}
+        if not names or len(packed) < len(names[0]):
+            plain = (
+                pair for pair in enumerate(architecture.names(row.name)) if pair[0] not in packed
+            )
+            yield from expanded(row, islice(plain, most))
+        for (component, idle), own in zip(components, names, strict=True):
+            stored = ((i, own[i]) for i in sorted(packed) if not idle or own[i] in model.weights)
+            yield from expanded(component, islice(stored, most))
+
+
+def _components(row: Row, packing: Packing) -> Iterator[tuple[Row, bool]]:
+    """Those that the weight has if it is packed, and whether each is idle."""
+    for part, own in packing.parts_of(row).items() if is_matrix(row) or is_stack(row) else ():
+        axes, shape, divisors, outputs = _divided(row.axes, row.shape, own.axes)
+        name, stem = (
+            _part_name(row.name, packing.spellings.get(part, part)),
+            _part_name(row.stem, part),
+        )
+        place = row.layer, row.expert, row.visual, row.inputs_first
+        yield Row(name, row.gguf, axes, shape, stem, *place, part, divisors, outputs), own.idle
 
 
 def is_matrix(row: Row) -> bool:
@@ -112,17 +128,11 @@ def _part_name(weight: str, part: str) -> str:
 def multiples(architecture: Architecture) -> dict[str, int]:
     """What a rank's share of each axis must be a multiple of, so that no item is cut."""
     found: defaultdict[str, int] = defaultdict(lambda: 1)
-    for axes, divisors in {(r.axes, r.divisors) for r in stored_rows(architecture) if r.part}:
+    for axes, divisors in {(r.axes, r.divisors) for r in stored_rows(architecture, 1) if r.part}:
         for spelled, divisor in zip(axes, divisors, strict=True):
             for axis in spelled.split("+"):
                 found[axis] = lcm(found[axis], divisor or 1)
     return {axis: n for axis, n in found.items() if n > 1}
-
-
-def _component(row: Row, name: str, part: str, spelled: str) -> Row:
-    axes, shape, divisors, outputs = _divided(row.axes, row.shape, spelled)
-    place = _part_name(row.stem, part), row.layer, row.expert, row.visual, row.inputs_first
-    return Row(name, row.gguf, axes, shape, *place, part, divisors, outputs)
 
 
 @lru_cache(maxsize=256)
@@ -198,12 +208,17 @@ def _fp8(settings: Config, model: Model) -> Packing | None:
     """Tools that write this method also use other scales, which only the tensors show."""
     tile = block_of(settings.get("weight_block_size"))
     name = "weight_scale_inv" if tile else "weight_scale"
-    stored = {own.rpartition(".")[2] for own in model.packed}
+
+    def has(part: str) -> bool:
+        ends = f".{part}", _part_name("_proj", part)
+        return any(own.endswith(ends) for own in model.packed)
+
     others = BLOCK_SPELLINGS if tile else TENSOR_SPELLINGS
-    spellings = {part: own for part, own in others.items() if own in stored and part not in stored}
-    ends = f".{spellings.get(name, name)}", _part_name("_proj", name)
-    sizes = [model.weights[own].size for own in model.packed if own.endswith(ends)]
-    if not sizes or (not tile and min(sizes) > 1) or not _says(settings, "expert_dtype", "fp8"):
+    spellings = {part: own for part, own in others.items() if not has(part) and has(own)}
+    end = f".{spellings.get(name, name)}"
+    single = (model.weights[own].size <= 1 for own in model.packed if own.endswith(end))
+    known = (spellings or has(name)) if tile else any(single)
+    if not known or not _says(settings, "expert_dtype", "fp8"):
         return None
     block, group = tile or (WHOLE, WHOLE)
     parts = {

@@ -11,14 +11,17 @@ from normalize_ckpt.tensors import Tensor
 
 def fits_table(architecture: Architecture) -> bool:
     """Quantized weights keep their tool's names and stacks, which need not be the table's."""
-    model, rows = architecture.model, list(stored_rows(architecture))
+    model, rows = architecture.model, list(stored_rows(architecture, 1))
     if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):
         return False
-    ours = {row.name.rpartition(".")[0] for row in rows}
-    stored = (n for n in model.weights if not architecture.is_spare(n) and not is_cache_scale(n))
-    theirs = {name.rpartition(".")[0] for name in stored}
+    modules = {row.name.rpartition(".")[0] for row in architecture.patterns()}
+    ours = {name for module in modules for name in architecture.names(module)}
+    theirs = {name.rpartition(".")[0] for name in model.weights}
+    lacking = bool(ours - theirs)
+    others = (n for n in model.weights if lacking and n.rpartition(".")[0] not in ours)
+    unknown = any(not architecture.is_spare(n) and not is_cache_scale(n) for n in others)
     inputs_first = any(row.inputs_first and len(row.axes) == 2 for row in rows)  # GPT-2's
-    return not inputs_first and not (ours - theirs and theirs - ours)
+    return not inputs_first and not unknown
 
 
 def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> None:
@@ -36,7 +39,8 @@ def check_components(architecture: Architecture, packing: Packing, rows: list[Ro
 
     def fits(row: Row, weight: Tensor) -> bool:
         dtypes = packing.parts_of(row)[row.part].dtypes
-        return squeezed(weight.shape) == squeezed(row.shape) and weight.dtype in dtypes
+        same = weight.shape == row.shape or squeezed(weight.shape) == squeezed(row.shape)
+        return same and weight.dtype in dtypes
 
     present = (row for row in rows if row.name in model.weights)
     if wrong := [row for row in present if not fits(row, model.weights[row.name])]:

@@ -45,14 +45,24 @@ class Serving(NamedTuple):
     divide: Callable[[int, int], list[range]] = stage_layers
 
 
-def rank_layouts(
-    architecture: Architecture, serving: Serving, only: Sequence[int] = ()
+def rank_layouts(architecture: Architecture, serving: Serving) -> list[Layout]:
+    """For all the ranks of each stage. The sizes must divide the architecture."""
+    return _layouts(architecture, serving, serving.parallel.tp, None)
+
+
+def stage_bytes(architecture: Architecture, serving: Serving) -> list[int]:
+    """On the first rank of each, which is the fullest. One expert shows the shape of a stack."""
+    layouts = _layouts(architecture, serving, 1, 1)
+    return [sum(slot.nbytes for slot in layout.values()) for layout in layouts]
+
+
+def _layouts(
+    architecture: Architecture, serving: Serving, count: int, experts: int | None
 ) -> list[Layout]:
-    """For all the ranks of each stage, or `only` these. The sizes must divide the architecture."""
-    ranks = [Rank(architecture, serving, rank) for rank in only or range(serving.parallel.tp)]
+    ranks = [Rank(architecture, serving, rank) for rank in range(count)]
     return [
         {name: rank.slot(rows) for name, rows in stacks.items()} | constants | rank.maps(stacks)
-        for stacks, constants in _stages(architecture, serving)
+        for stacks, constants in _stages(architecture, serving, experts)
         for rank in ranks
     ]
 
@@ -62,12 +72,13 @@ def steps_of(layouts: Iterable[Layout]) -> dict[str, tuple[Step, ...]]:
 
 
 def _stages(
-    architecture: Architecture, serving: Serving
+    architecture: Architecture, serving: Serving, experts: int | None
 ) -> Iterator[tuple[dict[str, list[Row]], Layout]]:
     """For each: the weights that go into each tensor, and the scales of its attention."""
     model_class, family, settings = serving.model_class, architecture.family, architecture.settings
     holding, renamed = serving.holding, cache(model_class.renamed)
-    listed = holding.rows(stored_rows(architecture)) if holding else architecture.rows()
+    stored = stored_rows(architecture, experts)
+    listed = holding.rows(stored) if holding else stored
     rows = [r for r in listed if not (model_class.unused and model_class.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
     stages = serving.divide(architecture.layers, serving.parallel.pp)

@@ -66,29 +66,35 @@ class SplitGroup(NamedTuple):
 
 
 class Quantized:
-    """A model whose format has a table. Its rows are listed only for questions that need them."""
+    """A model whose format has a table. An estimate may look at `most` so many experts a layer."""
 
-    def __init__(self, architecture: Architecture, packing: Packing) -> None:
-        self.architecture, self.packing = architecture, packing
+    def __init__(self, architecture: Architecture, packing: Packing, most: int | None) -> None:
+        self.architecture, self.packing, self._most = architecture, packing, most
 
     @cached_property
     def _rows(self) -> list[Row]:
-        return list(stored_rows(self.architecture))
+        return list(stored_rows(self.architecture, self._most))
 
     @cached_property
     def _kinds(self) -> list[Row]:
         """With one expert of each layer to stand for those that are stored like it."""
-        firsts = {(row.stem, row.layer, row.part): row for row in reversed(self._rows)}
-        return list(firsts.values())[::-1]
+        return list(stored_rows(self.architecture, 1))
+
+    @cached_property
+    def _variants(self) -> list[Row]:
+        """A component of each stem and stored type."""
+        weights = self.architecture.model.weights
+        stored = (row for row in self._rows if row.part and row.name in weights)
+        return list({(row.stem, weights[row.name].dtype): row for row in stored}.values())
 
     @cached_property
     def _multiples(self) -> dict[str, int]:
         return multiples(self.architecture)
 
     @staticmethod
-    def of(architecture: Architecture | None) -> "Quantized | None":
+    def of(architecture: Architecture | None, most: int | None = None) -> "Quantized | None":
         packing = architecture and packing_of(architecture.model)
-        return Quantized(architecture, packing) if architecture and packing else None
+        return Quantized(architecture, packing, most) if architecture and packing else None
 
     def is_among(self, table: Collection[str]) -> bool:
         kind, forms = (
@@ -136,7 +142,7 @@ class Quantized:
     def expected(self) -> Iterator[str]:
         """The plain modules that vLLM builds as quantized ones, unless the config exempts them."""
         routers = self.is_among(QUANTIZES_ROUTERS)
-        for row in filter(self._is_quantizable, self._rows):
+        for row in filter(self._is_quantizable, self._kinds):
             if not row.visual and (routers or not _is_router(row)):
                 yield row.name.removesuffix(".weight")
 
@@ -183,17 +189,13 @@ class Quantized:
             yield "a quantized model without K and V in its KV-shared layers"
         if "expert" in self.architecture.axes:
             yield from self._unknown_experts(holding, parallel)
-        weights = model.weights
-        alike = {  # a large MoE has few kinds of rows
-            (row.stem, weights[row.name].dtype): row for row in self._rows if row.name in weights
-        }
-        for row in alike.values():
-            if row.part and (what := self._unknown_part(holding, row)):
+        for row in self._variants:
+            if what := self._unknown_part(holding, row):
                 yield f"{row.name}, {what}"
-        names = {row.name for row in self._rows}
+        names = [row.name for row in self._rows]
         for part in (part for part, held in holding.method.linear.items() if held.even_idle):
-            names |= {r.name.removesuffix(r.part) + part for r in self._rows if r.part}
-        if absent := sorted(names - model.weights.keys()):
+            names += {r.name.removesuffix(r.part) + part for r in self._rows if r.part}
+        if absent := sorted({name for name in names if name not in model.weights}):
             yield f"a quantized model that does not have {some(absent)} under that name"
 
     def lost(self, ignored: list[str]) -> list[str]:
@@ -213,7 +215,7 @@ class Quantized:
         assert share
         if not holding.method.experts or packing.experts:
             yield f"experts in this form of {packing.method}"
-        if plain := [row.name for row in self._rows if row.of_experts and not row.part]:
+        if plain := [row.name for row in self._kinds if row.of_experts and not row.part]:
             yield f"a quantized model in which {some(plain)} are unquantized"
         # Where Marlin's kernel does not fit, vLLM holds these experts in another form.
         marlin = packing.method in ("gptq", "awq")
