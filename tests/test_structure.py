@@ -23,6 +23,7 @@ LAYERS = """
     evaluation
     options
     converters/load converters/readers
+    converters/megatron converters/mlx converters/unread
     converters/transforms
     converters/adapters
     converters/repairs

@@ -43,6 +43,7 @@ def _contents(path: Path) -> Contents:
     if not adapters.is_adapter(path):
         reader, found = find_reader(path, GGUF)  # even where rank files lie beside it
         return reader.describe(found)
-    fields = read_settings(folder_of(path)).fields
+    settings = read_settings(folder_of(path))
     tensors = entries(read_tensors(weight_files_of(path)))
-    return Contents(path, "PEFT adapter", None, tensors, {k: fields.get(k) for k in ADAPTER_FIELDS})
+    fields = {key: settings.get(key) for key in ADAPTER_FIELDS}
+    return Contents(path, f"{settings.trainer or 'PEFT'} adapter", None, tensors, fields)

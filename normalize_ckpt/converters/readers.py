@@ -8,6 +8,8 @@ from normalize_ckpt.converters.contents import Contents, contents_of
 from normalize_ckpt.converters.gguf.files import describe_gguf, find_gguf
 from normalize_ckpt.converters.gguf.model import read_gguf_model
 from normalize_ckpt.converters.hf.reader import read_hf
+from normalize_ckpt.converters.megatron import describe_megatron, find_megatron, read_megatron
+from normalize_ckpt.converters.mlx import describe_mlx, find_mlx, read_mlx
 from normalize_ckpt.converters.ranks import describe_ranks, find_ranks, read_ranks
 from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Amend, Model
@@ -33,12 +35,14 @@ def _read_gguf(path: Path, role: str, base: Path | None, _: object, amend: Amend
 
 RANKS = Reader(find_ranks, read_ranks, describe_ranks)
 GGUF = Reader(find_gguf, _read_gguf, describe_gguf)
+MEGATRON = Reader(find_megatron, read_megatron, describe_megatron)
+MLX = Reader(find_mlx, read_mlx, describe_mlx)
 HF = Reader(  # it takes what is left, trainers' checkpoints too, and says what that lacks
     lambda path: path,
     lambda path, role, base, _, amend: read_hf(path, role, base, amend=amend),
     lambda path: contents_of(read_hf(path, "source", None, bare=True)),
 )
-READERS = (RANKS, GGUF, HF)
+READERS = (RANKS, GGUF, MEGATRON, MLX, HF)
 
 
 def find_reader(path: Path, *preferred: Reader) -> tuple[Reader, Path]:

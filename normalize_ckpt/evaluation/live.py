@@ -31,7 +31,8 @@ def live_network(side: Side, machine: Machine) -> Network:
 
 
 def _require_saved_by_peft(adapter: Adapter) -> None:
-    if not (files := [file for file in adapter.source.files if file.name in WEIGHT_NAMES]):
+    files = [file for file in adapter.source.files if file.name in WEIGHT_NAMES]
+    if not files or adapter.trainer:
         raise ValueError(f"{adapter.path} is not as PEFT's save_pretrained writes it")
     open_binary(files[0]).close()  # which downloads it, if it is on the Hub
 

@@ -13,7 +13,6 @@ READ: dict[str, tuple[type, ...]] = {
     "peft_type": (str,), "ensure_weight_tying": (bool,), "token_indices": (list,),
 }  # fmt: skip
 LISTS_OF_NAMES = ("modules_to_save", "target_modules", "target_parameters")
-MLX = {"lora_parameters", "fine_tune_type"}
 NEVER_MERGEABLE = {
     "alora_invocation_tokens": "an aLoRA adapter applies only after its invocation tokens",
     "arrow_config": "Arrow chooses among adapters for each token",

@@ -5,12 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from normalize_ckpt.converters.adapters.settings import (
-    OTHER_KINDS,
-    THROUGH_PEFT,
-    AdapterSettings,
-    mlx_refusal,
-)
+from normalize_ckpt.converters.adapters.settings import OTHER_KINDS, THROUGH_PEFT, AdapterSettings
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.model import Source
@@ -52,7 +47,8 @@ class Adapter:
 
     `keys` are the names as they are stored, if they are in a file of the adapter's own.
     `trained_as` has the paths that a trainer gave the modules. An engine would apply the stored
-    adapter to the `misscaled` modules with another scale than the training did.
+    adapter to the `misscaled` modules with another scale than the training did. `trainer` is set
+    where the stored names are that trainer's own, which neither PEFT nor an engine follows.
     """
 
     source: Source
@@ -65,6 +61,7 @@ class Adapter:
     trained_as: dict[str, str] = field(default_factory=dict)
     misscaled: list[str] = field(default_factory=list)
     from_torchtune: bool = False
+    trainer: str = ""
 
     @property
     def path(self) -> Path:
@@ -76,8 +73,6 @@ class Adapter:
         return self.weight * self.settings.scale(path, rank)
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        if any(key.endswith(".lora_a") for key in tensors):
-            raise mlx_refusal(self.path)
         self.settings.require_supported()
         self.from_torchtune = any(key.endswith(".lora_a.weight") for key in tensors)
         modules: defaultdict[str, Factors] = defaultdict(dict)

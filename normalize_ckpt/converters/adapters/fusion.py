@@ -19,6 +19,11 @@ IN_ORDER = (
     "phi3", "phi3_v", "phi4_multimodal", "phi4mm", "glm", "glm4", "glm4v", "glm4v_text", "baichuan",
 )  # fmt: skip
 OTHERWISE_FUSED = dict.fromkeys(("query_key_value", "c_attn", "wqkv", "Wqkv", "qkv"), QKV)
+# Weights whose first rows Tinker trains as these projections, in Qwen3.5 and in Nemotron-H.
+LEADING = {
+    "in_proj_qkv": ("in_proj_q", "in_proj_k", "in_proj_v"),
+    "in_proj": ("gate_proj", "x_proj"),
+}
 ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+")
 
 
@@ -67,6 +72,7 @@ def places(targets: Targets, module: str, outputs: int) -> list[Place]:
         why = f"the adapter has a module for each expert, and the base stacks them as in {stack}"
         raise targets.refusal(why, "give a base with a weight for each expert, as in training")
     found = list(_apart(targets, parent, leaf) if leaf in FUSED else _within(targets, parent, leaf))
+    found = found or list(_leading(targets, parent, leaf))
     if found and (rows := sum(place.rows for place in found)) != outputs:
         raise targets.refusal(f"{module} has {outputs} outputs, and {rows} in the base")
     if twice := [place.module for place in found if place.module in targets.adapter.modules]:
@@ -82,6 +88,21 @@ def _apart(targets: Targets, parent: str, leaf: str) -> Iterator[Place]:
             rows = sum(targets.model.weights[name].shape[:1])
             yield Place(module, start, 0, rows, rows)
             start += rows
+
+
+def _leading(targets: Targets, parent: str, leaf: str) -> Iterator[Place]:
+    """Only the adapter's own factors say how many rows each projection has."""
+    for fused, parts in LEADING.items() if targets.adapter.trainer else ():
+        if leaf not in parts or not (name := targets.find(f"{parent}.{fused}.weight")):
+            continue
+        ups = [targets.adapter.modules.get(f"{parent}.{part}", {}).get("up") for part in parts]
+        rows = [sum(up.shape[:1]) if up else 0 for up in ups]
+        height, own = sum(targets.model.weights[name].shape[:1]), parts.index(leaf)
+        if not all(rows) or sum(rows) > height or (sum(rows) < height and fused != "in_proj"):
+            raise targets.refusal(
+                f"its {', '.join(parts)} have {rows} of the {height} rows of {name}"
+            )
+        yield Place(f"{parent}.{fused}", 0, sum(rows[:own]), rows[own], height)
 
 
 def _within(targets: Targets, parent: str, leaf: str) -> Iterator[Place]:

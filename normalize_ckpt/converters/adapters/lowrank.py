@@ -9,6 +9,7 @@ from normalize_ckpt.converters.adapters.adapter import Factors
 from normalize_ckpt.converters.adapters.experts import expert_weights
 from normalize_ckpt.converters.adapters.old_peft import embedding_factor
 from normalize_ckpt.converters.adapters.settings import THROUGH_PEFT
+from normalize_ckpt.converters.adapters.stacks import STACK, stacked_weights
 from normalize_ckpt.converters.adapters.targets import Targets
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
@@ -21,6 +22,9 @@ SAVE_AGAIN = "save the adapter again with PEFT's save_pretrained"
 
 def merged_weights(targets: Targets, module: str, factors: Factors) -> Iterator[tuple[str, Tensor]]:
     adapter = targets.adapter
+    if adapter.trainer and STACK.fullmatch(module):
+        yield from stacked_weights(targets, module, factors)
+        return
     down, up = _pair(targets, module, factors, "embedding " * ("embedding down" in factors))
     if module.removesuffix(".base_layer").endswith(".experts"):
         yield from expert_weights(targets, module, down, up)

@@ -22,7 +22,7 @@ from normalize_ckpt.formats.stored import is_zero
 from normalize_ckpt.mappings.files import VOCABULARIES
 from normalize_ckpt.mappings.names import LAYER_NUMBER, embedding_of, head_of
 from normalize_ckpt.model import Model
-from normalize_ckpt.tensors import Stored, Tensor
+from normalize_ckpt.tensors import Tensor, recipes, stored_in
 
 
 def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) -> None:
@@ -47,7 +47,8 @@ def merge_all(model: Model, adapters: Sequence[Adapter], residual_base: bool) ->
                 raise InputError(message, "merge only one of them: full tensors cannot be summed")
     model.replaced = set(replaced)
     for adapter in adapters:
-        _add_deltas(model, adapter)
+        if adapter.modules:
+            _add_deltas(model, adapter)
 
 
 def _require_usable(adapter: Adapter) -> None:
@@ -56,6 +57,8 @@ def _require_usable(adapter: Adapter) -> None:
         raise placeholders(adapter.path, empty)
     if not adapter.modules and not adapter.whole:
         raise placeholders(adapter.path, [])
+    if not adapter.modules and adapter.trainer:  # which saved whole weights
+        return
     if not adapter.modules:
         raise InputError(
             f"{adapter.path} holds no {adapter.settings.kind} tensors",
@@ -65,7 +68,7 @@ def _require_usable(adapter: Adapter) -> None:
     def is_idle(module: str) -> bool:
         roles = adapter.modules[module].items()
         factors = [t for role, t in roles if role not in ("bias", "magnitude", "tokens")]
-        return any(isinstance(tensor, Stored) and is_zero(tensor) for tensor in factors)
+        return any(map(is_zero, stored_in(t for t in factors if not any(recipes(t)))))
 
     if all(map(is_idle, adapter.modules)):
         raise InputError(

@@ -28,14 +28,15 @@ ALWAYS_WRITTEN = {"inference_mode", "init_lora_weights", "modules_to_save"}
 SINCE_0_14, SINCE_0_15 = {"lora_bias", "exclude_modules"}, "corda_config"
 
 
-def mlx_refusal(path: Path) -> InputError:
-    fix = "merge it with `mlx_lm.fuse --dequantize`, and convert the result"
-    return InputError(f"{path} is an MLX adapter, which is not supported", fix, "adapter-unusable")
-
-
 class AdapterSettings:
-    def __init__(self, path: Path, fields: Config) -> None:
-        self.path, self.written = path, fields
+    """`trainer` is set where the fields were translated from its own. It may say that only so many
+    `last_layers` were adapted.
+    """
+
+    last_layers: object = None
+
+    def __init__(self, path: Path, fields: Config, trainer: str = "") -> None:
+        self.path, self.written, self.trainer = path, fields, trainer
         self.fields = {key: value for key, value in fields.items() if value is not None}
         for key, types in keys.READ.items():
             if key in self.fields and type(self.fields[key]) not in types:
@@ -64,8 +65,6 @@ class AdapterSettings:
         return (0, 17) if SINCE_0_15 in self.written else (0, 14)
 
     def require_supported(self) -> None:
-        if "lora_alpha" not in self.fields and self.fields.keys() & keys.MLX:
-            raise mlx_refusal(self.path.parent)
         if self.kind not in (*OWN_KINDS, *OTHER_KINDS):
             message = f"{self.path}: the peft_type {self.kind} is not supported"
             raise InputError(message, f"if it has weights to merge, {THROUGH_PEFT}")

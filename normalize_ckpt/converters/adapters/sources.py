@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from normalize_ckpt.converters.adapters import trainer_files
+from normalize_ckpt.converters.adapters import mlx, tinker, trainer_files
 from normalize_ckpt.converters.adapters.adapter import (
     FROZEN,
     PREFIX,
@@ -34,6 +34,9 @@ WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 VERL_FOLDER, VERL_SETTINGS = "lora_adapter", "lora_train_meta.json"
 NEW_ROWS = "new_embeddings.safetensors"
 NOT_LORA = re.compile(r"\.(ia3_l|hada_|lokr_|oft_|modules_to)")
+# Trainers that save under names of their own: whether an adapter is theirs, and its tensors as
+# PEFT would name them for this base.
+TRAINERS = {"MLX": (mlx.is_own, mlx.as_peft), "Tinker": (tinker.is_own, tinker.as_peft)}
 PASS_BASE = "pass --base with the model that it was trained on"
 
 
@@ -84,6 +87,8 @@ def read_settings(folder: Path) -> AdapterSettings:
             'create it with the values used in training, such as {"r": 8, "lora_alpha": 16}',
         )
     fields = read_object(folder / NAME)
+    if fields.keys() & mlx.SETTINGS:
+        return mlx.settings_of(folder / NAME, fields)
     for file in _settings_files(folder)[1:]:
         if not fields.get("lora_alpha"):  # verl used to export an alpha of 0
             fields["lora_alpha"] = read_object(file).get("lora_alpha")
@@ -117,8 +122,13 @@ def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
     paths = [*files.paths, *beside.values(), *_settings_files(folder)]
     source = Source.of("adapter", path, paths)
     adapter = Adapter(source, read_settings(folder), weight, files=beside)
-    adapter.add(strip_wrappers(path, tensors := read_tensors(files)))
-    adapter.keys = list(tensors)
+    adapter.keys = list(tensors := read_tensors(files))
+    for trainer, (is_own, as_peft) in TRAINERS.items():
+        if not adapter.trainer and is_own(adapter, model):
+            adapter.trainer, tensors = trainer, as_peft(adapter, model, tensors)
+            message = f"converted {trainer}'s names in the adapter to the base's"
+            model.log.note("adapter-renamed", message, adapter.keys)
+    adapter.add(strip_wrappers(path, tensors))
     return adapter
 
 

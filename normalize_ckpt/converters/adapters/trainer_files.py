@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from normalize_ckpt.converters.adapters.settings import AdapterSettings, mlx_refusal
+from normalize_ckpt.converters.adapters.settings import AdapterSettings
 from normalize_ckpt.converters.adapters.trainer_names import META_ORDER
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.jsonfile import read_object
-from normalize_ckpt.mappings.files import TRAINING, WEIGHTS
+from normalize_ckpt.mappings.files import ADAPTER_CONFIG, TRAINING, WEIGHTS
 from normalize_ckpt.model import Model
 
 PARAMS, TORCHTUNE, MLX = "params.json", "adapter_model.pt", "adapters.safetensors"
@@ -46,8 +46,10 @@ def as_trained(path: Path, model: Model) -> Path:
 
 def settings_in(folder: Path) -> AdapterSettings | None:
     """For a folder with no config of PEFT's. mistral-finetune gives the scale itself."""
-    if (folder / MLX).exists():
-        raise mlx_refusal(folder)
+    if any(folder.glob(f"*{MLX}")):
+        message = f"{folder} has an MLX adapter but no {ADAPTER_CONFIG}, so its scale is unknown"
+        fix = 'create it as in training, such as {"lora_parameters": {"rank": 8, "scale": 20.0}}'
+        raise InputError(message, fix)
     lora = read_object(folder / PARAMS).get("lora") if (folder / PARAMS).exists() else None
     if not isinstance(lora, dict):
         return None

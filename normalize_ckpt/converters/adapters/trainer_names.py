@@ -21,11 +21,12 @@ META, TORCHTUNE = (next(d for d in DIALECTS if d.owner == name) for name in ("Me
 META_ORDER = dict.fromkeys((*META.paired, "ministral3", "gemma", "gemma2"), True)
 META_ORDER |= dict.fromkeys((*META.plain, *TORCHTUNE.plain, "phi3"), False)
 HEADS = {"q_proj": QUERIES, "k_proj": KEYS}
-TINKER = re.compile(r".*\.(unembed_tokens|experts\.w[123]|in_proj_[qkv]|layers\.\d+\.attn\.._proj)")
 
 
 def translate(adapter: Adapter, model: Model) -> None:
     """Only the names that mean nothing in the base are changed."""
+    if adapter.trainer:
+        return
     known = {canonical_name(name, model.model_type) for name in model.weights}
 
     def strangers() -> list[str]:
@@ -42,11 +43,6 @@ def translate(adapter: Adapter, model: Model) -> None:
     if unknown and adapter.from_torchtune:
         message = f"{adapter.path}: there is no Hugging Face name for torchtune's {some(unknown)}"
         raise InputError(message, "merge it with torchtune, and convert the result")
-    if tinkers := list(filter(TINKER.fullmatch, unknown)):
-        raise InputError(
-            f"{adapter.path} is a Tinker adapter, which is not supported: it has {tinkers[0]}",
-            "merge it with tinker-cookbook's build_hf_model, and convert the result",
-        )
     if len(unknown) < len(names):
         _from_dialect(adapter, model, {old: new for old, new in names.items() if new})
     elif len(unknown) == len(adapter.modules) and (prefix := _own_prefix(adapter, model)):

@@ -47,7 +47,7 @@ def read_hf(
     return model
 
 
-def _config_if_readable(folder: Path | None) -> Config | None:
+def config_if_readable(folder: Path | None) -> Config | None:
     """What is wrong with the config is told when it is read in earnest."""
     with Refusals().kept():
         return read_object(folder / CONFIG) if folder else None
@@ -56,7 +56,7 @@ def _config_if_readable(folder: Path | None) -> Config | None:
 
 def _read_weights(model: Model, base: Path | None, amend: Amend) -> trainers.Checkpoint | None:
     path, source = model.path, model.sources[0]
-    config = _config_if_readable(path) if path.is_dir() else None
+    config = config_if_readable(path) if path.is_dir() else None
     chosen = (config or {}).get(CHOSEN_WEIGHTS)
     files = find_weights(path / inside(path / CONFIG, chosen) if type(chosen) is str else path)
     nested: set[Path] = set()
@@ -68,7 +68,7 @@ def _read_weights(model: Model, base: Path | None, amend: Amend) -> trainers.Che
         _tell_stale_copies(model, stale)
     gathered = model.weights and all(w.size for n, w in model.weights.items() if "weight" in n)
     if not gathered and path.is_dir():
-        amend(early := Model(path, config or _config_if_readable(base) or {}, {}))
+        amend(early := Model(path, config or config_if_readable(base) or {}, {}))
         if checkpoint := trainers.read_checkpoint(path, early.config or None):
             source.add(checkpoint.paths)
             return _take_checkpoint(model, checkpoint)
@@ -80,7 +80,7 @@ def _read_weights(model: Model, base: Path | None, amend: Amend) -> trainers.Che
     if not model.weights:
         raise placeholders(files.shards[0], [])
     home = folder_of(path)
-    config = _config_if_readable(home) or _config_if_readable(base)
+    config = config_if_readable(home) or config_if_readable(base)
     if checkpoint := trainers.as_consolidated(home, files.paths, model.weights, config):
         source.add(checkpoint.paths)
         return _take_checkpoint(model, checkpoint)

@@ -51,20 +51,43 @@ class ChunkExtent(NamedTuple):
     shape: Shape
 
 
+class Saved(NamedTuple):
+    """`objects` says where the values that are no tensors lie, by key."""
+
+    paths: list[Path]
+    tensors: dict[str, tuple[SavedTensor, list[Chunk]]]
+    objects: dict[str, Extent]
+
+
 def read_dcp(folder: Path) -> Checkpoint | None:
     if len(inner := [match[0] for match in matching(folder, SUBFOLDERS)]) > 1:
         raise several(folder, "models", inner, "give one of them as the source")
     shards = folder / inner[0] if inner else folder
     if not (present := [shards / match[0] for match in matching(shards, PARTS)]):
         return None
+    if present == [shards / METADATA] and not (inner or _is_pickle(present[0])):
+        return None  # other programs use the name too
+    saved = read_chunks(shards)
+    tensors = {}
+    for name in list(saved.tensors):
+        (_, dtype, shape), chunks = saved.tensors.pop(name)
+        tensors[name] = assemble(shards, name, dtype, shape, chunks)
+    home = home_of(shards) if SUBFOLDERS.fullmatch(shards.name) and not inner else folder
+    what = "a torch distributed checkpoint"
+    return Checkpoint(what, saved.paths, tensors, home, mostly_float32(tensors))
+
+
+def read_chunks(
+    shards: Path, ignored: tuple[str, ...] = (), objects: tuple[str, ...] = ()
+) -> Saved:
+    """Nothing is read of the tensors whose keys start with one of the `ignored`."""
+    present = [shards / match[0] for match in matching(shards, PARTS)]
     if (index := shards / METADATA) not in present:
         message = f"{shards} has no {METADATA}, which is written last"
         fix = "wait until the save has finished; if this is a copy, copy the hidden file too"
         raise InputError(message, fix, "still-being-written", [METADATA])
-    if present == [index] and not (inner or _is_pickle(index)):  # other programs use the name too
-        return None
     with expecting(index, "its list of chunks"):
-        entries, places = _read_index(index, _budget(index, present))
+        entries, places, others = _read_index(index, _budget(index, present), ignored, objects)
     with coded("file-damaged"):
         files = require_all(shards, [shards / inside(index, name) for name in places])
     chunks: dict[str, list[Chunk]] = defaultdict(list)
@@ -72,13 +95,8 @@ def read_dcp(folder: Path) -> Checkpoint | None:
     for path, name in zip(files, list(places), strict=True):
         for key, chunk in _chunks_in(path, sorted(places.pop(name), key=lambda p: p.offset), known):
             chunks[key].append(chunk)
-    tensors = {
-        name: assemble(shards, name, dtype, shape, chunks.pop(key, ()))
-        for name, (key, dtype, shape) in entries.items()
-    }
-    home = home_of(shards) if SUBFOLDERS.fullmatch(shards.name) and not inner else folder
-    what = "a torch distributed checkpoint"
-    return Checkpoint(what, [index, *files], tensors, home, mostly_float32(tensors))
+    tensors = {name: (entry, chunks[entry.key]) for name, entry in entries.items()}
+    return Saved([index, *files], tensors, others)
 
 
 def _budget(path: Path, shards: list[Path]) -> Budget:
@@ -93,14 +111,14 @@ def _is_pickle(path: Path) -> bool:
 
 
 def _read_index(
-    index: Path, budget: Budget
-) -> tuple[dict[str, SavedTensor], dict[str, list[ChunkExtent]]]:
-    """The model's tensors by name, and their chunks by file."""
+    index: Path, budget: Budget, ignored: tuple[str, ...], objects: tuple[str, ...]
+) -> tuple[dict[str, SavedTensor], dict[str, list[ChunkExtent]], dict[str, Extent]]:
+    """The model's tensors by name, their chunks by file, and where the `objects` are."""
     sniff(index)
     with open_binary(index) as file:
         metadata = unpickle(file, budget).state
     described = metadata["state_dict_metadata"]
-    records = find_state_dict(budget, _nested(budget, metadata), _is_weight)
+    records = find_state_dict(budget, _nested(budget, metadata, ignored), _is_weight)
     keys = {record: key for key, record in described.items()}
     entries, boxes = {}, {}
     for name, record in records.items():
@@ -113,9 +131,13 @@ def _read_index(
         boxes[entry.key] = entry, {start: box for start, box in sizes if 0 not in box}
         listed.clear()
     places: dict[str, list[ChunkExtent]] = defaultdict(list)
+    others = {}
     for item, stored in metadata["storage_data"].items():
         key, where = item.state["fqn"], stored.state
-        if type(key) is str and key in boxes:
+        if key in objects:
+            file = index.parent / inside(index, name_of(where["relative_path"]))
+            others[key] = Extent(file, *sizes_of((where["offset"], where["length"])))
+        elif type(key) is str and key in boxes:
             if where.get("transform_descriptors"):
                 raise unsupported(index, f"{key} is compressed", CONSOLIDATE)
             (entry, wanted), start = boxes[key], sizes_of(item.state["offset"])
@@ -123,15 +145,15 @@ def _read_index(
                 offset, length = sizes_of((where["offset"], where["length"]))
                 place = ChunkExtent(offset, length, entry, start, wanted.pop(start))
                 places[name_of(where["relative_path"])].append(place)
-    return entries, dict(sorted(places.items()))
+    return entries, dict(sorted(places.items())), others
 
 
-def _nested(budget: Budget, metadata: dict[str, Any]) -> dict[str, Any]:
+def _nested(budget: Budget, metadata: dict[str, Any], ignored: tuple[str, ...]) -> dict[str, Any]:
     """The state as it was given to `dcp.save`, which joined the nested keys with dots."""
     root: dict[str, Any] = {}
     routes = metadata.get("planner_data") or {}
     for key, record in metadata["state_dict_metadata"].items():
-        if kind_of(record) == "TensorStorageMetadata":
+        if kind_of(record) == "TensorStorageMetadata" and not str(key).startswith(ignored):
             if len(route := routes.get(key, (key,))) > DEEPEST:
                 raise past_limit(budget.path, DEEPEST, "levels of nesting")
             budget.spend(VISITS, len(route))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from normalize_ckpt.converters.trainers.arranged import apart
 from normalize_ckpt.converters.trainers.dialects import DIALECTS, FUSED, GROUPED, Dialect
 from normalize_ckpt.converters.trainers.params import sizes_of
 from normalize_ckpt.converters.trainers.translate import unpermuted
@@ -12,7 +13,7 @@ from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.files import CONFIG
 from normalize_ckpt.model import Config, Model
-from normalize_ckpt.tensors import Tensor, reshaped, strided
+from normalize_ckpt.tensors import Tensor
 
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # torchtune calls a norm's weight its scale.
@@ -98,7 +99,8 @@ def _arranged(
 
     if module in (FUSED, GROUPED):
         require_heads(sizes[QUERIES] + 2 * sizes[KEYS])
-        parts = _split(tensor, sizes, sizes[KEYS] if module == GROUPED else 1)
+        shapes = [(sizes[n] * sizes["head_dim"], *tensor.shape[1:]) for n in (QUERIES, KEYS, KEYS)]
+        parts = apart(tensor, shapes, sizes[KEYS] if module == GROUPED else 1)
         for letter, part in zip("qkv", parts, strict=True):
             yield new.replace(module, f"self_attn.{letter}_proj"), part
     elif paired and module in ROTATED:
@@ -106,14 +108,3 @@ def _arranged(
         yield new, unpermuted(tensor, heads)
     else:
         yield new, tensor
-
-
-def _split(fused: Tensor, sizes: Config, groups: int) -> Iterator[Tensor]:
-    """Each of the `groups` has its rows of Q, then of K, then of V."""
-    width, start = fused.size // fused.shape[0], 0
-    for heads in (QUERIES, KEYS, KEYS):
-        rows = sizes[heads] * sizes["head_dim"]
-        run = rows * width // groups
-        part = strided(fused, (groups, run), (fused.size // groups, 1), start)
-        yield reshaped(part, (rows, *fused.shape[1:]))
-        start += run

@@ -22,10 +22,12 @@ from normalize_ckpt.tensors import Tensor
 
 ROPES = ("rope_parameters", "rope_scaling")
 DEQUANTIZE = "pass --dequantize too"
+TOWER_UNREAD = "tower-unread"
 
 
 def keep_language_model(model: Model) -> None:
     """It comes after the merge, so that an adapter finds all the modules that it was trained on."""
+    model.log.withdraw(TOWER_UNREAD)
     family = family_of(model)
     sections = [key for key, value in model.config.items() if value and isinstance(value, dict)]
     if any(map(tables.ANY_TOWER.search, sections)):
@@ -35,6 +37,21 @@ def keep_language_model(model: Model) -> None:
             model.log.note("tower-dropped", f"dropped {_described(tower)}", tower)
     elif model.model_type in tables.WRAPPERS or any(map(tables.ANY_TOWER.search, model.weights)):
         _unwrap(model)
+
+
+def take_language_config(model: Model, tower: list[str], trainer: str) -> None:
+    """For a source of which only the language model is read, before it has its weights."""
+    if tower:
+        wrong = f"{model.path}: {trainer}'s form of a vision tower is not read ({some(tower, 1)})"
+        fix = "if serving needs no images, pass --text-only"
+        model.log.refuse_unless_allowed(TOWER_UNREAD, wrong, fix, tower)
+    if model.model_type in tables.WRAPPERS:
+        (wrapper, decoder), was = _identify(model), model.architecture
+        model.config = _text_config(model, decoder) | {TIED: _is_tied(model, wrapper)}
+        _drop_processor(model)
+        lacking = "" if tower else ", which the checkpoint lacks"
+        message = f"converted {was} to {decoder.architecture}, without its vision tower{lacking}"
+        model.log.note("tower-dropped", message, tower)
 
 
 def _unwrap(model: Model) -> None:

@@ -18,7 +18,7 @@ from normalize_ckpt.engines.base import Engine, Flags
 from normalize_ckpt.engines.vllm import lora_files
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.jsonfile import foreign_encoding, read_object
-from normalize_ckpt.mappings import vendors
+from normalize_ckpt.mappings import mlx, vendors
 from normalize_ckpt.mappings.adapter_keys import PLAIN_STARTS
 from normalize_ckpt.mappings.names import embedding_of, head_of
 from normalize_ckpt.mappings.release import Release, releases_with
@@ -77,6 +77,11 @@ def _judge_unmerged(loaded: Loaded, options: Options, engine: Engine) -> Flags:
         return flags
     with model.log.refusals.kept():
         sharding.require_divisible(model, options.parallel, release.series)
+    if model.format == mlx.FORMAT:
+        message = (
+            f"vLLM cannot load the base, which is {mlx.FORMAT}; convert that too, and serve it"
+        )
+        model.log.warn("lora-base-unloadable", message, [model.path.name])
     if not release.is_known:
         model.log.skipped("engine-unjudged", f"this tool does not know {release}")
     if model.model_type in GATE_AND_UP_APART and not _from_transformers(model, release):
@@ -129,7 +134,7 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
             name for name in recipes if ".qkv_proj." in name and _from_transformers(model, release)
         ],
         "how vLLM reads a LoRA on fused experts is not known": [
-            name for name in model.unmerged if ".experts." in name and fused
+            n for n in model.unmerged if ".experts." in n and (fused or n not in recipes)
         ],
         f"vLLM supports no LoRA rank above {RANKS[-1]}": list(recipes)
         * (rank_of(model) > RANKS[-1]),
@@ -151,7 +156,8 @@ def judge_adapter(
         unreachable = lora_files.unreachable(model, adapters[0])
         for wrong, subjects in (*_unreadable(adapters[0]), *unreachable):
             model.log.repairable("lora-unreadable", wrong, subjects)
-        _judge_names(model, adapters[0], release)
+        if not adapters[0].trainer:
+            _judge_names(model, adapters[0], release)
         if names := adapters[0].misscaled:
             wrong = f"vLLM would scale {some(names, 1)} otherwise than the PEFT that trained it"
             model.log.repairable("lora-misscaled", wrong, names)
@@ -167,6 +173,9 @@ def _unreadable(adapter: Adapter) -> Iterator[tuple[str, list[str]]]:
     folder, settings = adapter.path, adapter.settings
     if not any((folder / name).exists() for name in WEIGHT_NAMES):
         yield f"vLLM needs a folder with {WEIGHT_NAMES[0]}", [folder.name]
+        return
+    if adapter.trainer:
+        yield f"vLLM does not know {adapter.trainer}'s names for the modules", adapter.keys
         return
     if odd := [key for key in adapter.keys if not PLAIN_KEY.fullmatch(key)]:
         yield f"vLLM refuses the names {some(odd)}", odd

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 
 from normalize_ckpt.converters.quantized.listing import IN_BLOCK, exempted, list_modules, unexempted
-from normalize_ckpt.converters.quantized.mlx import mlx_modules
 from normalize_ckpt.converters.quantized.settings import read_settings
 from normalize_ckpt.engines.vllm import quant_settings
 from normalize_ckpt.engines.vllm.plain_modules import plain_modules
@@ -104,7 +103,7 @@ def _needs_dequantize(model: Model, why: str, subjects: Iterable[str]) -> InputE
 
 
 def _unserved(model: Model, settings: Config, tp: int, release: Release) -> str | None:
-    if not (method := str(settings.get("quant_method") or "").lower()) or mlx_modules(model):
+    if not (method := str(settings.get("quant_method") or "").lower()):
         return None
     if not any(release.has(QUANTIZATIONS, n) for n in (method, METHOD_ALIASES.get(method, ""))):
         others = releases_with(QUANTIZATIONS, method)

@@ -72,6 +72,7 @@ FORMULAS = {
     "fp4": Formula(tiled.fp4, 16, by_row=True),
     "fp4_multiplied": Formula(tiled.fp4_multiplied, 16, by_row=True),
     "fp4_divided": Formula(tiled.fp4_divided, 16, by_row=True),
+    "affine": Formula(tiled.affine, 16, by_row=True),
     "integers": Formula(tiled.integers, 16, by_row=True),
     "integers_indexed": Formula(tiled.integers_indexed, 16, by_row=True),
 }

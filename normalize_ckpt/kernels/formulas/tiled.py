@@ -66,6 +66,14 @@ def packed_code(parts: Value, sizes: Value, item: Value, lane: Value, bits: Valu
     return (window >> lane * bits % 8 & 2**bits - 1) - 2 ** (bits - 1)
 
 
+# codes uint32[out, in x bits / 32], then offsets like the scales
+def affine(parts: Value, sizes: Value, item: Value, lane: Value) -> Value:
+    """MLX's. Further constant: a code's bits."""
+    code = real(packed_code(parts, sizes, item, lane, sizes[5]) + 2 ** (sizes[5] - 1))
+    place = tile(sizes, item, group_of(sizes, item))
+    return code * number(parts[1], place, sizes[2]) + number(parts[2], place, sizes[2])
+
+
 # codes int8[out, in], or int32[out, in x bits / 32] offset by half their range
 # zeros int8 like the scales, or int32[out x bits / 32, groups] offset like the codes
 def integer_in_group(parts: Value, sizes: Value, item: Value, lane: Value, group: Value) -> Value:
