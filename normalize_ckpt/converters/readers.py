@@ -11,6 +11,7 @@ from normalize_ckpt.converters.hf.reader import read_hf
 from normalize_ckpt.converters.megatron import describe_megatron, find_megatron, read_megatron
 from normalize_ckpt.converters.mlx import describe_mlx, find_mlx, read_mlx
 from normalize_ckpt.converters.ranks import describe_ranks, find_ranks, read_ranks
+from normalize_ckpt.converters.unread import find_unread, refuse_unread
 from normalize_ckpt.mappings.vllm.saved import SourceEngine
 from normalize_ckpt.model import Amend, Model
 
@@ -37,12 +38,13 @@ RANKS = Reader(find_ranks, read_ranks, describe_ranks)
 GGUF = Reader(find_gguf, _read_gguf, describe_gguf)
 MEGATRON = Reader(find_megatron, read_megatron, describe_megatron)
 MLX = Reader(find_mlx, read_mlx, describe_mlx)
+UNREAD = Reader(find_unread, refuse_unread, refuse_unread)
 HF = Reader(  # it takes what is left, trainers' checkpoints too, and says what that lacks
     lambda path: path,
     lambda path, role, base, _, amend: read_hf(path, role, base, amend=amend),
     lambda path: contents_of(read_hf(path, "source", None, bare=True)),
 )
-READERS = (RANKS, GGUF, MEGATRON, MLX, HF)
+READERS = (RANKS, GGUF, MEGATRON, MLX, UNREAD, HF)
 
 
 def find_reader(path: Path, *preferred: Reader) -> tuple[Reader, Path]:

@@ -13,6 +13,7 @@ _TRAINING = (
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|extra_state|optim_world"
     r"|recipe_state|dataloader|sampler|data\.pt|(tmp-)?checkpoint-\d|global_step).*"
     r"|trainer_state\.json|zero_to_fp32\.py|latest"
+    r"|iter_\d{7}$|latest_checkpointed_iteration\.txt|(latest_)?train_state\.pt"  # Megatron's
 )
 TRAINING = re.compile(_TRAINING)
 NOT_THE_MODEL = re.compile(

@@ -145,19 +145,18 @@ ARITHMETIC = {
     },
 }
 # Settings that none of the `FAMILIES` has a key for, and the values at which they compute alike.
-OFF = (False,)
+OFF = (
+    "rotary_interleaved", "rotary_seq_len_interpolation_factor", "no_rope_freq", "window_size",
+    "qk_l2_norm", "softmax_scale", "use_mup", "apply_residual_connection_post_layernorm",
+    "glu_linear_offset", "activation_func_clamp_value", "moe_apply_probs_on_input",
+    "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size",
+)  # fmt: skip
 FIXED: dict[str, tuple[Any, ...]] = {
     "normalization": ("RMSNorm",),
     "position_embedding_type": ("rope", "yarn", "mrope"),
     "swiglu": (True,),
     "softmax_type": ("vanilla",),
-    **dict.fromkeys(
-        """rotary_interleaved no_rope_freq qk_l2_norm softmax_scale use_mup glu_linear_offset
-        apply_residual_connection_post_layernorm activation_func_clamp_value
-        rotary_seq_len_interpolation_factor moe_apply_probs_on_input moe_mlp_glu_interleave_size
-        moe_shared_expert_glu_interleave_size window_size""".split(),
-        OFF,
-    ),
+    **dict.fromkeys(OFF, (False,)),
 }
 # The keys with which a config takes over one of those.
 GOVERNED_BY = {

@@ -1,39 +1,47 @@
 """mlx-lm's models: how they differ from Hugging Face's, by what each one's `sanitize` does."""
 
+from normalize_ckpt.mappings.architectures import Family
 from normalize_ckpt.mappings.arrangements import Arrangement
 
 FORMAT = "an MLX model"
 # The model types that it holds as they are, but for stacking their experts.
-ALIKE = frozenset(
-    """llama mistral granite qwen2 qwen3 phi3 gemma2 gemma3_text glm glm4 qwen2_moe qwen3_moe
-    deepseek_v2""".split()
-)
+ALIKE = (
+    "llama",
+)  # fmt: skip
 # Those with other changes, which their family's table undoes.
-CHANGED = frozenset(
-    """gpt2 mixtral gpt_oss deepseek_v3 kimi_k2 glm4_moe_lite qwen3_next qwen3_5_text
-    qwen3_5_moe_text""".split()
-)
+CHANGED = (
+    "gpt2", "mixtral", "minimax_m2", "gpt_oss", "deepseek_v3", "deepseek_v32", "kimi_k2",
+    "glm4_moe_lite", "glm_moe_dsa", "nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text",
+)  # fmt: skip
 # Those of which it keeps only the language model.
-WRAPPERS = {
-    "gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text",
-}  # fmt: skip
+WRAPPERS = (
+    "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe",
+)  # fmt: skip
+RESPELLED = {
+    r"^language_model\.": "",
+    r"\.switch_mlp\.fc1\b": ".experts.up_proj",  # Nemotron-H's
+    r"\.switch_mlp\.fc2\b": ".experts.down_proj",
+    r"\.switch_mlp\.": ".experts.",
+}
 # Of the families whose norms are zero-centred, those to whose norms it does not add 1.
-CENTRED = ("gemma2", "gemma3_text")
+CENTRED = ("gemma2", "gemma3", "gemma3_text")
 
 EXPERT = "mlp.experts.{expert}"
 MIXTRAL = "block_sparse_moe.experts.{expert}"
-ARRANGEMENT = Arrangement(
-    {
-        **{f"transformer.{name}": f"model.{name}.{{}}" for name in ("wte", "wpe", "ln_f")},
-        "self_attn.kv_b_proj": "self_attn.embed_q.{} + self_attn.unembed_out.{} | "
-        "self_attn.kv_b_proj.{}",
-        f"{MIXTRAL}.w1": f"{MIXTRAL}.gate_proj.{{}}",
-        f"{MIXTRAL}.w3": f"{MIXTRAL}.up_proj.{{}}",
-        f"{MIXTRAL}.w2": f"{MIXTRAL}.down_proj.{{}}",
-        "mlp.experts.gate_up_proj": f"{EXPERT}.gate_proj.weight + {EXPERT}.up_proj.weight",
-        "mlp.experts.gate_up_proj_bias": f"{EXPERT}.gate_proj.bias + {EXPERT}.up_proj.bias",
-        "mlp.experts.down_proj": f"{EXPERT}.down_proj.weight",
-        "mlp.experts.down_proj_bias": f"{EXPERT}.down_proj.bias",
-    },
-    "model.layers.{layer}.",
-)
+MODULES = {
+    **{f"transformer.{name}": f"model.{name}.{{}}" for name in ("wte", "wpe", "ln_f")},
+    "self_attn.kv_b_proj": "self_attn.embed_q.{} + self_attn.unembed_out.{} | "
+    "self_attn.kv_b_proj.{}",
+    f"{MIXTRAL}.w1": f"{MIXTRAL}.gate_proj.{{}}",
+    f"{MIXTRAL}.w3": f"{MIXTRAL}.up_proj.{{}}",
+    f"{MIXTRAL}.w2": f"{MIXTRAL}.down_proj.{{}}",
+    "mlp.experts.gate_up_proj": f"{EXPERT}.gate_proj.weight + {EXPERT}.up_proj.weight",
+    "mlp.experts.gate_up_proj_bias": f"{EXPERT}.gate_proj.bias + {EXPERT}.up_proj.bias",
+    "mlp.experts.down_proj": f"{EXPERT}.down_proj.weight",
+    "mlp.experts.down_proj_bias": f"{EXPERT}.down_proj.bias",
+}
+PREFIXES = {"gpt2": "model.h.{layer}.", "nemotron_h": "backbone.layers.{layer}."}
+
+
+def arrangement_of(family: Family) -> Arrangement:
+    return Arrangement(MODULES, PREFIXES.get(family.model_type, "model.layers.{layer}."))

@@ -67,15 +67,15 @@ def as_peft(adapter: Adapter, model: Model, tensors: dict[str, Tensor]) -> dict[
         fix = "merge it with `mlx_lm.fuse --dequantize`, and compare that model with the base"
         mlx.refuse_unknown(model, adapter.path, "an MLX adapter", fix)
     _require_last_layers(adapter, model)
-    targets, result, whole = Targets(model, adapter), {}, {}
+    targets, result, whole = Targets(model, adapter), dict[str, Tensor](), {}
     embedding = embedding_of(model)
     for key, tensor in tensors.items():
         module, _, role = key.rpartition(".")
         if role not in ROLES:
             whole[key] = tensor
             continue
-        modules = [module.replace(".switch_mlp.", ".experts.")]
-        if targets.find(f"{module}.weight") == embedding:
+        modules = [mlx.plain_name(module)]
+        if embedding and targets.find(f"{modules[0]}.weight") == embedding:
             role = {"lora_a": "lora_b", "lora_b": "lora_a"}.get(role, role)
             if model.tie and model.tie.certain:  # it runs the adapted embedding as the head
                 modules.append(model.tie.head.removesuffix(".weight"))
@@ -90,5 +90,7 @@ def _require_last_layers(adapter: Adapter, model: Model) -> None:
     count, depth = adapter.settings.last_layers, model.text_config.get("num_hidden_layers")
     layers = [int(match[1]) for key in adapter.keys if (match := LAYER_NUMBER.search(key))]
     if type(count) is int and type(depth) is int and layers and min(layers) < depth - count < depth:
-        why = f"it was trained on the last {count} layers from {min(layers)} on, of the base's {depth}"
+        why = (
+            f"it is for the last {count} layers, but has layer {min(layers)} of the base's {depth}"
+        )
         raise Targets(model, adapter).refusal(why)

@@ -17,7 +17,7 @@ UNGATED = ("nemotron_h",)  # its w1 is the up projection, and its w3 is empty
 
 
 def is_own(adapter: Adapter, model: Model) -> bool:
-    """One that has none of those names is an ordinary PEFT adapter, as it is if the base has them."""
+    """Without those names, or on a base that has them, it is an ordinary PEFT adapter."""
     modules = [match[1] for key in adapter.keys if (match := OWN.fullmatch(key))]
     known = {canonical_name(name, model.model_type) for name in model.weights} if modules else ()
     names = (f"{module.removeprefix(PREFIX)}.weight" for module in modules)

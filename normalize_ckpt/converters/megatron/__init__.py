@@ -1,13 +1,14 @@
-"""Megatron-Core's torch_dist checkpoints. Their shapes are global, so TP, PP and EP need no code."""
+"""Megatron-Core's torch_dist checkpoints. Shapes are global, so TP, PP and EP need no code."""
 
 import re
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
 from normalize_ckpt.converters.contents import Contents
 from normalize_ckpt.converters.hf.metadata import describe
 from normalize_ckpt.converters.hf.reader import read_hf
-from normalize_ckpt.converters.hf.side_files import adopt_tokenizer, side_files
+from normalize_ckpt.converters.hf.side_files import adopt_tokenizer, of_tokenizer, side_files
 from normalize_ckpt.converters.hf.weight_files import find_weights
 from normalize_ckpt.converters.megatron import folders
 from normalize_ckpt.converters.megatron.folders import Step, find_megatron
@@ -21,13 +22,16 @@ from normalize_ckpt.converters.megatron.weights import Chunked, weights_of
 from normalize_ckpt.converters.repairs.architecture import infer_architecture
 from normalize_ckpt.converters.trainers.dcp import read_chunks
 from normalize_ckpt.converters.transforms.text_only import take_language_config
+from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.refusals import unsupported
-from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.architectures import HEAD, Architecture
 from normalize_ckpt.mappings.families import family_of
+from normalize_ckpt.mappings.files import CONFIG, SETTINGS
 from normalize_ckpt.mappings.megatron import FAMILIES
 from normalize_ckpt.model import Amend, Model, Source
+from normalize_ckpt.tensors import Gathered
 
 __all__ = ["describe_megatron", "find_megatron", "read_megatron"]
 
@@ -85,13 +89,17 @@ def read_megatron(path: Path, role: str, base: Path | None, _: object, amend: Am
         if any(re.match(pattern, name) for name in chunked):
             raise unsupported(step.shards, why, fix)
     model = Model(path, {}, {}, sources=[Source.of(role, path, files)], format=FORMAT)
-    if not (base or step.home_of("config.json")):
+    if not (base or step.home_of(CONFIG)):
         fix = f"pass --base {saved.base or 'with the Hugging Face model that the run started from'}"
         message = f"{step.shards} is {FORMAT}, and has no Hugging Face config beside it"
-        raise InputError(message, fix, "config-missing", ["config.json"])
+        raise InputError(message, fix, "config-missing", [CONFIG])
     if not describe(model, step.home, base):
         return model
     model.files = {name: file for name, file in model.files.items() if file not in files}
+    if (home := step.home_of(SETTINGS)) and home != step.home:
+        own = {name: file for name, file in side_files(home).items() if of_tokenizer(name)}
+        model.sources[0].add(own.values())
+        adopt_tokenizer(model, own)
     amend(model)
     with model.log.refusals.kept():
         _take_weights(model, chunked, saved)
@@ -101,6 +109,7 @@ def read_megatron(path: Path, role: str, base: Path | None, _: object, amend: Am
 
 
 def _take_weights(model: Model, chunked: Chunked, saved: RunSettings) -> None:
+    infer_architecture(replace(model, weights={HEAD: Gathered(DType.BF16, ())}))  # a GPTModel's
     take_language_config(model, [name for name in chunked if name.startswith(TOWER)], "Megatron")
     family = family_of(model)
     if not family or family.model_type not in FAMILIES:

@@ -23,7 +23,7 @@ from normalize_ckpt.model import Config
 from normalize_ckpt.tensors import Extent
 
 COMMON_STATE = "common_state/shard_0_1"  # where later releases keep what common.pt had
-# The files of Megatron-Bridge, NeMo and verl, and the section of each that has the model's settings.
+# The files of Megatron-Bridge, NeMo and verl, and the section of each that describes the model.
 FILES = {"run_config.yaml": "model", "context/model.yaml": "config", "transformer_config.json": ""}
 LARGEST_YAML = 1 << 20
 DIFFERS = "settings-differ"
@@ -152,18 +152,14 @@ def _differing(
         for theirs, key in table[axis].items():
             trained = saved.values.get(theirs)
             given = _configured(architecture, key, trained)
-            numbers = all(type(value) in (int, float) for value in (trained, given))
-            close = (
-                numbers
-                and max(abs(trained), abs(given)) < 1e300
-                and isclose(trained, given, rel_tol=1e-6)
-            )
-            if None not in (trained, given) and trained != given and not close:
-                yield (
-                    architecture.settings.place(key)[1] if "." not in key else key,
-                    shown(trained),
-                    shown(given),
-                )
+            if None not in (trained, given) and not _same(trained, given):
+                name = key if "." in key else architecture.settings.place(key)[1]
+                yield name, shown(trained), shown(given)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """One of the two may have been through float32."""
+    return bool(a == b or (type(a) is type(b) is float and isclose(a, b, rel_tol=1e-6)))
 
 
 def _configured(architecture: Architecture, key: str, trained: Any) -> Any:

@@ -105,7 +105,9 @@ def _check_shapes(architecture: Architecture, rows: list[Row]) -> list[str]:
     model, head, shapes = architecture.model, architecture.head, {r.name: r.shape for r in rows}
     missing = [name for name in shapes if name not in model.weights]
     found = ((name, model.weights[name]) for name in shapes if name in model.weights)
-    wrong = [n for n, w in found if w.shape != shapes[n] or (w.dtype in FLOATS) == n.endswith(INDICES)]
+    wrong = [
+        n for n, w in found if w.shape != shapes[n] or (w.dtype in FLOATS) == n.endswith(INDICES)
+    ]
     if wrong and (uneven := pruned.uneven_layers(model, rows, [n for n in missing if n != head])):
         model.log.refusals.append(InputError(uneven, pruned.SAME_WIDTH, "shape-wrong", wrong))
         return missing

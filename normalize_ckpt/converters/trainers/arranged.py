@@ -61,7 +61,8 @@ def rearranged(
     A tensor that makes no weight keeps its name, and a weight that lacks a part is left out, so
     that both are reported as they are for any source.
     """
-    family, weights, used = architecture.family, {}, set()
+    family, weights, used = architecture.family, {}, set[str]()
+    zero_centred = (family.language or family.model_type) in ZERO_CENTRED
     for row in architecture.rows(every_bias=True):
         name = row.stem.removeprefix(family.root).removeprefix(family.prefix)
         module, _, parameter = (
@@ -82,7 +83,7 @@ def rearranged(
         made = [_matrix(architecture, row, module, shape, tensors, names) for names in found]
         weight = joined(made, row.shape) if stacked else made[0]
         if module.endswith("norm") and parameter == "weight":
-            offset = centred - (family.model_type in ZERO_CENTRED and module != GATED_NORM)
+            offset = centred - (zero_centred and module != GATED_NORM)
             weight = mapped(weight, Elementwise("add", offset) if offset else None)
         weights[row.name] = weight
     return {name: tensor for name, tensor in tensors.items() if name not in used} | weights

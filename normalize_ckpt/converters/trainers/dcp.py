@@ -135,8 +135,8 @@ def _read_index(
     for item, stored in metadata["storage_data"].items():
         key, where = item.state["fqn"], stored.state
         if key in objects:
-            file = index.parent / inside(index, name_of(where["relative_path"]))
-            others[key] = Extent(file, *sizes_of((where["offset"], where["length"])))
+            path = index.parent / inside(index, name_of(where["relative_path"]))
+            others[key] = Extent(path, *sizes_of((where["offset"], where["length"])))
         elif type(key) is str and key in boxes:
             if where.get("transform_descriptors"):
                 raise unsupported(index, f"{key} is compressed", CONSOLIDATE)

@@ -11,15 +11,19 @@ from normalize_ckpt.mappings.families import architecture_of, family_of
 from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor, reshaped, strided
 
-STACK = re.compile(r"(.+)\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj(?:\.weight|\.bias)?)")
+STACK = re.compile(r"(.+\.experts)\.((?:gate|up|down)_proj\.(?:weight|bias))")
 
 
 def is_known(model: Model) -> bool:
     """Whether all that mlx-lm changes in this family is known."""
-    kind = str(model.text_config.get("model_type", model.model_type))
-    kind = mlx.WRAPPERS.get(model.model_type, kind)
-    own_code = "model_file" in model.config
-    return not own_code and (kind in mlx.ALIKE or bool(kind in mlx.CHANGED and family_of(model)))
+    tabled = model.model_type in (*mlx.CHANGED, *mlx.WRAPPERS) and family_of(model)
+    return bool(tabled or model.model_type in mlx.ALIKE) and "model_file" not in model.config
+
+
+def plain_name(name: str) -> str:
+    for pattern, replacement in mlx.RESPELLED.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def refuse_unknown(model: Model, path: Path, what: str, fix: str) -> None:
@@ -35,16 +39,15 @@ def restored(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     # mlx-lm adds 1 to the norms when it turns the convolutions, and also loads files with neither.
     raw = any(n.endswith("conv1d.weight") and t.shape[-1:] != (1,) for n, t in own.items())
     centred = raw or architecture.family.model_type in mlx.CENTRED
-    return rearranged(architecture, mlx.ARRANGEMENT, own, centred)
+    return rearranged(architecture, mlx.arrangement_of(architecture.family), own, centred)
 
 
 def _matrices(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Experts are stacked, and so are the heads of MLA's keys and values, the keys transposed."""
-    name, shape = name.removeprefix("language_model."), tensor.shape
-    name = re.sub(r"^model\.h\.", "model.layers.", name)  # GPT-2's
+    name, shape = plain_name(name), tensor.shape
     if (stack := STACK.fullmatch(name)) and len(shape) > 1 and shape[0] <= MOST_LAYERS:
         for expert, part in enumerate(apart(tensor, [shape[1:]] * shape[0])):
-            yield f"{stack[1]}.experts.{expert}.{stack[2]}", part
+            yield f"{stack[1]}.{expert}.{stack[2]}", part
     elif name.endswith(".embed_q.weight") and len(shape) == 3:
         heads, rank, size = shape
         turned = strided(tensor, (heads, size, rank), (rank * size, 1, size))
