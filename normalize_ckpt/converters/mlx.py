@@ -65,7 +65,7 @@ def _restore(model: Model) -> None:
     if model.text_config is model.config and is_known(model):
         model.weights = restored(model, decoded)
     else:
-        refuse_unknown(model, model.path, FORMAT, ORIGINAL)
+        refuse_unknown(model, model.path, FORMAT, ORIGINAL, decoded)
         model.weights = decoded
     if changed := [name for name, tensor in decoded.items() if model.weights.get(name) != tensor]:
         wrong = f"MLX renamed or rearranged {some(changed)}"

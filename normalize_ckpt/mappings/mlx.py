@@ -6,12 +6,16 @@ from normalize_ckpt.mappings.arrangements import Arrangement
 FORMAT = "an MLX model"
 # The model types that it holds as they are, but for stacking their experts.
 ALIKE = (
-    "llama",
+    "llama", "mistral", "ministral3", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text",
+    "phi", "phi3", "glm", "glm4", "granite", "olmo2", "olmo3", "smollm3", "cohere",
+    "cohere2", "starcoder2", "stablelm", "exaone4", "ernie4_5", "helium", "seed_oss", "nemotron",
+    "hunyuan_v1_dense", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "deepseek_v2",
 )  # fmt: skip
 # Those with other changes, which their family's table undoes.
 CHANGED = (
     "gpt2", "mixtral", "minimax_m2", "gpt_oss", "deepseek_v3", "deepseek_v32", "kimi_k2",
     "glm4_moe_lite", "glm_moe_dsa", "nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text",
+    "gemma4_text", "granitemoehybrid",
 )  # fmt: skip
 # Those of which it keeps only the language model.
 WRAPPERS = (
@@ -21,13 +25,20 @@ RESPELLED = {
     r"^language_model\.": "",
     r"\.switch_mlp\.fc1\b": ".experts.up_proj",  # Nemotron-H's
     r"\.switch_mlp\.fc2\b": ".experts.down_proj",
-    r"\.switch_mlp\.": ".experts.",
+    r"\.(switch_mlp|experts\.switch_glu)\.": ".experts.",
 }
 # Of the families whose norms are zero-centred, those to whose norms it does not add 1.
 CENTRED = ("gemma2", "gemma3", "gemma3_text")
 
-EXPERT = "mlp.experts.{expert}"
 MIXTRAL = "block_sparse_moe.experts.{expert}"
+
+
+def _stacks(block: str, both: str, down: str, part: str = "weight") -> dict[str, str]:
+    """The two tensors that hold all of a layer's experts."""
+    gate, up, own = (f"{block}.{{expert}}.{name}_proj.{part}" for name in ("gate", "up", "down"))
+    return {both: f"{gate} + {up}", down: own}
+
+
 MODULES = {
     **{f"transformer.{name}": f"model.{name}.{{}}" for name in ("wte", "wpe", "ln_f")},
     "self_attn.kv_b_proj": "self_attn.embed_q.{} + self_attn.unembed_out.{} | "
@@ -35,10 +46,12 @@ MODULES = {
     f"{MIXTRAL}.w1": f"{MIXTRAL}.gate_proj.{{}}",
     f"{MIXTRAL}.w3": f"{MIXTRAL}.up_proj.{{}}",
     f"{MIXTRAL}.w2": f"{MIXTRAL}.down_proj.{{}}",
-    "mlp.experts.gate_up_proj": f"{EXPERT}.gate_proj.weight + {EXPERT}.up_proj.weight",
-    "mlp.experts.gate_up_proj_bias": f"{EXPERT}.gate_proj.bias + {EXPERT}.up_proj.bias",
-    "mlp.experts.down_proj": f"{EXPERT}.down_proj.weight",
-    "mlp.experts.down_proj_bias": f"{EXPERT}.down_proj.bias",
+    **_stacks("mlp.experts", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+    **_stacks("mlp.experts", "mlp.experts.gate_up_proj_bias", "mlp.experts.down_proj_bias", "bias"),
+    **_stacks("experts", "experts.gate_up_proj", "experts.down_proj"),
+    **_stacks("block_sparse_moe.experts", *(f"block_sparse_moe.{s}put_linear" for s in ("in", "out"))),
+    "shared_mlp.input_linear": "shared_mlp.input_linear.{} | mlp.gate_proj.{} + mlp.up_proj.{}",
+    "shared_mlp.output_linear": "shared_mlp.output_linear.{} | mlp.down_proj.{}",
 }
 PREFIXES = {"gpt2": "model.h.{layer}.", "nemotron_h": "backbone.layers.{layer}."}
 

@@ -1,17 +1,43 @@
 """mlx-lm and Tinker's cookbook, which write the sources or judge what is made of them."""
 
 import json
+import shutil
 import sys
 from functools import cache
 from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from tests.support import ROOT, unavailable
-from tests.support.models import TOKENS, edit_json
+from tests.support import ROOT, families, models, unavailable
+from tests.support.models import TOKENS, edit_json, edit_tensors, read_json
 
 FOLDER = ROOT / ".tools" / "writers"
+UNTABLED = (
+    "gemma", "smollm3", "cohere", "cohere2", "starcoder2", "stablelm", "exaone4", "ernie4_5",
+    "helium", "seed_oss", "nemotron", "hunyuan_v1_dense", "olmoe",
+)  # fmt: skip
+EVERY_OTHER = {"full_attention_interval": 2}
+GLOBAL_HEADS = {"global_head_dim": 32, "num_global_key_value_heads": 2}
+MAMBA = {"layer_types": ["mamba", "attention"]}
+# Each kind, and the keys that its vendor's config has and that mlx-lm does not do without.
+MLX_KINDS = {
+    **{kind: {} for kind in UNTABLED},
+    **{kind: {} for kind in ("llama-tied", "mistral", "ministral3", "qwen2", "qwen3", "gemma2")},
+    **{kind: {} for kind in ("gemma3", "phi", "phi3", "glm", "glm4", "granite", "olmo2", "olmo3")},
+    **{kind: {} for kind in ("qwen2-moe", "qwen3-moe", "mixtral", "glm-4.5", "glm-4.7-flash")},
+    **{kind: {} for kind in ("deepseek-v3", "deepseek-v3.2", "gpt-oss", "nemotron-3")},
+    **{kind: {} for kind in ("mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
+    "gemma3-vision": {"vocab_size": 300},
+    "deepseek-v2": {"rope_scaling": {"type": "yarn", "factor": 1.0}},
+    "glm-5": {"moe_layer_freq": 1},
+    "gpt2": {"n_ctx": 128},
+    "minimax-m2": {"shared_intermediate_size": 0},
+    **dict.fromkeys(("granite-4", "granite-4-dense"), MAMBA),
+    **dict.fromkeys(("qwen3-next", "qwen3_5", "qwen3_5_moe"), EVERY_OTHER),
+    "gemma4-text": GLOBAL_HEADS,
+}
 
 
 @cache
@@ -23,6 +49,45 @@ def module(name):
     return import_module(name)
 
 
+def model_type_of(kind):
+    return models.KINDS[kind][0] if kind in models.KINDS else kind.removesuffix("-vision")
+
+
+def save_for_mlx(folder, kind):
+    """In float32, and in the published form that mlx-lm takes."""
+    if kind in UNTABLED:
+        experts = models.EXPERTS if "moe" in kind else {"head_dim": 16}
+        with patch.dict(models.KINDS, {kind: (kind, experts)}):
+            models.save_tiny(folder, kind)
+    else:
+        families.save(folder, kind)
+    root = "transformer." * (kind == "gpt2")
+    edit_tensors(
+        folder / "model.safetensors",
+        lambda tensors: {name.removeprefix(root): t.float() for name, t in tensors.items()},
+    )
+    return readable(folder, dtype="float32", **MLX_KINDS[kind])
+
+
+def readable(folder, **keys):
+    """mlx-lm reads RoPE's settings where transformers 4 wrote them."""
+    config = read_json(folder / "config.json")
+    text = config.get("text_config", config)
+    rope = text.get("rope_parameters") or {}
+    scaled = rope.get("rope_type", "default") != "default"
+    text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    text |= {"rope_scaling": rope if scaled else None} | keys
+    config |= keys
+    if "tie_word_embeddings" in config:
+        text["tie_word_embeddings"] = config["tie_word_embeddings"]
+    edit_json(folder / "config.json", **config)
+    return folder
+
+
+def to_torch(array):
+    return torch.from_numpy(np.array(array))
+
+
 def mlx_load(folder):
     """The live model, in float32, and its config."""
     model, config = module("mlx_lm.utils").load_model(folder)
@@ -31,17 +96,29 @@ def mlx_load(folder):
 
 
 def mlx_logits(model):
-    return torch.from_numpy(np.array(model(module("mlx.core").array([TOKENS]))[0]))
+    return to_torch(model(module("mlx.core").array([TOKENS]))[0])
 
 
 def mlx_convert(source, folder, *quantization, **more):
     """The steps of `mlx_lm.convert`, but for the tokenizer. `quantization` is a group and bits."""
     utils = module("mlx_lm.utils")
+    config = read_json(source / "config.json")
+    if config["model_type"] == "gpt_oss":  # it takes only experts that are in its own order
+        source = _with_outputs_first(source, folder.with_name("turned"))
     model, config = utils.load_model(source)
     if quantization:
         model, config = utils.quantize_model(model, config, *quantization, **more)
     utils.save_model(folder, model)
     utils.save_config(config, folder / "config.json")
+    return folder
+
+
+def _with_outputs_first(source, folder):
+    def turn(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            tensors[f"{name}.weight"] = tensors.pop(name).mT.contiguous()
+
+    edit_tensors(shutil.copytree(source, folder) / "model.safetensors", turn)
     return folder
 
 

@@ -65,7 +65,7 @@ def as_peft(adapter: Adapter, model: Model, tensors: dict[str, Tensor]) -> dict[
     """Factors are the transposes of PEFT's, but for those of experts and of an embedding."""
     if not mlx.is_known(model):
         fix = "merge it with `mlx_lm.fuse --dequantize`, and compare that model with the base"
-        mlx.refuse_unknown(model, adapter.path, "an MLX adapter", fix)
+        mlx.refuse_unknown(model, adapter.path, "an MLX adapter", fix, ())
     _require_last_layers(adapter, model)
     targets, result, whole = Targets(model, adapter), dict[str, Tensor](), {}
     embedding = embedding_of(model)

@@ -7,6 +7,7 @@ from typing import Any
 from normalize_ckpt.converters.quantized import tiles
 from normalize_ckpt.converters.quantized.layers import UNDECODABLE, Layer
 from normalize_ckpt.dtypes import FLOATS, DType
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.mappings.packings import KEY
 from normalize_ckpt.model import Config, Model
@@ -32,6 +33,19 @@ def mlx_modules(model: Model) -> list[str]:
     modules = (name.removesuffix(".scales") for name in model.weights if name.endswith(".scales"))
     weights = ((module, model.weights.get(f"{module}.weight")) for module in modules)
     return [module for module, weight in weights if weight and weight.dtype is DType.U32]
+
+
+def keep_mlx(model: Model, decode: bool) -> bool:
+    """Whether MLX's tensors are left, for want of settings. The user may allow them to stay."""
+    if not (modules := mlx_modules(model)):
+        return False
+    wrong = f"{model.path} is quantized by MLX ({some(modules)}), but its config does not say how"
+    fix = "use the config.json that MLX saved, which has the group_size under quantization"
+    if decode:
+        raise InputError(wrong, fix, "mlx-quantized", modules)
+    model.log.refuse_unless_allowed("mlx-quantized", wrong, fix, modules)
+    model.packed = {f"{module}.{part}" for module in modules for part in PARTS} & set(model.weights)
+    return True
 
 
 def dequantize_mlx(model: Model) -> None:

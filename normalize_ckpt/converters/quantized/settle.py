@@ -15,7 +15,7 @@ from normalize_ckpt.converters.quantized.layers import (
     find_layers,
 )
 from normalize_ckpt.converters.quantized.methods import METHODS, evident_method
-from normalize_ckpt.converters.quantized.mlx import mlx_modules
+from normalize_ckpt.converters.quantized.mlx import keep_mlx
 from normalize_ckpt.converters.quantized.peers import require_cache_scales
 from normalize_ckpt.converters.quantized.settings import (
     all_settings,
@@ -39,9 +39,8 @@ RESTORE = "restore the original config.json"
 
 
 def settle_quantization(model: Model, dequantize: bool, keep_undecodable: bool = False) -> None:
-    if modules := mlx_modules(model):  # MLX's reader has decoded those that it had settings for
-        message = f"{model.path}: MLX quantized {some(modules)}, but the config has no quantization"
-        raise InputError(message, RESTORE, "quantization-undeclared", modules)
+    if keep_mlx(model, decode=dequantize and not keep_undecodable):
+        return
     settings = all_settings(model)
     layers = find_layers(model, bool(settings))
     if layers and not settings:

@@ -1,6 +1,5 @@
 """The embedding and the head, which may be one matrix."""
 
-from normalize_ckpt.compute.compare import same_values
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings.architectures import EMBEDDING, HEAD
@@ -132,6 +131,8 @@ def align_levels(model: Model) -> None:
 
 
 def _equal(embedding: Tensor, head: Tensor) -> bool:
+    from normalize_ckpt.compute.compare import same_values  # `inspect` needs no numpy
+
     if embedding is head or not (embedding.dtype in FLOATS and head.dtype in FLOATS):
         return embedding is head
     # A change that the stored type would round away may survive in the one that is written.

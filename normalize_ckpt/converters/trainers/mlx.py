@@ -1,10 +1,11 @@
 """Undoes what mlx-lm does to a model's tensors, for whole models and for adapters."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from normalize_ckpt.converters.trainers.arranged import apart, rearranged
+from normalize_ckpt.errors import InputError
 from normalize_ckpt.mappings import mlx
 from normalize_ckpt.mappings.architectures import MOST_LAYERS
 from normalize_ckpt.mappings.families import architecture_of, family_of
@@ -26,8 +27,11 @@ def plain_name(name: str) -> str:
     return name
 
 
-def refuse_unknown(model: Model, path: Path, what: str, fix: str) -> None:
+def refuse_unknown(model: Model, path: Path, what: str, fix: str, names: Iterable[str]) -> None:
+    """There is no going on if the tensors' `names` already show a change."""
     wrong = f"{path} is {what}, and what MLX changes in a {model.model_type} model is not known"
+    if any(plain_name(name) != name for name in names):
+        raise InputError(wrong, fix, "family-unread", [model.model_type])
     model.log.refuse_unless_allowed("family-unread", wrong, fix, [model.model_type])
 
 

@@ -113,22 +113,6 @@ def test_rank_files_are_judged_too(llama, out):
     assert subjects(check(out).findings) == {"transform-ignored": {"rotation"}}
 
 
-@pytest.mark.parametrize("key", ["quantization", KEY])
-def test_mlx_is_refused_by_name(llama, out, refused, key):
-    def pack(weight):
-        outputs, inputs = weight.shape
-        parts = {name: torch.rand(outputs, inputs // 64) for name in ("scales", "biases")}
-        return parts | {"weight": packed.words(outputs, inputs // 8).view(torch.uint32)}
-
-    packed.quantize(llama, (pack, {"quant_method": "none"}))
-    edit_json(llama / "config.json", **{KEY: ...} | {key: {"group_size": 64, "bits": 4}})
-    assert [finding.code for finding in check(llama).findings] == ["mlx-quantized"]
-    for options in ({}, {"dequantize": True}, {"target": "hf"}, {"tp": 2}):
-        refused(llama, "MLX", **options)
-    convert(llama, out, target="hf", allow=["mlx-quantized"])
-    assert tensors_in(out).keys() == tensors_in(llama).keys()
-
-
 def test_a_model_that_mlx_saved_unquantized_is_ordinary(llama):
     edit_json(llama / "config.json", quantization={"group_size": 64, "bits": 4})
     assert not check(llama).findings
