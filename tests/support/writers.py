@@ -25,16 +25,19 @@ MAMBA = {"layer_types": ["mamba", "attention"]}
 MLX_KINDS = {
     **{kind: {} for kind in UNTABLED},
     **{kind: {} for kind in ("llama-tied", "mistral", "ministral3", "qwen2", "qwen3", "gemma2")},
-    **{kind: {} for kind in ("gemma3", "phi", "phi3", "glm", "glm4", "granite", "olmo2", "olmo3")},
+    **{kind: {} for kind in ("gemma3", "phi", "phi3", "glm", "glm4", "granite", "olmo2")},
     **{kind: {} for kind in ("qwen2-moe", "qwen3-moe", "mixtral", "glm-4.5", "glm-4.7-flash")},
     **{kind: {} for kind in ("deepseek-v3", "deepseek-v3.2", "gpt-oss", "nemotron-3")},
     **{kind: {} for kind in ("mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
     "gemma3-vision": {"vocab_size": 300},
     "deepseek-v2": {"rope_scaling": {"type": "yarn", "factor": 1.0}},
     "glm-5": {"moe_layer_freq": 1},
+    "olmo3": {"rope_theta": 5e5},
+    "exaone4": {"sliding_window_pattern": "LLLG"},
     "gpt2": {"n_ctx": 128},
     "minimax-m2": {"shared_intermediate_size": 0},
-    **dict.fromkeys(("granite-4", "granite-4-dense"), MAMBA),
+    "granite-4": MAMBA,
+    "granite-4-dense": MAMBA | {"intermediate_size": 80},
     **dict.fromkeys(("qwen3-next", "qwen3_5", "qwen3_5_moe"), EVERY_OTHER),
     "gemma4-text": GLOBAL_HEADS,
 }
@@ -74,6 +77,7 @@ def readable(folder, **keys):
     config = read_json(folder / "config.json")
     text = config.get("text_config", config)
     rope = text.get("rope_parameters") or {}
+    rope |= {"truncate": True} if "truncate" in rope else {}  # it knows no other YaRN
     scaled = rope.get("rope_type", "default") != "default"
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     text |= {"rope_scaling": rope if scaled else None} | keys

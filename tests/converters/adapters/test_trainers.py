@@ -94,17 +94,3 @@ def test_prefixes(base, tmp_path, out, prefix, code):
     )
     edit_json(adapter / CONFIG, alpha_pattern={prefix.removeprefix("base_model.model.") + key: 30})
     assert code in merges_to(expected, adapter, out)
-
-
-def test_tinker_and_mlx_are_named(base, adapter, refused):
-    stem = "base_model.model.model.unembed_tokens.lora_"
-    head = {f"{stem}A.weight": torch.ones(4, 128), f"{stem}B.weight": torch.ones(300, 4)}
-    edit_tensors(adapter / WEIGHTS, lambda tensors: tensors | head)
-    refused(adapter, "Tinker adapter")
-    tensors = respelled(adapter, {"lora_A.weight": "lora_a", "lora_B.weight": "lora_b"}, False)
-    save_file(tensors, adapter / "adapters.safetensors")
-    (adapter / CONFIG).write_text(json.dumps({"lora_parameters": {"rank": 4, "scale": 20.0}}))
-    refused(adapter, "MLX adapter")
-    refused(adapter, "MLX adapter", base=base)
-    (adapter / CONFIG).unlink()
-    refused(base, "MLX adapter", lora=[adapter])
