@@ -15,7 +15,7 @@ ALIKE = (
 CHANGED = (
     "gpt2", "mixtral", "minimax_m2", "gpt_oss", "deepseek_v3", "deepseek_v32", "kimi_k2",
     "glm4_moe_lite", "glm_moe_dsa", "nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text",
-    "gemma4_text", "granitemoehybrid",
+    "gemma4_text",
 )  # fmt: skip
 # Those of which it keeps only the language model.
 WRAPPERS = (
@@ -33,10 +33,10 @@ CENTRED = ("gemma2", "gemma3", "gemma3_text")
 MIXTRAL = "block_sparse_moe.experts.{expert}"
 
 
-def _stacks(block: str, both: str, down: str, part: str = "weight") -> dict[str, str]:
+def _stacks(block: str, part: str = "weight", ending: str = "") -> dict[str, str]:
     """The two tensors that hold all of a layer's experts."""
     gate, up, own = (f"{block}.{{expert}}.{name}_proj.{part}" for name in ("gate", "up", "down"))
-    return {both: f"{gate} + {up}", down: own}
+    return {f"{block}.gate_up_proj{ending}": f"{gate} + {up}", f"{block}.down_proj{ending}": own}
 
 
 MODULES = {
@@ -46,12 +46,9 @@ MODULES = {
     f"{MIXTRAL}.w1": f"{MIXTRAL}.gate_proj.{{}}",
     f"{MIXTRAL}.w3": f"{MIXTRAL}.up_proj.{{}}",
     f"{MIXTRAL}.w2": f"{MIXTRAL}.down_proj.{{}}",
-    **_stacks("mlp.experts", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
-    **_stacks("mlp.experts", "mlp.experts.gate_up_proj_bias", "mlp.experts.down_proj_bias", "bias"),
-    **_stacks("experts", "experts.gate_up_proj", "experts.down_proj"),
-    **_stacks("block_sparse_moe.experts", *(f"block_sparse_moe.{s}put_linear" for s in ("in", "out"))),
-    "shared_mlp.input_linear": "shared_mlp.input_linear.{} | mlp.gate_proj.{} + mlp.up_proj.{}",
-    "shared_mlp.output_linear": "shared_mlp.output_linear.{} | mlp.down_proj.{}",
+    **_stacks("experts"),
+    **_stacks("mlp.experts"),
+    **_stacks("mlp.experts", "bias", "_bias"),
 }
 PREFIXES = {"gpt2": "model.h.{layer}.", "nemotron_h": "backbone.layers.{layer}."}
 

@@ -5,7 +5,7 @@ import shutil
 import sys
 from functools import cache
 from importlib import import_module
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import torch
@@ -19,16 +19,15 @@ UNTABLED = (
     "helium", "seed_oss", "nemotron", "hunyuan_v1_dense", "olmoe",
 )  # fmt: skip
 EVERY_OTHER = {"full_attention_interval": 2}
-GLOBAL_HEADS = {"global_head_dim": 32, "num_global_key_value_heads": 2}
-MAMBA = {"layer_types": ["mamba", "attention"]}
 # Each kind, and the keys that its vendor's config has and that mlx-lm does not do without.
 MLX_KINDS = {
     **{kind: {} for kind in UNTABLED},
     **{kind: {} for kind in ("llama-tied", "mistral", "ministral3", "qwen2", "qwen3", "gemma2")},
-    **{kind: {} for kind in ("gemma3", "phi", "phi3", "glm", "glm4", "granite", "olmo2")},
+    **{kind: {} for kind in ("phi", "phi3", "glm", "glm4", "granite", "olmo2")},
     **{kind: {} for kind in ("qwen2-moe", "qwen3-moe", "mixtral", "glm-4.5", "glm-4.7-flash")},
     **{kind: {} for kind in ("deepseek-v3", "deepseek-v3.2", "gpt-oss", "nemotron-3")},
     **{kind: {} for kind in ("mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
+    "gemma3": {"sliding_window_pattern": 2},
     "gemma3-vision": {"vocab_size": 300},
     "deepseek-v2": {"rope_scaling": {"type": "yarn", "factor": 1.0}},
     "glm-5": {"moe_layer_freq": 1},
@@ -36,10 +35,8 @@ MLX_KINDS = {
     "exaone4": {"sliding_window_pattern": "LLLG"},
     "gpt2": {"n_ctx": 128},
     "minimax-m2": {"shared_intermediate_size": 0},
-    "granite-4": MAMBA,
-    "granite-4-dense": MAMBA | {"intermediate_size": 80},
     **dict.fromkeys(("qwen3-next", "qwen3_5", "qwen3_5_moe"), EVERY_OTHER),
-    "gemma4-text": GLOBAL_HEADS,
+    "gemma4-text": {"global_head_dim": 32, "num_global_key_value_heads": 2},
 }
 
 
@@ -49,6 +46,7 @@ def module(name):
         unavailable("mlx-lm and Tinker's cookbook are not installed; `make test` installs them")
     sys.path += [str(FOLDER)] * (str(FOLDER) not in sys.path)
     import_module("mlx.core").disable_compile()  # which would call a C++ compiler
+    sys.modules.setdefault("tinker", MagicMock())  # the service's client, which no merge needs
     return import_module(name)
 
 
@@ -80,7 +78,8 @@ def readable(folder, **keys):
     rope |= {"truncate": True} if "truncate" in rope else {}  # it knows no other YaRN
     scaled = rope.get("rope_type", "default") != "default"
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    text |= {"rope_scaling": rope if scaled else None} | keys
+    text |= {"rope_scaling": rope if scaled else None} if "rope_type" in rope else {}
+    text |= keys
     config |= keys
     if "tie_word_embeddings" in config:
         text["tie_word_embeddings"] = config["tie_word_embeddings"]

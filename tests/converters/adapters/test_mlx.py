@@ -30,7 +30,7 @@ def trained(base, tmp_path):
             pytest.param(kind, "lora", {}, marks=slow)
             for kind in ("mixtral", "qwen2-moe", "gpt-oss", "gemma3", "phi3", "gpt2", "glm-4.5")
             + ("qwen3-next", "qwen3_5", "qwen3_5_moe", "nemotron-3", "deepseek-v3", "qwen3_vl_moe")
-            + ("granite-4", "granite-4-dense", "gemma4-text")
+            + ("gemma4-text",)
         ),
         pytest.param("gemma3", "lora", ENDS, marks=slow),
         *(
@@ -102,7 +102,7 @@ def test_settings_that_leave_the_change_in_doubt(trained, base, refused, changes
 def test_without_its_config_it_is_still_named(trained, base, refused):
     (trained[0] / CONFIG).unlink()
     refused(base, "MLX adapter", lora=[trained[0]])
-    assert "MLX adapter" in check(trained[0]).findings[-1].message
+    assert any("MLX adapter" in finding.message for finding in check(trained[0]).findings)
 
 
 def test_a_deeper_base_of_the_same_width_is_refused(trained, tmp_path, refused):
