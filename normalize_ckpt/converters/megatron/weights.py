@@ -11,6 +11,7 @@ from normalize_ckpt.converters.trainers.arranged import RIGHT_CONFIG, apart, rea
 from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of, misfit
 from normalize_ckpt.converters.trainers.dcp import SavedTensor
 from normalize_ckpt.errors import InputError
+from normalize_ckpt.findings import some
 from normalize_ckpt.mappings.architectures import MOST_LAYERS, Architecture
 from normalize_ckpt.mappings.arrangements import ZERO_CENTRED
 from normalize_ckpt.mappings.megatron import ARRANGEMENT
@@ -37,6 +38,10 @@ def weights_of(
     centred = bool(saved.values.get("layernorm_zero_centered_gamma", usual))
     weights = rearranged(architecture, ARRANGEMENT, tensors, centred)
     _cut_padding(architecture, weights, saved)
+    if unused := [name for name in weights if name in tensors]:
+        model = architecture.model
+        wrong = f"{model.path} was trained with {some(unused)}, which {model.architecture} lacks"
+        model.log.refuse_unless_allowed(DIFFERS, wrong, RIGHT_CONFIG, unused)
     return weights
 
 
