@@ -16,6 +16,7 @@ LLAMA = .tools/llama.cpp/bin
 GGML = $(if $(shell command -v micromamba),$(LLAMA))
 # vLLM's wheel, the tests' judge, installs only here. Elsewhere its tests skip, and say so.
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
+WRITERS = $(if $(JUDGE),.tools/writers/ready)
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
 .PHONY: demo golden test-tools test test-wheel test-slow test-sglang test-engines test-serve fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
@@ -32,7 +33,7 @@ $(CONVERSIONS): | .venv/ready
 # Only what is imported gets compiled, and only once, though the tests start hundreds of Pythons.
 unexport PYTHONDONTWRITEBYTECODE
 
-test-tools: .venv-dev/ready .tools/transformers4/ready $(JUDGE) $(GGML)
+test-tools: .venv-dev/ready .tools/transformers4/ready $(JUDGE) $(WRITERS) $(GGML)
 
 test: test-tools
 	OMP_NUM_THREADS=1 $(DEV)/pytest -rfE --numprocesses $(WORKERS)
@@ -41,7 +42,7 @@ test: test-tools
 test-wheel: .venv-dev/ready
 	$(DEV)/pytest -m slow -k wheel tests/test_package.py
 
-test-slow: .venv-dev/ready
+test-slow: .venv-dev/ready $(WRITERS)
 	$(DEV)/pytest -m slow
 
 test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)
@@ -80,6 +81,7 @@ bench: .venv-dev/ready $(GGML)
 	$(DEV)/python -m benchmarks.check
 	$(DEV)/python -m benchmarks.experts
 	$(DEV)/python -m benchmarks.evaluation
+	$(DEV)/python -m benchmarks.trainers megatron megatron-tp4
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory checksums
 
 coverage: .venv-dev/ready $(JUDGE)
@@ -121,6 +123,12 @@ clean:
 .tools/transformers4/ready: | .venv-dev/ready
 	$(DEV)/python $(PIP) --no-deps --upgrade --target $(@D) \
 	  transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
+	touch $@
+
+# The judges of MLX's models and adapters, and of Tinker's adapters.
+.tools/writers/ready: | .venv-dev/ready
+	$(DEV)/python $(PIP) --no-deps --no-compile --upgrade --target $(@D) \
+	  mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2 tinker-cookbook==0.8.1
 	touch $@
 
 # Older releases of vLLM import names that the judge's transformers has lost. All accept this one.

@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.trainers [FORMAT...] [--ranks N] [--rounds N]
 
 torch.save and DCP write the inputs, one rank after another in one process. DeepSpeed's are laid
-out as it lays them out, without Adam's moments, which are never read.
+out as it lays them out, without Adam's moments, which are never read. So are Megatron's.
 """
 
 import argparse
@@ -23,6 +23,19 @@ VENDOR_NAMES = {
     "post_attention_layernorm": "ffn_norm", "mlp": "feed_forward",
     "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3",
 }  # fmt: skip
+MEGATRON_ENDS = {
+    "embedding.word_embeddings.weight": "model.embed_tokens.weight",
+    "output_layer.weight": "lm_head.weight",
+}
+# The modules that each tensor joins, and the axis that TP splits.
+MEGATRON_LAYER = {
+    "self_attention.linear_qkv.layer_norm_weight": (["input_layernorm"], None),
+    "self_attention.linear_qkv.weight": ([f"self_attn.{name}_proj" for name in "qkv"], 0),
+    "self_attention.linear_proj.weight": (["self_attn.o_proj"], 1),
+    "mlp.linear_fc1.layer_norm_weight": (["post_attention_layernorm"], None),
+    "mlp.linear_fc1.weight": (["mlp.gate_proj", "mlp.up_proj"], 0),
+    "mlp.linear_fc2.weight": (["mlp.down_proj"], 1),
+}
 
 
 def share(tensor, rank, world, axis=0):
@@ -121,6 +134,54 @@ def consolidated(folder, weights, world, parts):
             save_file(part, folder / "consolidated.safetensors")
 
 
+def megatron_chunks(weights, config, rank, tp):
+    """A rank's chunks: the name, the whole tensor's shape, where the chunk starts, and its values."""
+    depth, groups = config["num_hidden_layers"], config["num_key_value_heads"]
+
+    def chunks(name, parts, axis, *layer):
+        shape, start = list(torch.cat(parts).shape), [0] * parts[0].dim()
+        for part in () if axis is None and rank else parts:
+            own = part if axis is None else share(part, rank, tp, axis)
+            at = [a + rank * own.shape[i] * (i == axis) for i, a in enumerate(start)]
+            yield name, [depth] * len(layer) + shape, [*layer, *at], own[(None,) * len(layer)]
+            start[0] += len(part)
+
+    for name, own in MEGATRON_ENDS.items():
+        padding = (0, 0, 0, -config["vocab_size"] % (128 * tp))
+        yield from chunks(name, [torch.nn.functional.pad(weights[own], padding)], 0)
+    yield from chunks("decoder.final_layernorm.weight", [weights["model.norm.weight"]], None)
+    for layer in range(depth):
+        for name, (modules, axis) in MEGATRON_LAYER.items():
+            parts = [weights[f"model.layers.{layer}.{module}.weight"] for module in modules]
+            if len(parts) == 3:
+                parts = [torch.cat([p.unflatten(0, (groups, -1)) for p in parts], 1).flatten(0, 1)]
+            yield from chunks(f"decoder.layers.{name}", parts, axis, layer)
+
+
+def megatron(folder, weights, world, tp):
+    from torch.distributed.checkpoint import FileSystemWriter, metadata, planner
+    from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+
+    config, plans, values = json.loads((folder / "config.json").read_text()), [], {}
+    for rank in range(tp):
+        plans.append(plan := planner.SavePlan([]))
+        for name, shape, start, own in megatron_chunks(weights, config, rank, tp):
+            chunk = metadata.ChunkStorageMetadata(torch.Size(start), own.shape)
+            whole = metadata.TensorProperties(own.dtype), torch.Size(shape)
+            values[index := metadata.MetadataIndex(name, start)] = own
+            data = planner.TensorWriteData(chunk, *whole)
+            plan.items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data))
+    writer = FileSystemWriter(step := folder / "iter_0000001", sync_files=False)
+    writer.set_up_storage_writer(True)
+    step.mkdir()
+    plans, index = create_default_global_save_plan(plans)
+    source = argparse.Namespace(resolve_data=lambda item: values[item.index])
+    plans = writer.prepare_global_plan(plans)
+    writer.finish(index, [writer.write_data(plan, source).wait() for plan in plans])
+    args = argparse.Namespace(num_attention_heads=config["num_attention_heads"])
+    torch.save({"args": args}, step / "common.pt")
+
+
 FORMATS = {
     "bin": (plain, {}),
     "bin-before-1.6": (plain, {"_use_new_zipfile_serialization": False}),
@@ -129,6 +190,8 @@ FORMATS = {
     "zero2": (zero, {"stage": 2}),
     "zero3": (zero, {"stage": 3}),
     "mistral": (consolidated, {"parts": 1}),
+    "megatron": (megatron, {"tp": 2}),
+    "megatron-tp4": (megatron, {"tp": 4}),
     "meta": (consolidated, {"parts": 8}),
 }
 

@@ -14,13 +14,12 @@ EXPORT = "export it to Hugging Face's format with the tool that saved it"
 FORMATS = {
     r".*\.nemo|model_weights(\.ckpt)?": ("a NeMo 1 checkpoint", EXPORT),
     r"model_optim_rng\.pt": ("one rank of a checkpoint in Megatron's older format", EXPORT),
-    r"layer_\d+(-model_\d+)?-model_states\.pt": ("a pipeline's DeepSpeed checkpoint", EXPORT),
     r"latest_universal": ("a DeepSpeed universal checkpoint", "give the one that it was made from"),
     r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt": ("an Orbax (JAX) checkpoint", EXPORT),
     r".*\.msgpack": ("a Flax checkpoint", EXPORT),
     r".*\.(h5|keras|data-\d{5}-of-\d{5})|saved_model\.pb": ("a TensorFlow or Keras model", EXPORT),
     r".*\.pdparams": ("a PaddlePaddle checkpoint", EXPORT),
-    r"(adapters|weights)\.npz": ("in MLX's early npz format", "save it again with mlx-lm"),
+    r"(adapters|weights)\.npz": ("weights in MLX's early npz format", "save it again with mlx-lm"),
     r"rank\d+\.(engine|safetensors)": ("a TensorRT-LLM engine or checkpoint", ORIGINAL),
     r".*\.onnx(_data|\.data)?": ("an ONNX model", ORIGINAL),
     r"openvino_.*\.(xml|bin)": ("an OpenVINO model", ORIGINAL),
@@ -28,7 +27,7 @@ FORMATS = {
     r".*\.(tflite|litertlm)": ("a LiteRT (TensorFlow Lite) model", ORIGINAL),
     r".*\.pte": ("an ExecuTorch program", ORIGINAL),
     r"mlc-chat-config\.json|params_shard_\d+\.bin": ("an MLC LLM model", ORIGINAL),
-    r".*\.ggml(v\d\..*)?|ggml-.*\.bin": ("in GGML's format from before GGUF", ORIGINAL),
+    r".*\.ggml(v\d\..*)?|ggml-.*\.bin": ("a GGML model from before GGUF", ORIGINAL),
     r".*\.llamafile": ("a llamafile", "take its GGUF file out with unzip, and convert that"),
     r".*\.(tar|tgz|tar\.(gz|zst|xz|bz2))": ("an archive", "unpack it, and give its folder"),
 }
@@ -37,28 +36,24 @@ READ = re.compile(r".*\.(safetensors|bin|pt|pth|gguf|distcp|index\.json)|latest|
 
 def find_unread(path: Path) -> Path | None:
     """Weights in a format that is read come first, so that a folder may have both."""
-    names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
-    if not any(map(_format_of, names)):
+    if not (marks := _marks(path)):
         return None
-    if "layer_" not in " ".join(filter(_format_of, names)):  # whose other files hold no layers
-        others = (
-            n for n in names if not _format_of(n) and (n == "latest" or not TRAINING.match(n))
-        )
-        if any(map(READ.fullmatch, others)) or (path.is_dir() and subfolders(path)):
-            return None
-    return path
+    others = (name for name in _names(path) if name not in marks)
+    readable = any(READ.fullmatch(n) and (n == "latest" or not TRAINING.match(n)) for n in others)
+    return None if readable or (path.is_dir() and subfolders(path)) else path
 
 
 def refuse_unread(path: Path, *_: object) -> NoReturn:
-    names = sorted(entry.name for entry in path.iterdir()) if path.is_dir() else [path.name]
-    what, fix, name = next(
-        (*FORMATS[pattern], n) for pattern in FORMATS for n in names if re.fullmatch(pattern, n)
-    )
-    verb = "holds" if path.is_dir() and not what.startswith("in ") else "is"
-    raise InputError(
-        f"{path} {verb} {what} ({name}), which is not read", fix, "format-unsupported", [name]
-    )
+    name, (what, fix) = next(iter(_marks(path).items()))
+    verb = "holds" if path.is_dir() else "is"
+    message = f"{path} {verb} {what} ({name}), which is not read"
+    raise InputError(message, fix, "format-unsupported", [name])
 
 
-def _format_of(name: str) -> bool:
-    return any(re.fullmatch(pattern, name) for pattern in FORMATS)
+def _names(path: Path) -> list[str]:
+    return sorted(entry.name for entry in path.iterdir()) if path.is_dir() else [path.name]
+
+
+def _marks(path: Path) -> dict[str, tuple[str, str]]:
+    names = _names(path)
+    return {n: told for mark, told in FORMATS.items() for n in names if re.fullmatch(mark, n)}

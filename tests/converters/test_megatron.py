@@ -7,8 +7,11 @@ import shutil
 import pytest
 import torch
 import yaml
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
-from normalize_ckpt import check, convert, inspect
+from normalize_ckpt import check, convert, diff, inspect
 from normalize_ckpt.mappings.megatron import FAMILIES
 from tests.fixtures.megatron.make import KINDS, TOKENS
 from tests.support import ROOT
@@ -22,8 +25,8 @@ from tests.support.models import (
     logits,
     read_json,
     tensors_in,
-    with_tokenizer,
 )
+from tests.test_structure import loaded_by
 
 FIXTURES = ROOT / "tests" / "fixtures" / "megatron"
 STEP, TRACKER, CONFIG = "iter_0000010", "latest_checkpointed_iteration.txt", "config.json"
@@ -67,9 +70,9 @@ def test_the_logits_are_megatrons(kind, tmp_path, out):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_vllm_gives_them_from_rank_files(kind, tmp_path, out, vllm):
-    convert(FIXTURES / kind, out, base=config_in(tmp_path / "base", kind), tp=2, dtype="float32")
-    flags = {"tensor_parallel_size": 2, "load_format": "sharded_state", "dtype": "float32"}
-    found = vllm.serve(out, tokens=TOKENS, **flags)
+    base = config_in(tmp_path / "base", kind)
+    convert(FIXTURES / kind, out, base=base, tp=2, dtype="float32", engine_version="0.35")
+    found = vllm.serve(out, tokens=TOKENS, dtype="float32")
     assert distance(found, torch.load(FIXTURES / f"{kind}.pt")) < 1e-4
 
 
@@ -97,9 +100,9 @@ def test_the_tracker_chooses_among_steps(run, out):
     shutil.copytree(run / STEP, run / "iter_0000020")
     (run / "iter_0000020" / "__0_0.distcp").unlink()
     assert convert(run, out, dry_run=True).ok
-    for latest in ("20\n", "30"):
+    for latest, code in (("20\n", "shard-missing"), ("30", "file-missing")):
         (run / TRACKER).write_text(latest)
-        assert refusal(run, out)[0] == "file-missing"
+        assert refusal(run, out)[0] == code
     (run / TRACKER).unlink()
     assert refusal(run, out)[0] == "ambiguous-weights"
 
@@ -108,21 +111,23 @@ def test_safetensors_beside_the_shards_are_the_model(run, tmp_path, out):
     convert(run, exported := tmp_path / "exported", dtype="float32")
     shutil.copytree(run / STEP, exported / STEP)
     assert inspect(exported).format != inspect(run).format
-    assert check(exported, target="hf").ok
+    assert "format-converted" not in planned(exported, out)
 
 
-def test_each_command_takes_it(run, repaired):
+def test_each_command_takes_it_without_torch(run, out):
     description = inspect(run)
     assert description.format == "a Megatron-Core checkpoint"
     assert description.settings["num_query_groups"] == 4
     assert "format-converted" in [finding.code for finding in check(run).findings]
+    assert "torch" not in loaded_by(run, out, "--tp", "2")
+    assert diff(run, out).ok
 
 
 def test_a_tokenizer_in_the_step_is_taken(run, out):
-    (run / STEP / "tokenizer").mkdir()
-    with_tokenizer(run / STEP / "tokenizer")
-    convert(run, out, target="hf", allow=["tokenizer-too-large"])
-    assert (out / "tokenizer.json").exists()
+    words = Tokenizer(WordLevel({"a": 0, "b": 1}, "a"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(run / STEP / "tokenizer")
+    convert(run, out, target="hf")
+    assert read_json(out / "tokenizer.json")["model"]["vocab"] == {"a": 0, "b": 1}
 
 
 def test_without_a_config_the_base_that_bridge_recorded_is_named(run, refused):
@@ -163,7 +168,7 @@ def test_each_writers_settings_are_read(run, out, name, write):
     [
         ("llama", {"rope_theta": 1e4}),
         ("llama", {"rms_norm_eps": 1e-6}),
-        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen2_moe", {"norm_topk_prob": True}),
         ("qwen3_moe", {"num_experts_per_tok": 1}),
         ("deepseek_v3", {"routed_scaling_factor": 1.0}),
         ("glm4_moe", {"partial_rotary_factor": 1.0}),

@@ -10,7 +10,6 @@ from tests.support.findings import refusal
     ("name", "called"),
     [
         ("model.nemo", "NeMo"),
-        ("layer_01-model_00-model_states.pt", "pipeline"),
         ("_CHECKPOINT_METADATA", "Orbax"),
         ("flax_model.msgpack", "Flax"),
         ("tf_model.h5", "TensorFlow"),

@@ -38,9 +38,9 @@ def weights_of(
     centred = bool(saved.values.get("layernorm_zero_centered_gamma", usual))
     weights = rearranged(architecture, ARRANGEMENT, tensors, centred)
     _cut_padding(architecture, weights, saved)
-    if unused := [name for name in weights if name in tensors]:
+    if unused := sorted(weights.keys() - {row.name for row in architecture.rows()}):
         model = architecture.model
-        wrong = f"{model.path} was trained with {some(unused)}, which {model.architecture} lacks"
+        wrong = f"{model.path} was trained with {some(unused)}, which the config has no place for"
         model.log.refuse_unless_allowed(DIFFERS, wrong, RIGHT_CONFIG, unused)
     return weights
 
