@@ -128,7 +128,7 @@ clean:
 # The judges of MLX's models and adapters, and of Tinker's adapters.
 .tools/writers/ready: | .venv-dev/ready
 	$(DEV)/python $(PIP) --no-deps --no-compile --upgrade --target $(@D) \
-	  mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2 tinker-cookbook==0.8.1
+	  mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2 tinker-cookbook==0.8.1 pyrage==1.4.0
 	touch $@
 
 # Older releases of vLLM import names that the judge's transformers has lost. All accept this one.

@@ -29,6 +29,7 @@ from tests.support.models import (
 from tests.test_structure import loaded_by
 
 FIXTURES = ROOT / "tests" / "fixtures" / "megatron"
+RELEASE = {"engine_version": "0.35", "gpu_arch": "sm90"}
 STEP, TRACKER, CONFIG = "iter_0000010", "latest_checkpointed_iteration.txt", "config.json"
 
 
@@ -71,7 +72,7 @@ def test_the_logits_are_megatrons(kind, tmp_path, out):
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_vllm_gives_them_from_rank_files(kind, tmp_path, out, vllm):
     base = config_in(tmp_path / "base", kind)
-    convert(FIXTURES / kind, out, base=base, tp=2, dtype="float32", engine_version="0.35")
+    convert(FIXTURES / kind, out, base=base, tp=2, dtype="float32", **RELEASE)
     found = vllm.serve(out, tokens=TOKENS, dtype="float32")
     assert distance(found, torch.load(FIXTURES / f"{kind}.pt")) < 1e-4
 
@@ -104,7 +105,7 @@ def test_the_tracker_chooses_among_steps(run, out):
         (run / TRACKER).write_text(latest)
         assert refusal(run, out)[0] == code
     (run / TRACKER).unlink()
-    assert refusal(run, out)[0] == "ambiguous-weights"
+    assert refusal(run, out)[0] == "several-weight-sets"
 
 
 def test_safetensors_beside_the_shards_are_the_model(run, tmp_path, out):
