@@ -28,6 +28,8 @@ ALIASES = {"gate_proj": ("gate_up_proj",), "gate_up_proj": ("gate_proj", "up_pro
 CODES = ("qweight", "weight_packed", "weight")
 LAYER = re.compile(r".*?\.\d+\.")
 BEFORE_LAYERS = re.compile(r".*(?=\.layers\.)")  # which vLLM may rename
+IN_MEMORY = re.compile(r"^model\.(?=vision_tower|multi_modal_projector)")  # which vLLM drops
+EMBEDDING = re.compile(r"embed(?!\w*proj)\w*$")
 ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 
 
@@ -103,7 +105,7 @@ def _modules(model: Model) -> tuple[list[str], list[str]]:
         module, _, part = name.rpartition(".")
         if name in model.packed and part in CODES:
             quantized.append(module)
-        elif part == "weight" and len(weight.shape) == 2 and "embed" not in module:
+        elif part == "weight" and len(weight.shape) == 2 and not EMBEDDING.search(module):
             plain.append(module)
     return quantized, plain
 
@@ -136,6 +138,7 @@ def _rule(method: str, settings: Config) -> Callable[[str], bool]:
         skipped = _matcher(rules if isinstance(rules, dict) else (), "-:")
         return lambda module: skipped(ONE_EXPERT.sub("", module))
     entries = set(map(str, _exemptions(method, settings)[1]))
+    entries |= {IN_MEMORY.sub("", entry) for entry in entries}
     if method in ("awq", "bitsandbytes"):
         return lambda module: any(map(ONE_EXPERT.sub("", module).__contains__, entries))
     if method == "modelopt":
