@@ -1,12 +1,13 @@
 """Tests a model's input files against the checksums that came with them."""
 
-import zlib
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32  # several times as fast as the zlib of many systems
 
 from normalize_ckpt.compute.hashing import chunks, has_digest
 from normalize_ckpt.compute.workers import WorkerPool
@@ -82,7 +83,7 @@ def passes(check: Check, advance: Callable[[int], None]) -> bool | None:
             if expected and bisect_left(offsets, offset) < bisect_left(offsets, offset + length):
                 crc = 0
                 for chunk in chunks(file, offset, length, advance):
-                    crc = zlib.crc32(chunk, crc)
+                    crc = crc32(chunk, crc)
                 if not (verdict := crc == expected):
                     break
     return verdict

@@ -242,3 +242,12 @@ def test_a_file_that_is_cut_short_is_named(run, refused, name):
     file = run / STEP / name
     file.write_bytes(file.read_bytes()[:1000])
     refused(run, name)
+
+
+def test_a_changed_weight_fails_its_crc(run, tmp_path, out):
+    convert(run, tmp_path / "sound")
+    row = tensors_in(tmp_path / "sound")["model.layers.1.self_attn.v_proj.weight"][0]
+    stored = row.view(torch.uint8).numpy().tobytes()
+    for file in (run / STEP).glob("*.distcp"):
+        file.write_bytes(file.read_bytes().replace(stored, stored[2:] + stored[:2]))
+    assert refusal(run, out)[0] == "file-changed"

@@ -72,8 +72,8 @@ def _open(path: Path) -> tuple[Step, Chunked, RunSettings, list[Path]]:
     shards = read_chunks(step.shards, TRAINING_STATE, (COMMON_STATE,))
     saved = read_settings(step, shards.objects.get(COMMON_STATE))
     chunked = {WRAPPERS.sub("", name, 1): tensor for name, tensor in shards.tensors.items()}
-    notes = (file for file in (step.tracker, step.shards / folders.BACKEND) if file)
-    return step, chunked, saved, [*shards.paths, *saved.paths, *filter(Path.exists, notes)]
+    notes = (f for f in (step.tracker, step.shards / folders.BACKEND) if f and f.exists())
+    return step, chunked, saved, [*shards.paths, *saved.paths, *notes]
 
 
 def read_megatron(path: Path, role: str, base: Path | None, _: object, amend: Amend) -> Model:
