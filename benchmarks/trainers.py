@@ -135,7 +135,7 @@ def consolidated(folder, weights, world, parts):
 
 
 def megatron_chunks(weights, config, rank, tp):
-    """A rank's chunks: the name, the whole tensor's shape, where the chunk starts, and its values."""
+    """A rank's chunks: the name, the whole tensor's shape, the chunk's start, and its values."""
     depth, groups = config["num_hidden_layers"], config["num_key_value_heads"]
 
     def chunks(name, parts, axis, *layer):
@@ -170,7 +170,9 @@ def megatron(folder, weights, world, tp):
             whole = metadata.TensorProperties(own.dtype), torch.Size(shape)
             values[index := metadata.MetadataIndex(name, start)] = own
             data = planner.TensorWriteData(chunk, *whole)
-            plan.items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data))
+            plan.items.append(
+                planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
+            )
     writer = FileSystemWriter(step := folder / "iter_0000001", sync_files=False)
     writer.set_up_storage_writer(True)
     step.mkdir()

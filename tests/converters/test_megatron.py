@@ -1,8 +1,12 @@
 """Checkpoints that megatron-core saved at TP 2 and EP 2, judged by its own logits."""
 
 import argparse
+import dataclasses
 import json
+import pickle
+import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -55,6 +59,16 @@ def edit_arguments(step, **changes):
     torch.save(common, step / "common.pt")
 
 
+def rename(step, pattern, new):
+    """Gives tensors the keys that other writers, or other layers, have."""
+    index = pickle.loads((step / ".metadata").read_bytes())
+    named = partial(re.sub, pattern, new)
+    index.state_dict_metadata = {named(key): v for key, v in index.state_dict_metadata.items()}
+    places = index.storage_data.items()
+    index.storage_data = {dataclasses.replace(at, fqn=named(at.fqn)): v for at, v in places}
+    (step / ".metadata").write_bytes(pickle.dumps(index))
+
+
 def test_each_family_that_is_read_is_tested():
     assert KINDS.keys() == FAMILIES.keys()
 
@@ -70,6 +84,7 @@ def test_the_logits_are_megatrons(kind, tmp_path, out):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.slow
 def test_vllm_gives_them_from_rank_files(kind, tmp_path, out, vllm):
     base = config_in(tmp_path / "base", kind)
     convert(FIXTURES / kind, out, base=base, tp=2, dtype="float32", **RELEASE)
@@ -83,8 +98,16 @@ def test_vllm_gives_them_from_rank_files(kind, tmp_path, out, vllm):
         (STEP, ".", [".", STEP]),
         ("release", "release", [".", "release"]),
         (f"checkpoint-10/{STEP}", "checkpoint-10", ["checkpoint-10"]),
-        ("global_step_10/actor/dist_ckpt", "global_step_10/actor/huggingface", [".", "global_step_10"]),
-        ("actor/model/dist_ckpt", "actor/model/huggingface", [".", "actor", "actor/model/dist_ckpt"]),
+        (
+            "global_step_10/actor/dist_ckpt",
+            "global_step_10/actor/huggingface",
+            [".", "global_step_10"],
+        ),
+        (
+            "actor/model/dist_ckpt",
+            "actor/model/huggingface",
+            [".", "actor", "actor/model/dist_ckpt"],
+        ),
         ("weights", ".", [".", "weights"]),
     ],
 )
@@ -95,6 +118,52 @@ def test_each_writers_folders(run, tmp_path, out, shards, config, sources):
     for source in sources:
         convert(root / source, out, force=True)
         assert_same_tensors(tensors_in(out), tensors_in(expected))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "new"),
+    [
+        (r"^(?=decoder|embedding|output)", "module."),  # NeMo's
+        ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),  # as Transformer Engine fuses them
+        (r"\.(q|kv)_layernorm\.", r".linear_\1_up_proj.layer_norm_"),
+    ],
+)
+def test_other_names_for_the_same_tensors(tmp_path, out, pattern, new):
+    run = config_in(shutil.copytree(FIXTURES / "deepseek_v3", tmp_path / "run"), "deepseek_v3")
+    before = inspect(run, tensors=True).tensor_list
+    rename(run / STEP, pattern, new)
+    assert inspect(run, tensors=True).tensor_list != before
+    convert(run, out, target="hf", dtype="float32")
+    assert error_of(out, "deepseek_v3") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("key", "called"),
+    [
+        ("model.module.decoder.final_layernorm.weight", "fsdp_dtensor"),
+        ("decoder.layers.mlp.linear_fc1.adapter.linear_in.weight", "LoRA"),
+        ("decoder.final_norm.weight", "HybridModel"),
+        ("vision_model.ln.weight", "vision tower"),
+        ("decoder.layers.0.mlp.scale", "no place"),
+    ],
+)
+def test_tensors_that_are_not_read_are_called_what_they_are(run, refused, key, called):
+    rename(run / STEP, r"^optimizer\..*", key)
+    refused(run, called, target="hf")
+
+
+def test_mtp_layers_are_left_out_with_a_warning(run, out):
+    rename(run / STEP, r"^optimizer\..*", key := "mtp.layers.0.enorm.weight")
+    assert planned(run, out)["weights-absent"] == {key}
+
+
+def test_a_step_without_its_model_gives_the_export_beside_it(run, tmp_path, out):
+    convert(run, (actor := tmp_path / "actor") / "model" / "huggingface")
+    rename(shutil.copytree(run / STEP, actor / "optimizer" / "dist_ckpt"), "^", "optimizer.")
+    convert(actor, out)
+    assert_same_tensors(tensors_in(out), tensors_in(actor / "model" / "huggingface"))
+    shutil.rmtree(actor / "model")
+    assert refusal(actor, tmp_path / "again")[0] == "weights-missing"
 
 
 def test_the_tracker_chooses_among_steps(run, out):

@@ -62,7 +62,8 @@ def dequantize_mlx(model: Model) -> None:
         model.weights[f"{module}.weight"] = _decoded(layer, model.declared_dtype)
     if modules:
         done = f"dequantized {count(len(modules), 'MLX weight')}"
-        model.log.repair("mlx-quantized", f"no engine loads MLX's {some(modules)}", done, modules)
+        wrong = f"MLX quantized {some(modules)}, which no engine loads"
+        model.log.repair("mlx-quantized", wrong, done, modules)
     elif KEY in model.config:
         wrong = f"the config has a {KEY}, but no tensor is quantized"
         model.log.repair(

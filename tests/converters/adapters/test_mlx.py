@@ -28,9 +28,11 @@ def trained(base, tmp_path):
         ("qwen3-moe", "lora", {}),
         *(
             pytest.param(kind, "lora", {}, marks=slow)
-            for kind in ("mixtral", "qwen2-moe", "gpt-oss", "gemma3", "phi3", "gpt2", "glm-4.5")
-            + ("qwen3-next", "qwen3_5", "qwen3_5_moe", "nemotron-3", "deepseek-v3", "qwen3_vl_moe")
-            + ("gemma4-text",)
+            for kind in (
+                *("mixtral", "qwen2-moe", "gpt-oss", "gemma3", "phi3", "gpt2", "glm-4.5"),
+                *("qwen3-next", "qwen3_5", "qwen3_5_moe", "nemotron-3", "deepseek-v3"),
+                *("qwen3_vl_moe", "gemma4-text"),
+            )
         ),
         pytest.param("gemma3", "lora", ENDS, marks=slow),
         *(

@@ -75,7 +75,9 @@ def save_adapter(folder, shapes):
 
 def by_the_cookbook(base, adapter, out):
     paths = {"base_model": base, "adapter_path": adapter, "output_path": out}
-    writers.module("tinker_cookbook.weights").build_hf_model(**{k: str(v) for k, v in paths.items()})
+    writers.module("tinker_cookbook.weights").build_hf_model(
+        **{k: str(v) for k, v in paths.items()}
+    )
     return out
 
 

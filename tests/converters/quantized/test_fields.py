@@ -3,14 +3,13 @@
 import json
 
 import pytest
-import torch
 import transformers
 
 from normalize_ckpt import check, convert
 from normalize_ckpt.converters.quantized.fields import unknown_fields
 from tests.support import packed
 from tests.support.findings import planned, refusal, subjects
-from tests.support.models import edit_json, tensors_in
+from tests.support.models import edit_json
 
 KEY = "quantization_config"
 GPTQ, W4A16 = packed.FORMS["gptq"][1], packed.FORMS["w4a16"][1]
