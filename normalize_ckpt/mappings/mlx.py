@@ -15,11 +15,12 @@ ALIKE = (
 CHANGED = (
     "gpt2", "mixtral", "minimax_m2", "gpt_oss", "deepseek_v3", "deepseek_v32", "kimi_k2",
     "glm4_moe_lite", "glm_moe_dsa", "nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text",
-    "gemma4_text",
+    "gemma4_text", "llama4_text",
 )  # fmt: skip
 # Those of which it keeps only the language model.
 WRAPPERS = (
     "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe",
+    "gemma4", "llama4", "kimi_k25",
 )  # fmt: skip
 RESPELLED = {
     r"^language_model\.": "",
@@ -47,6 +48,7 @@ MODULES = {
     f"{MIXTRAL}.w3": f"{MIXTRAL}.up_proj.{{}}",
     f"{MIXTRAL}.w2": f"{MIXTRAL}.down_proj.{{}}",
     **_stacks("experts"),
+    **_stacks("feed_forward.experts"),
     **_stacks("mlp.experts"),
     **_stacks("mlp.experts", "bias", "_bias"),
 }

@@ -4,10 +4,13 @@ Each line of stdin is a job, and gets one line on stdout: null, or what went wro
     folder   what to serve
     flags    engine arguments, as vllm.yaml has them, and `sm`, the GPU's compute capability
     against  a folder that vLLM's default loader must turn into the very same parameters
+    exact    if true, not even the last bit of an exponential may differ from that folder's
     adapter  a LoRA to apply, as --enable-lora would
     save     a folder for save_sharded_state's files, which it writes after processing the weights
     config_only      if true, only the config and the generation config are read
-    tokens, logits   a prompt, and the file to save its logits to
+    tokens, logits   a prompt, and the file to save its logits to. With a speculative config in
+             the flags, that file gets the draft model's parameters, and with an adapter but no
+             prompt, its change to each layer
 """
 
 import gc
@@ -32,7 +35,7 @@ from safetensors.torch import save_file
 from tests.oracle.host_cuda import pretend_capability, pretend_cuda
 from tests.oracle.lora import apply_adapter
 from tests.oracle.more_layers import pretend_more_layers
-from tests.oracle.one_rank import build, compare, logits_of, save
+from tests.oracle.one_rank import build, compare, draft_state, logits_of, save
 
 TIMEOUT_SECONDS = 300
 
@@ -73,14 +76,19 @@ def run_rank(job, configs, rank, scratch):
         doing = "loading"
         model = build(config)
         for reference in references:
-            compare(model, reference)
+            compare(model, reference, job.get("exact"))
         torch.distributed.barrier()  # a failure after this says that every rank has loaded
         if job.get("save"):
             doing = "saving"
             save(model, config, job["save"])
+        if config.speculative_config:
+            doing = "loading the draft"
+            draft = draft_state(config)
+            if rank == 0:
+                save_file(draft, job["logits"])
         doing = "the forward pass"
         if job.get("adapter"):
-            apply_adapter(model, config, job["adapter"])
+            save_file(apply_adapter(model, config, job["adapter"]), job["logits"])
         if job.get("tokens"):
             logits = logits_of(model, config, torch.tensor(job["tokens"]))
             if rank == 0:

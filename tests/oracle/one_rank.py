@@ -51,6 +51,21 @@ def build(config: Any) -> nn.Module:
     return model.eval()
 
 
+def draft_state(config: Any) -> dict[str, Tensor]:
+    """The parameters of the MTP draft model, as its own loader fills them."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import get_draft_load_config, initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    own, empty = config.speculative_config.draft_model_config, torch.empty
+    with set_current_vllm_config(config), set_default_torch_dtype(own.dtype):
+        with patch("torch.empty", lambda *a, **k: empty(*a, **k).zero_()):
+            model = initialize_model(config, model_config=own)
+        get_model_loader(get_draft_load_config(config)).load_weights(model, own)
+    return {name: value.clone().contiguous() for name, value in model.named_parameters()}
+
+
 def save(model: nn.Module, config: Any, folder: str) -> None:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import ShardedStateLoader
@@ -71,13 +86,17 @@ def within_last_bit(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype == torch.float32 and bool(a.nextafter(b).eq(b).all())
 
 
-def compare(ours: nn.Module, reference: nn.Module) -> None:
-    """Compare under every name, aliases included, so that tying is checked too."""
+def compare(ours: nn.Module, reference: nn.Module, exact: bool) -> None:
+    """Compare under every name, aliases included, so that tying is checked too.
+
+    The last bit of torch's exponential depends on the processor, so it counts only if `exact`.
+    """
     a, b = ours.state_dict(), reference.state_dict()
     if bad := sorted(k for k in a | b if k not in a or k not in b or not same_bits(a[k], b[k])):
-        if all(k.endswith(".A") and within_last_bit(a[k], b[k]) for k in bad):
+        if not all(k.endswith(".A") and within_last_bit(a[k], b[k]) for k in bad):
+            raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
+        if exact:
             raise ValueError(f"the last bit of an exponential differs in {bad[:8]}")
-        raise ValueError(f"{len(bad)} tensors differ from the default loader's: {bad[:8]}")
 
 
 def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
@@ -89,8 +108,8 @@ def logits_of(model: Any, config: Any, tokens: Tensor) -> Tensor:
             raise NotImplementedError(f"there is no stand-in for {type(module).__name__}")
         module.use_fused_embedding = False
     with set_current_vllm_config(config), set_forward_context(None, config):
-        embedded = model.embed_input_ids(tokens)
-        hidden = model(
-            None, torch.arange(len(tokens)), intermediate_tensors=None, inputs_embeds=embedded
-        )
+        multimodal = config.model_config.is_multimodal_model  # the server gives the others ids
+        ids, embedded = (None, model.embed_input_ids(tokens)) if multimodal else (tokens, None)
+        positions = torch.arange(len(tokens))
+        hidden = model(ids, positions, intermediate_tensors=None, inputs_embeds=embedded)
         return model.compute_logits(hidden)

@@ -18,6 +18,7 @@ UNTABLED = (
     "gemma", "smollm3", "cohere", "cohere2", "starcoder2", "stablelm", "exaone4", "ernie4_5",
     "helium", "seed_oss", "nemotron", "hunyuan_v1_dense", "olmoe",
 )  # fmt: skip
+GLOBAL_HEADS = {"global_head_dim": 32, "num_global_key_value_heads": 2, "vocab_size": 300}
 EVERY_OTHER = {"full_attention_interval": 2}
 # Each kind, and the keys that its vendor's config has and that mlx-lm does not do without.
 MLX_KINDS = {
@@ -27,6 +28,7 @@ MLX_KINDS = {
     **{kind: {} for kind in ("qwen2-moe", "qwen3-moe", "mixtral", "glm-4.5", "glm-4.7-flash")},
     **{kind: {} for kind in ("deepseek-v3", "deepseek-v3.2", "gpt-oss", "nemotron-3")},
     **{kind: {} for kind in ("mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
+    **{kind: {} for kind in ("llama4", "kimi_k25")},
     "gemma3": {"sliding_window_pattern": 2},
     "gemma3-vision": {"vocab_size": 300},
     "deepseek-v2": {"rope_scaling": {"type": "yarn", "factor": 1.0}},
@@ -36,7 +38,8 @@ MLX_KINDS = {
     "gpt2": {"n_ctx": 128},
     "minimax-m2": {"shared_intermediate_size": 0},
     **dict.fromkeys(("qwen3-next", "qwen3_5", "qwen3_5_moe"), EVERY_OTHER),
-    "gemma4-text": {"global_head_dim": 32, "num_global_key_value_heads": 2},
+    **dict.fromkeys(("gemma4-text", "gemma4"), GLOBAL_HEADS),
+    "gemma4-edge": {"global_head_dim": 32, "vocab_size": 300},
 }
 
 
@@ -51,7 +54,7 @@ def module(name):
 
 
 def model_type_of(kind):
-    return models.KINDS[kind][0] if kind in models.KINDS else kind.removesuffix("-vision")
+    return models.KINDS[kind][0] if kind in models.KINDS else kind.partition("-")[0]
 
 
 def save_for_mlx(folder, kind):

@@ -38,7 +38,7 @@ def settings_of(path: Path, fields: Config) -> AdapterSettings:
         raise InputError(message, "set them to the numbers used in training")
     if lora.get("alpha", rank) != rank and "fine_tune_type" not in fields:
         raise InputError(
-            f"{path} has an alpha: mlx-lm 0.14.0 and older multiply the scale by alpha / rank, "
+            f"{path} has an alpha: mlx-lm 0.14.1 and older multiply the scale by alpha / rank, "
             "and newer releases do not",
             "remove alpha, and for an older release multiply the scale so yourself",
         )

@@ -9,6 +9,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.tensors import Tensor
 
 OWN = re.compile(
+    r"(?!.*vision_tower)"
     r"(.*\.(?:unembed_tokens|experts\.w[123]|in_proj_[qkv]|mixer\.x_proj|layers\.\d+\.attn\.._proj))"
     r"\.lora_A\.weight"
 )

@@ -40,13 +40,15 @@ PLAIN_KEY = re.compile(
     r".*\.(lora_[AB]\.weight|lora_embedding_[AB]|(embed_tokens|lm_head)\.base_layer\.weight)"
 )
 PROJECTION = re.compile(
-    r".*layers\.\d+\.(self_attn|mlp)\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj\.weight"
+    r".*layers\.\d+\.(self_attn|mlp|mixer|feed_forward)\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj\.weight"
 )
 # The findings about an adapter that hold whether or not it is merged.
 ABOUT_ADAPTERS = (
     "base-named-otherwise", "adapter-prefix-removed", "adapter-renamed", "adapter-setting-ignored",
 )  # fmt: skip
 GATE_AND_UP_APART = ("glm", "glm4")  # fused on disk, but vLLM's own classes take a LoRA for each
+# vLLM reorders these weights' rows for its RoPE as it loads them, but not the rows of a LoRA.
+REORDERED = dict.fromkeys(("llama4", "llama4_text"), (".q_proj.weight", ".k_proj.weight"))
 REJECTED_FIELDS = ("modules_to_save", "lora_bias", "use_dora")
 # The settings that change the scale, and the trait that a release needs to obey each.
 NEEDS = {"use_rslora": "rsLoRA", "rank_pattern": "LoRA patterns", "alpha_pattern": "LoRA patterns"}
@@ -133,6 +135,13 @@ def _beyond_lora(loaded: Loaded, release: Release) -> Iterator[tuple[str, list[s
         f"{release} loads a LoRA on a fused qkv_proj of this model, and ignores it": [
             name for name in recipes if ".qkv_proj." in name and _from_transformers(model, release)
         ],
+        "vLLM applies a LoRA on this model's queries and keys to the wrong rows": [
+            name for name in recipes if name.endswith(REORDERED.get(model.model_type, ()))
+        ],
+        f"where the keys serve as values too, {release} applies a LoRA only to the keys": [
+            name for name in recipes if name.replace(".k_proj.", ".v_proj.") not in model.weights
+        ]
+        * (not release.does("LoRA on keys as values")),
         "how vLLM reads a LoRA on fused experts is not known": [
             n for n in model.unmerged if ".experts." in n and (fused or n not in recipes)
         ],
@@ -198,6 +207,8 @@ def _judge_names(model: Model, adapter: Adapter, release: Release) -> None:
 
     def is_applied(key: str) -> bool:
         path = key.removeprefix(PREFIX).rpartition(".lora_")[0] + ".weight"
+        if path.startswith(vendors.ALSO_READ.get(model.model_type, ())):
+            path = vendors.vendor_name(path, model.model_type)
         starts = filter(path.startswith, understood)
         moved = (prefixes.text + path.removeprefix(start) for start in starts if prefixes)
         return any(name in model.unmerged for name in (path, *moved)) or path == "lm_head.weight"

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from normalize_ckpt.mappings.architectures import (
-    MOST_LAYERS,
     Family,
     Module,
     Modules,
@@ -13,6 +12,7 @@ from normalize_ckpt.mappings.architectures import (
 )
 from normalize_ckpt.mappings.families.dense import (
     ATTENTION,
+    KV_UNREPEATED,
     NORMS,
     POST_NORMS,
     QK_NORMS,
@@ -149,18 +149,11 @@ def _dense_layers(settings: Settings) -> int:
     return kinds.count("dense") if isinstance(kinds, list) else 1
 
 
-def _mtp_layers(settings: Settings) -> str:
-    """Multi-token prediction layers follow the model's own. Only speculative decoding runs them."""
-    first = settings.number("num_hidden_layers")
-    extra = settings.number("num_nextn_predict_layers", MOST_LAYERS, least=0)
-    return "|".join(rf"model\.layers\.{first + i}\." for i in range(extra))
-
-
 DEEPSEEK_V2 = Family(
     "deepseek_v2",
     NORMS,
     {"q_lora_rank": 1536, "n_shared_experts": 2, "first_k_dense_replace": 0},
-    {"moe_layer_freq": lambda _: 1, "num_nextn_predict_layers": lambda _: 0},
+    {"moe_layer_freq": lambda _: 1},
     {
         "q": ("num_attention_heads", "qk_nope_head_dim+qk_rope_head_dim", "attention heads"),
         "keys_values": ("num_attention_heads", "qk_nope_head_dim+v_head_dim", "attention heads"),
@@ -172,7 +165,6 @@ DEEPSEEK_V2 = Family(
     },
     _deepseek_layer,
     {"num_experts": "n_routed_experts"},
-    spare=_mtp_layers,
 )
 DEEPSEEK_V3 = DEEPSEEK_V2._replace(
     model_type="deepseek_v3",
@@ -228,9 +220,9 @@ GPT_OSS = Family(
     },
     heads(8, 64) | {"attention_bias": True},
     axes=WIDE_EXPERTS
+    | KV_UNREPEATED
     | {
         "experts_evenly": ("num_experts", "1", "experts"),  # with EP, as many on each rank
-        "kv_unrepeated": ("num_key_value_heads", "1", "key/value heads"),  # no two ranks share one
         "pairs": ("intermediate_size", "2", "units of an expert"),  # gate and up, in turns
     },
     spellings=LOCAL_EXPERTS,

@@ -31,7 +31,7 @@ def trained(base, tmp_path):
             for kind in (
                 *("mixtral", "qwen2-moe", "gpt-oss", "gemma3", "phi3", "gpt2", "glm-4.5"),
                 *("qwen3-next", "qwen3_5", "qwen3_5_moe", "nemotron-3", "deepseek-v3"),
-                *("qwen3_vl_moe", "gemma4-text"),
+                *("qwen3_vl_moe", "gemma4-text", "gemma4", "gemma4-edge", "llama4", "kimi_k25"),
             )
         ),
         pytest.param("gemma3", "lora", ENDS, marks=slow),

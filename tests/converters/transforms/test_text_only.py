@@ -36,6 +36,7 @@ SAM = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "mlp
 SAM |= {"image_size": 32, "output_channels": 16}
 GLM_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 AUDIO = {"d_model": 64, "encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 96}
+CAPPED = vlms.VLMS["gemma4-edge"][0] | {"final_logit_softcapping": 1.0}
 # By name: the wrapper's type, its decoder's settings and its tower's, and the class of the result.
 KINDS = {
     **{
@@ -46,8 +47,11 @@ KINDS = {
             "qwen2_5_vl": "Qwen2",
             "qwen3_vl_moe": "Qwen3Moe",
             "glm4v": "Glm4",
+            "gemma4": "Gemma4",
+            "llama4": "Llama4",
         }.items()
     },
+    "gemma4-edge": ("gemma4", CAPPED, vlms.GEMMA4, "Gemma4"),
     "llava_next": ("llava_next", MISTRAL, ENCODER, "Mistral"),
     "llava_next_video": ("llava_next_video", LLAMA, ENCODER, "Llama"),
     "llava_onevision": ("llava_onevision", QWEN2, CLIP, "Qwen2"),
@@ -109,6 +113,20 @@ def test_vllm_answers_alike(vllm, tmp_path, out, kind):
         source, out, text_only=True, tp=2, layout="ranks", gpu_arch="sm90", engine_version="0.35"
     )
     assert distance(vllm.serve(out, tokens=TOKENS), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "kind", families.sampled(["kimi_k25", "gemma4-edge", "llama4"], "kimi_k25")
+)
+def test_a_model_as_its_vendor_publishes_it(vllm, tmp_path, out, kind):
+    source = families.save(tmp_path / "in", kind)
+    expected = logits(families.reference(source, kind))
+    if kind == "kimi_k25":
+        (source / "own.py").write_text("raise RuntimeError('it was run')")
+        edit_json(source / "config.json", auto_map={"AutoModel": "own.Model"})
+    options = {"tp": 2, "layout": "ranks", "gpu_arch": "sm90", "engine_version": "0.35"}
+    convert(source, out, text_only=True, dtype="float32", **options)
+    assert distance(vllm.serve(out, tokens=TOKENS), expected) < 1e-5
 
 
 @pytest.mark.parametrize("layout", ["hf", "ranks"])
