@@ -41,7 +41,12 @@ def test_a_plain_model_gets_its_original_tensors_back(kind, tmp_path, out):
 
 def test_each_family_that_is_read_is_tested():
     tested = {writers.model_type_of(kind) for kind in writers.MLX_KINDS}
-    within = {"kimi_k2", "llama4_text", "qwen3_5_text", "qwen3_5_moe_text"}  # other names for tested ones
+    within = {
+        "kimi_k2",
+        "llama4_text",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+    }  # other names for tested ones
     assert tested | within == {*mlx.ALIKE, *mlx.CHANGED, *mlx.WRAPPERS}
 
 

@@ -64,7 +64,8 @@ def save_for_mlx(folder, kind):
         with patch.dict(models.KINDS, {kind: (kind, experts)}):
             models.save_tiny(folder, kind)
     else:
-        families.save(folder, kind)
+        deeper = {"num_hidden_layers": 4} if kind == "llama4" else {}  # the least that it runs
+        families.save(folder, kind, **deeper)
     root = "transformer." * (kind == "gpt2")
     edit_tensors(
         folder / "model.safetensors",
