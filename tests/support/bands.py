@@ -103,7 +103,7 @@ def second_scale(rng, rows, cols):
 
 
 def offsets(rng, rows, cols):
-    return scales(rng, rows * cols // 64, "bfloat16")
+    return scales(rng, rows * cols // 64, "float16")
 
 
 def packed_integers(bits, zeros, formula="integers"):
@@ -129,7 +129,7 @@ SOURCES = {
     "int4": packed_integers(4, 0),
     "int4 act-order": packed_integers(4, 2, "integers_indexed"),
     "int5 asymmetric": packed_integers(5, 2),
-    "MLX 4-bit": tiled("affine", 4, DType.BF16, (1, 64), 4, rest=[offsets]),
+    "MLX 4-bit": tiled("affine", 4, DType.F16, (1, 64), 4, rest=[offsets]),
     "MXFP4 by row": tiled("fp4", 4, DType.F8_E8M0, (1, 32)),
     "MXFP4 of gpt-oss": gpt_oss,
     "NVFP4 divided": tiled("fp4_divided", 4, DType.F8_E4M3, (1, 16), rest=[second_scale]),
