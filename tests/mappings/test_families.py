@@ -72,6 +72,7 @@ def test_a_missing_extra_or_misshapen_tensor_is_found(own, kind):
 def test_resharding_gives_the_rank_files_of_the_original(own, tmp_path, out, kind):
     source = own(kind)
     convert(source, two := tmp_path / "two", tp=2, **RANKS)
+    assert not problems(two)
     files = (convert(each, tmp_path / f"4{each.name}", tp=4, **RANKS) for each in (source, two))
     direct, resharded = (sorted(r.destination.glob("*.safetensors")) for r in files)
     assert [f.read_bytes() for f in direct] == [f.read_bytes() for f in resharded] != []
@@ -125,6 +126,7 @@ def test_kv_shared_layers_with_and_without_their_keys(vllm, own, out, tmp_path):
         ("nemotron-3", {"tp": 8}, "tp-indivisible"),  # four Mamba groups
         ("deepseek-v4", {"tp": 8}, "tp-indivisible"),
         ("gemma4-edge", {"pp": 2}, "engine-bug"),
+        ("glm-4.5", {"pp": 2}, "engine-bug"),  # the first stage would have no experts
         ("granite-4", {"pp": 2, "engine_version": "0.34"}, "engine-bug"),
     ],
 )
