@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 
+from normalize_ckpt.buckets.snapshot import snapshot
 from normalize_ckpt.errors import (
     EnvironmentFailure,
     InputError,
@@ -117,7 +118,7 @@ def convert(
     """Convert the checkpoint `src` into the folder `dst`. The keywords are the command's flags.
 
     `progress` is called from this thread with the bytes done and the bytes in all.
-    Raises a `NormalizeError`, and then leaves `dst` as it was.
+    Raises a `NormalizeError`, and then leaves `dst` as it was, or in a bucket without a config.
     """
     given = dict(locals())
     from normalize_ckpt.commands.arguments import check_options
@@ -239,7 +240,7 @@ def verify(folder: _Path, *, progress: Progress | None = None) -> Verification:
     from normalize_ckpt.commands.verify import verify_folder
     from normalize_ckpt.converters.locate import locate, path_text
 
-    with os_failures(text := path_text("folder", folder)):
+    with snapshot(), os_failures(text := path_text("folder", folder)):
         return verify_folder(locate(text), None, progress)
 
 

@@ -170,7 +170,7 @@ def main() -> NoReturn:
     try:
         code = execute(sys.argv[1:])
     except SystemExit as stop:
-        if exiting.is_set() and "ray" in sys.modules:  # its exit hooks would wait for the cluster
+        if exiting.is_set() and sys.modules.keys() & {"ray", "obstore"}:  # they would wait
             os._exit(int(stop.code or 0))
         raise
     gc.freeze()  # spares the last collection, at exit

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 FETCH_AGAIN = "copy or download the file again"
+CHECK_ACCESS = "check the credentials, what they allow, and the region (AWS_REGION) and endpoint"
 
 
 class NormalizeError(Exception):
@@ -101,13 +102,21 @@ def require_present(path: Path) -> Path:
     return path
 
 
+def changed(path: object) -> InputError:
+    return InputError(
+        f"{path} changed while it was being read",
+        "wait until whatever writes it has finished, then run the same command again",
+    )
+
+
 @contextmanager
 def os_failures(path: str | PathLike[str]) -> Iterator[None]:
     """Report an OSError as ours, naming `path` where the system names no file."""
     try:
         yield
     except OSError as error:
+        fix = "check the permissions and the free space there, then run the same command again"
         raise EnvironmentFailure(
             f"{error.filename or path}: {error.strerror or error}",
-            "check the permissions and the free space there, then run the same command again",
+            CHECK_ACCESS if "://" in str(error.filename) else fix,
         ) from error

@@ -3,9 +3,13 @@
 import os
 from pathlib import Path
 
+from normalize_ckpt.buckets.path import BUCKET_URL, BucketPath
+
 
 def expanded(text: str | os.PathLike[str]) -> Path:
     """With `~` replaced. pathlib's own method raises for a user that does not exist."""
+    if BUCKET_URL.match(os.fspath(text)):
+        return BucketPath.of(os.fspath(text))
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 

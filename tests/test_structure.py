@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 import normalize_ckpt
 from tests.support import ROOT
 
-# A module imports only from its own line and those below. The plain data at the top comes last.
+# A module imports only from its own line and those below. The plain data at the top is on the last.
 LAYERS = """
     __main__
     cli
@@ -34,6 +34,7 @@ LAYERS = """
     kernels
     mappings
     probe formats
+    buckets
 """.strip().splitlines()
 DEPTHS = {tuple(name.split("/")): i for i, line in enumerate(LAYERS) for name in line.split()}
 PACKAGE = ROOT / "normalize_ckpt"
@@ -64,7 +65,7 @@ def depth(module):
     """Raises for a package that has no place among the layers."""
     if module[:2] in DEPTHS:
         return DEPTHS[module[:2]]
-    return len(LAYERS) if len(module) == 1 else DEPTHS[module[:1]]
+    return len(LAYERS) - 1 if len(module) == 1 else DEPTHS[module[:1]]
 
 
 def test_imports_run_down_the_layers():
@@ -85,6 +86,7 @@ def loaded_by(*arguments):
 
 def test_each_command_loads_only_what_it_needs(out):
     heavy = {"torch", "transformers", "numpy", "llvmlite", "tokenizers", "huggingface_hub", "gguf"}
+    heavy |= {"obstore", "boto3"}
     assert loaded_by(ROOT / "samples" / "adapter", out, "--tp", "2") & heavy == {
         "numpy",
         "llvmlite",

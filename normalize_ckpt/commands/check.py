@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.converters import adapters
 from normalize_ckpt.converters.hf.weight_files import whole
-from normalize_ckpt.converters.locate import command_text, locate
+from normalize_ckpt.converters.locate import locate
 from normalize_ckpt.converters.readers import RANKS
 from normalize_ckpt.converters.repairs.tokenizer import needs_remote_code
 from normalize_ckpt.engines import engine_for, sharding
 from normalize_ckpt.engines.base import Engine
 from normalize_ckpt.engines.globbing import judge_path
+from normalize_ckpt.engines.streaming import no_rank_streaming, shell_command, streams_as_it_is
 from normalize_ckpt.engines.vllm import lora
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import Problem
@@ -71,6 +73,9 @@ def check_source(
         replace(p, command=shlex.join([*words, *own.get(p.code, ())])) if p.repairable else p
         for p in problems
     )
+    streams = not findings and streams_as_it_is(model)
+    if fit:
+        streams = not no_rank_streaming(engine, path, len([*path.glob("*")]))
     told = {problem.code for problem in problems}
     return Diagnosis(
         source=path,
@@ -85,7 +90,7 @@ def check_source(
         skipped=tuple(model.log.skips),
         tp_sizes=valid,
         bytes_per_gpu=nbytes,
-        command=None if findings else command_text(command),
+        command=None if findings else shell_command(engine, command, streams, {}),
     )
 
 
@@ -122,11 +127,13 @@ def _as_problem(error: InputError, path: Path) -> Problem:
 
 
 def _convert(source: str, path: Path, options: Options, engine: Engine) -> list[str]:
-    typed = Path(source)
+    typed = path if isinstance(path, BucketPath) else Path(source)
     if not typed.exists():  # a Hub id
         typed = Path(typed.name)
     elif typed.name in ("", ".."):
         typed = typed.resolve()
+    if isinstance(typed, BucketPath) and not typed.key.name:  # no place lies beside it
+        typed = Path(typed.name)
     name = re.sub(r"[][*?]", "_", typed.stem if path.is_file() else typed.name)  # no wildcards
     words = ["normalize-ckpt", source, str(typed.with_name(f"{name}-normalized"))]
     flags = {

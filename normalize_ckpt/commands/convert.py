@@ -5,30 +5,35 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.commands.inputs import Inputs
 from normalize_ckpt.commands.source_checks import Checker, SourceChecks
 from normalize_ckpt.commands.verify import verify_folder, verify_sources
-from normalize_ckpt.compute.integrity import checks_of, run_checks
+from normalize_ckpt.compute.integrity import Check, checks_of, run_checks
 from normalize_ckpt.compute.scan import Scan
-from normalize_ckpt.converters.locate import command_text, origins, refuse_url
+from normalize_ckpt.converters.hub.ids import HubId
+from normalize_ckpt.converters.locate import origins
 from normalize_ckpt.diagnostics import Diagnostics
+from normalize_ckpt.engines import engine_for
+from normalize_ckpt.engines.streaming import no_rank_streaming, shell_command, streams_as_it_is
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.extras import require_extra
-from normalize_ckpt.findings import Finding, count
+from normalize_ckpt.findings import Finding, count, some
 from normalize_ckpt.formats import checksums
 from normalize_ckpt.formats.jsonfile import json_bytes
 from normalize_ckpt.options import Options
 from normalize_ckpt.paths import expanded
 from normalize_ckpt.pipeline import manifest
-from normalize_ckpt.pipeline.plan import make_plan
-from normalize_ckpt.pipeline.write.execute import Writer, reopen, write_parts
+from normalize_ckpt.pipeline.plan import Plan, make_plan
+from normalize_ckpt.pipeline.write.destinations import destination_for, repository_in
+from normalize_ckpt.pipeline.write.execute import Writer, write_parts
 from normalize_ckpt.pipeline.write.existing import Existing
-from normalize_ckpt.pipeline.write.output import write_file
-from normalize_ckpt.pipeline.write.publish import Destination, Staging
+from normalize_ckpt.pipeline.write.publish import Staging
 from normalize_ckpt.pipeline.write.resources import Resources, choose_resources
 from normalize_ckpt.pipeline.write.store import PartStore
 from normalize_ckpt.report import Evaluation, Progress, Report
@@ -52,6 +57,17 @@ def writer_for(ray: str | None) -> Iterator[Writer]:
         yield writer
 
 
+def _plan_for(source: str, folder: Path, options: Options) -> tuple[Plan, list[Finding]]:
+    """With the hf layout, if rank files were not asked for and could not be served from there."""
+    engine = engine_for(options)
+    open_choice = not options.layout and not options.no_merge and options.parallel.size > 1
+    if not open_choice or not (why := no_rank_streaming(engine, folder)):
+        return make_plan(source, options), []
+    message = f"used the hf layout, which {engine.title} shards as it loads: {why}"
+    fallback = Finding("layout-fallback", message, warning=True)
+    return make_plan(source, replace(options, layout="hf")), [fallback]
+
+
 class Conversion:
     """Making one plans it, which reads headers and refuses all that can be refused by them.
 
@@ -62,18 +78,21 @@ class Conversion:
         self._hashed = hashed
         self._stages: dict[str, float] = {}
         self._mark = time.monotonic()
-        refuse_url(folder)
+        repository = repository_in(folder, options)
         if options.ray:
             require_extra("ray", "--ray")
-        self.plan, self.destination = make_plan(source, options), Destination(expanded(folder))
+        self.plan, fallback = _plan_for(source, expanded(folder), options)
+        self.destination = destination_for(folder, self.plan)
         self._options, self._model = options, self.plan.model
         self.destination.require_apart_from(self._model.sources)
         self._manifest = json_bytes(manifest.manifest_of(self.plan))
         self._files = self.plan.files | {manifest.NAME: self._manifest}
         self._findings = list(self._model.log.findings)  # what follows is no part of the manifest
         self._findings += origins(source.path for source in self._model.sources)
-        self._findings += self.plan.judge_destination(self.destination.shown)
-        self._command = command_text(self.plan.serve_command(self.destination.shown))
+        self._findings += fallback + self.plan.judge_destination(self.destination.shown)
+        weights = (name for task in self.plan.tasks for name in task.files)
+        self._names = tuple(sorted((*self._files, *weights, checksums.NAME)))
+        self._command = self._serve_command(repository)
         self._inputs = Inputs(self._model.sources)
         # A release that only rewords a message does not make a finished job stale.
         self._stored = manifest.as_worded_in(self.destination.path, self._manifest)
@@ -97,7 +116,8 @@ class Conversion:
     def prepare(self, progress: Progress | None) -> None:
         """The long reads that come before writing: downloads, comparisons and checksums."""
         self._mark, options = time.monotonic(), self._options
-        if options.force and not self._needed:  # damage may leave sizes and times as they were
+        # Damage may leave sizes and times as they were.
+        if options.force and not self._needed and not self.destination.stamps_are_hashes:
             self._needed = not verify_folder(self.destination.path, options.threads, None).ok
             self._lap("verify the destination")
             if self._needed:
@@ -124,20 +144,19 @@ class Conversion:
             self._inputs.require_unchanged()
             self._device = self._resources.device
             job, force = self._fingerprint(self._manifest), self._options.force
-            with self.destination.staged(job, self._device, force) as staging:
+            with self.destination.staged(job, self._device, force, self._names) as staging:
                 self._write(staging, writer, progress)
                 self._lap("write")
-                evaluation = self._evaluate(staging.folder, staging.parts, progress)
+                evaluation = self._evaluate(staging, progress)
             self._lap("publish")
         elif not self._options.dry_run:
             self.destination.sweep(job := self._fingerprint(self._stored))
             if self._existing:
                 self.destination.adopt(job, self._existing.stamps)
-            evaluation = self._evaluate(self.destination.path, {}, progress)
+            evaluation = self._evaluate(None, progress)
         # What the values showed, and the user allowed.
         (late := Diagnostics(allowable=self._model.log.allowable)).allow(self._options.allow)
         self._findings += late.findings
-        names = (*self._files, *(name for t in plan.tasks for name in t.files), checksums.NAME)
         dtype = self._model.stored_dtype
         return Report(
             status=status,
@@ -148,7 +167,7 @@ class Conversion:
             dtype=dtype.label if dtype else None,
             device=self._device,
             nbytes=plan.nbytes,
-            files=tuple(sorted(names)),
+            files=self._names,
             findings=tuple(self._findings),
             merge=plan.merge,
             command=self._command,
@@ -157,12 +176,24 @@ class Conversion:
             evaluation=evaluation,
         )
 
-    def _evaluate(
-        self, folder: Path, parts: dict[str, Path], progress: Progress | None
-    ) -> Evaluation | None:
+    def _serve_command(self, repository: HubId | None) -> str | None:
+        plan, folder = self.plan, self.destination.shown
+        streams = plan.layout != "adapter" or streams_as_it_is(self._model)
+        if plan.layout == "ranks" and (
+            why := no_rank_streaming(plan.engine, folder, len(self._names))
+        ):
+            message = f"{why}, so the command copies them first; --layout hf needs no copy"
+            self._findings.append(Finding("ranks-not-streamed", message, warning=True))
+            streams = False
+        repositories = {repository: Path(str(folder))} if repository else {}
+        return shell_command(plan.engine, plan.serve_command(folder), streams, repositories)
+
+    def _evaluate(self, staging: Staging | None, progress: Progress | None) -> Evaluation | None:
+        """What is staged, or else what was published."""
         if not self._gate:
             return None
-        evaluation = self._gate.judge(folder, parts, progress)
+        published = {name: self.destination.path / name for name in self._names}
+        evaluation = self._gate.judge(staging.files if staging else published, progress)
         self._lap("evaluate")
         return evaluation
 
@@ -172,7 +203,9 @@ class Conversion:
 
     @cached_property
     def _resources(self) -> Resources:
-        return choose_resources(self._model, self._options, self.plan.tasks)
+        tasks, destination = self.plan.tasks, self.destination
+        found = choose_resources(self._model, self._options, tasks, destination.buffer_bytes(tasks))
+        return found._replace(threads=min(found.threads, destination.most_threads or found.threads))
 
     def _fingerprint(self, described: bytes) -> str:
         """Of all that decides the output: the inputs' stamps, and the files made from options."""
@@ -189,7 +222,7 @@ class Conversion:
             return None
         # Its manifest may name another release or another folder. With --force that is renewed.
         described = self._stored if options.force else folder / manifest.NAME
-        return Existing.alike(folder, self.plan, self._files | {manifest.NAME: described})
+        return self.destination.alike(self.plan, self._files | {manifest.NAME: described})
 
     def _compare(self, existing: Existing, progress: Progress | None) -> None:
         self._needed = not existing.has_weights(self.plan, self._resources, progress)
@@ -200,26 +233,26 @@ class Conversion:
 
     def _download(self, progress: Progress | None) -> None:
         if self._inputs.pending and not self._existing:
-            self.destination.require_space(self.plan.nbytes)
+            self.destination.require_space(self.plan.tasks)
         if self._inputs.remote:
             self._inputs.download(progress)
             self._lap("download")
 
     def _write(self, staging: Staging, writer: Writer, progress: Progress | None) -> None:
-        (folder, store, parts), tasks = staging, self.plan.tasks
+        store, tasks = staging.store, self.plan.tasks
         left = sorted(store.reopen(tasks), key=lambda task: -task.nbytes)
         if kept := len(tasks) - len(left):
             message = f"kept {kept} of {count(len(tasks), 'part')} from an interrupted run"
             self._findings.append(Finding("resumed", message))
-        self.destination.require_space(sum(task.nbytes for task in left))
-        digests = {name: write_file(folder / name, data) for name, data in self._files.items()}
+        self.destination.require_space(left)
+        digests = staging.put(self._files)
         with self._checking_sources(store, progress) as watch:
             writer(self._model, left, store, self._resources, watch)
         for task, attempt in zip(tasks, store.collect(tasks), strict=True):
-            reopen(attempt.folder, task)
-            parts |= {name: attempt.folder / name for name in task.files}
+            store.require_readable(attempt.folder, task)
+            staging.parts |= {name: attempt.folder / name for name in task.files}
             digests |= attempt.digests
-        write_file(folder / checksums.NAME, checksums.checksum_bytes(digests))
+        staging.put({checksums.NAME: checksums.checksum_bytes(digests)})
 
     @contextmanager
     def _checking_sources(
@@ -228,6 +261,8 @@ class Conversion:
         options = self._options
         found = [] if options.no_verify_source else checks_of(self._model)
         wanted = [check for check in found if not (check.digest and check.file in self._hashed)]
+        if not options.verify_source:
+            wanted = self._without_second_fetch(wanted)
         checks = SourceChecks(wanted, options.allow)
         checker: Checker = partial(run_checks, self._resources.threads)
         if options.ray:
@@ -243,3 +278,12 @@ class Conversion:
         self._inputs.require_unchanged()
         self._hashed |= checks.hashed()
         self._findings += checks.findings(verified=not options.verify_source)
+
+    def _without_second_fetch(self, checks: list[Check]) -> list[Check]:
+        """A checksum goes through a file in order, while the job's reads jump."""
+        remote = [c for c in checks if c.is_weights and isinstance(c.file, BucketPath)]
+        if files := tuple(dict.fromkeys(str(check.file) for check in remote)):
+            message = f"did not verify {some(files)}, which would fetch it twice"
+            message += "; `check --deep` does, and so does --verify-source with a SHA256SUMS"
+            self._findings.append(Finding("source-unverified", message, files, warning=True))
+        return [check for check in checks if str(check.file) not in files]

@@ -1,8 +1,8 @@
 """`convert --eval`: runs an output before it is published. Needs the `eval` extra."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from normalize_ckpt.commands.evaluate import no_generator
 from normalize_ckpt.converters.load import Request
@@ -14,6 +14,7 @@ from normalize_ckpt.evaluation.network import Machine, Network
 from normalize_ckpt.evaluation.sources import load_decoded
 from normalize_ckpt.evaluation.verdict import Trial
 from normalize_ckpt.findings import Finding
+from normalize_ckpt.formats.access import as_folder
 from normalize_ckpt.pipeline.plan import Plan
 from normalize_ckpt.report import Evaluation, Progress
 from normalize_ckpt.tensors import recipes
@@ -36,12 +37,10 @@ class Gate:
             if self._source.adapters and self._criteria.max_kl is not None:
                 self._reference([])  # PEFT may be unable to run them
 
-    def judge(self, folder: Path, parts: dict[str, Path], progress: Progress | None) -> Evaluation:
-        """Reads `folder` anew, with the `parts` yet to join it, and raises unless it passes."""
-        with TemporaryDirectory() as links:
-            for name, file in ({file.name: file for file in folder.iterdir()} | parts).items():
-                Path(links, name).symlink_to(file.absolute())
-            result = self._evaluate(Path(links), progress)
+    def judge(self, files: Mapping[str, Path | bytes], progress: Progress | None) -> Evaluation:
+        """Reads the output's files anew, wherever they wait, and raises unless it passes."""
+        with as_folder(files, streamed=True) as folder:
+            result = self._evaluate(folder, progress)
         for fault in result.findings:
             fix = f"see `normalize-ckpt explain {fault.code}`, or {WITHOUT_EVAL}"
             raise InputError(f"the output fails --eval: {fault.message}", fix, fault.code)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from normalize_ckpt.buckets.path import refresh
+from normalize_ckpt.errors import changed
 from normalize_ckpt.formats.access import REMOTE, Remote
-from normalize_ckpt.formats.stored import changed
 from normalize_ckpt.model import Source, stamp
 from normalize_ckpt.report import Progress
 
@@ -33,6 +34,8 @@ class Inputs:
         self._restamp_downloads()
 
     def require_unchanged(self) -> None:
+        for folder in {file.parent for source in self._sources for file in source.files}:
+            refresh(folder)
         for source in self._sources:
             for file, before in source.files.items():
                 if not file.exists() or stamp(file) != before:

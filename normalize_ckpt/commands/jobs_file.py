@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.commands.arguments import check_options, split_loras
 from normalize_ckpt.converters.locate import anchored, path_text
 from normalize_ckpt.errors import UsageError
@@ -97,6 +98,8 @@ def _entries(folder: Path, given: dict[str, Any]) -> Iterator[Entry]:
 def _matches(folder: Path, pattern: str) -> list[tuple[str, str]]:
     """The checkpoints that a glob finds, each named after the parts of its path that vary."""
     pattern = str(expanded(pattern))
+    if isinstance(place := folder / expanded(pattern), BucketPath):
+        return _matches_in_bucket(place)
     if not WILDCARD.search(pattern) or (folder / pattern).exists():
         return []
     varies = [bool(WILDCARD.search(part)) for part in PurePath(pattern).parts]
@@ -105,6 +108,18 @@ def _matches(folder: Path, pattern: str) -> list[tuple[str, str]]:
         parts = [part for part, v in zip(PurePath(found).parts, varies, strict=True) if v]
         if _is_checkpoint(folder / found):
             matches.append((found, _name("-".join(parts))))
+    return matches
+
+
+def _matches_in_bucket(pattern: BucketPath) -> list[tuple[str, str]]:
+    if not WILDCARD.search(pattern.key.name) or pattern.exists():
+        return []
+    matches = []
+    for found in filter(_is_checkpoint, BucketPath.of(pattern.key.root).glob(pattern.key.name)):
+        pairs = zip(found.parts, pattern.parts, strict=True)
+        parts = [part for part, typed in pairs if WILDCARD.search(typed)]
+        if not any(part.startswith(".") for part in parts):
+            matches.append((str(found), _name("-".join(parts))))
     return matches
 
 

@@ -20,7 +20,8 @@ PROBLEMS = {
 
 
 def verify_folder(folder: Path, threads: int | None, progress: Progress | None) -> Verification:
-    visible, words = visible_files(folder), {"digest": "SHA-256", "listing": checksums.NAME}
+    visible = visible_files(folder) if folder.is_dir() else set()
+    words = {"digest": "SHA-256", "listing": checksums.NAME}
     if (listing := folder / checksums.NAME).is_file():
         expected = checksums.read_checksums(listing)
     elif expected := {name: blob for name in visible if (blob := blob_name(folder / name))}:

@@ -1,15 +1,18 @@
 """Gives any range of any tensor's elements, in memory that does not grow with the tensor."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from math import lcm, prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from normalize_ckpt.buckets.snapshot import in_use
+from normalize_ckpt.compute.extents import Span, extents_of
 from normalize_ckpt.compute.limits import usable_cores
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.dtypes import DType
@@ -24,6 +27,7 @@ from normalize_ckpt.tensors import (
     Component,
     Computed,
     Delta,
+    Extent,
     Gathered,
     Packed,
     Stored,
@@ -79,6 +83,7 @@ class BandReader:
         self._cached = self._matrix = Cached()
         self._panels: dict[int, Cached] = {}
         self._prepared: dict[str, tuple[object, Floats]] = {}
+        self._pace: Iterator[object] = iter(())
 
     @cached_property
     def _device(self) -> Device[Any]:
@@ -98,15 +103,37 @@ class BandReader:
         return BandReader(self._make_device, self._reader)
 
     def close(self) -> None:
+        self._pace = iter(())
         self._reader.close()
 
     def stream(self, tensor: Tensor) -> Iterator[Bytes]:
         """All of a tensor, cut so that each step needs one band of one source."""
+        for span in self.ahead(self.spans(tensor), lambda span: [span]):
+            next(self._pace, None)
+            yield self.read(*span)
+
+    def spans(self, tensor: Tensor) -> Iterator[Span]:
+        """The steps of `stream`."""
         start = 0
         while start < tensor.size:
             stop = min(tensor.size, start + self._step(tensor, start))
-            yield self.read(tensor, start, stop)
+            yield tensor, start, stop
             start = stop
+
+    def ahead(self, steps: Iterable[T], spans_of: Callable[[T], Iterable[Span]]) -> Iterator[T]:
+        """Gives the steps back. What their spans need from a bucket is fetched ahead of them."""
+
+        def extents(step: T) -> Iterator[Extent]:
+            return (e for span in spans_of(step) for e in extents_of(*span, self._window))
+
+        return self._reader.ahead(steps, extents)
+
+    def expect(self, spans: Iterable[Span]) -> None:
+        """Says in which order the streams that follow will take their steps."""
+        self._pace = iter(())  # which ends the last one
+        if in_use():
+            self._pace = self.ahead(chain([[]], ([span] for span in spans)), list)
+            next(self._pace)
 
     def _step(self, tensor: Tensor, start: int) -> int:
         if not isinstance(tensor, Gathered) or not (here := tensor.overlapping(start, start + 1)):

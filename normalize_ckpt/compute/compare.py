@@ -36,11 +36,9 @@ def distance(
 
 def _side_by_side(reader: BandReader, a: Tensor, b: Tensor) -> Iterator[tuple[Bytes, Bytes]]:
     """The same elements of two tensors of one shape, band by band."""
-    start = 0
-    for band in reader.stream(a):
-        length = len(band) // a.dtype.size
-        yield band, reader.twin.fill(b, start, np.empty(length * b.dtype.size, np.uint8))
-        start += length
+    for _, start, stop in reader.ahead(reader.spans(a), lambda span: [span, (b, *span[1:])]):
+        out = np.empty((stop - start) * b.dtype.size, np.uint8)
+        yield reader.read(a, start, stop), reader.twin.fill(b, start, out)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
 from normalize_ckpt.compute.workers import WorkerPool
-from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.access import ahead, open_binary
 from normalize_ckpt.formats.recorded import blob_name
 from normalize_ckpt.report import Progress
 
@@ -19,6 +20,10 @@ LARGEST_IN_GIT = 10 << 20
 
 
 def visible_files(folder: Path) -> set[str]:
+    if isinstance(folder, BucketPath):
+        entries = [entry for entry in folder.iterdir() if entry.name[0] != "."]
+        inner = {f"{e.name}/{name}" for e in entries if e.is_dir() for name in visible_files(e)}
+        return inner | {entry.name for entry in entries if entry.is_file()}
     found = set()
     for place, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name[0] != "." and name != "lost+found"]
@@ -64,7 +69,9 @@ def chunks(
     """Each is overwritten by the next."""
     buffer = memoryview(bytearray(min(length, CHUNK_BYTES)))
     file.seek(offset)
-    while length and (got := file.readinto(buffer[:length])):
+    starts = range(offset, stop := offset + length, CHUNK_BYTES)
+    for start in ahead(file, starts, lambda start: (start, min(CHUNK_BYTES, stop - start))):
+        if not (got := file.readinto(buffer[: stop - start])):
+            return
         yield buffer[:got]
         advance(got)
-        length -= got

@@ -87,7 +87,8 @@ class Scan:
         used = {tensor.extents for tensor in self._names}
         weights = self._model.as_read or self._model.weights  # rank files are judged as they are
         with closing(BandReader()) as reader:
-            for name, codes in scales.scales_among(weights):
+            found = scales.scales_among(weights)
+            for name, codes in reader.ahead(found, lambda each: reader.spans(weights[each[0]])):
                 stored = [t for t in stored_in([weights[name]]) if t.extents in used]
                 if stored and scales.has_bad_zero(reader, weights[name], codes):
                     self._found("scale-zero", name, f"{stored[0].path}: {name} has a scale of zero")

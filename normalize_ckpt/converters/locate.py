@@ -1,14 +1,16 @@
-"""From what a user typed to a path on this machine."""
+"""From what a user typed to a path: on this machine, on the Hub or in a bucket."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from normalize_ckpt.buckets.path import BUCKET_URL, BucketPath, UrlPath
+from normalize_ckpt.buckets.snapshot import snapshot
 from normalize_ckpt.converters.hub.commands import with_ids
 from normalize_ckpt.converters.hub.ids import SCHEME, HubId, id_in_url, parse_id, snapshot_in
 from normalize_ckpt.errors import InputError, NormalizeError, UsageError
@@ -16,6 +18,8 @@ from normalize_ckpt.findings import Finding
 from normalize_ckpt.paths import expanded
 
 Value = TypeVar("Value")
+SIGNED_URL = re.compile(r"(?!hf:)\w\w+://([^/]*@|[^/]*:.*@|.*\?[\w-]+=)")
+BUCKET_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 class Visit:
@@ -54,7 +58,7 @@ class Visit:
             return {key: self._named(item) for key, item in value.items()}
         if isinstance(value, tuple):
             return tuple(map(self._named, value))
-        if isinstance(value, Path):
+        if isinstance(value, Path) and not isinstance(value, UrlPath):
             return Path(self._named(str(value)))
         for hub_id, folder in self.folders.items():
             if isinstance(value, str) and str(folder) in value:
@@ -67,8 +71,8 @@ _visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
 
 @contextmanager
 def visiting_hub(whole: bool = False) -> Iterator[Visit]:
-    """Only within this may `locate` go to the network."""
-    with ExitStack() as stack:
+    """Only within this may `locate` go to the Hub."""
+    with snapshot(), ExitStack() as stack:
         stack.callback(_visit.reset, _visit.set(visit := Visit(stack, whole)))
         try:
             yield visit
@@ -77,21 +81,29 @@ def visiting_hub(whole: bool = False) -> Iterator[Visit]:
             raise
 
 
-def command_text(words: list[str]) -> str | None:
-    """A serve command for a shell, with Hub ids in place of our folders."""
-    return with_ids(words, visit.folders if (visit := _visit.get()) else {}) or None
+def command_text(words: list[str], more: Mapping[HubId, Path]) -> str | None:
+    """A serve command for a shell, with Hub ids in place of our folders and of `more`."""
+    return with_ids(words, {**(visit.folders if (visit := _visit.get()) else {}), **more}) or None
 
 
 def refuse_url(text: str) -> None:
-    if re.match(r"\w\w+:/", text):  # a Path has lost the second slash
-        raise InputError(f"{text} is a URL", "convert between local folders, and sync the result")
+    """Unless it is a bucket's."""
+    if not BUCKET_URL.match(text) and re.match(r"\w\w+:/", text):  # a Path loses the second slash
+        fix = "give a folder, or s3://, gs://, az:// or hf:// (in Python, as a string)"
+        raise InputError(f"{text} is a URL that cannot be used", fix)
 
 
 def locate(text: str, revision: str | None = None) -> Path:
-    """A local path, or else a model on the Hub or in its cache."""
+    """A path here or in a bucket, or else a model on the Hub or in its cache."""
+    if isinstance(path := expanded(text), BucketPath):
+        try:
+            path.stat()  # unlike `exists`, it tells of a refusal
+        except FileNotFoundError:
+            raise InputError(f"{text} does not exist", "check the path") from None
+        return path.resolve()
     if not (hub_id := parse_id(text, revision)):
         refuse_url(text)
-    if (path := expanded(text)).exists():
+    if path.exists():
         return snapshot_in(path, "main") or path
     ask = _means_hub(text, Path())
     if hub_id and (visit := _visit.get()) and (ask or hub_id.snapshot()):
@@ -136,11 +148,11 @@ def origins(paths: Iterable[Path]) -> list[Finding]:
 def display_name(path: Path) -> str:
     """A name that gives away nothing about this machine."""
     path = path.resolve() if path.name in ("", "..") else path.absolute()
-    for snapshot in (path, *path.parents):
-        repository = snapshot.parent.parent.name
-        if snapshot.parent.name == "snapshots" and repository.startswith("models--"):
+    for folder in (path, *path.parents):
+        repository = folder.parent.parent.name
+        if folder.parent.name == "snapshots" and repository.startswith("models--"):
             name = repository.removeprefix("models--").replace("--", "/")
-            return "/".join((f"{name}@{snapshot.name}", *path.relative_to(snapshot).parts))
+            return "/".join((f"{name}@{folder.name}", *path.relative_to(folder).parts))
     return path.name
 
 
@@ -155,4 +167,10 @@ def path_text(what: str, value: object) -> str:
         raise UsageError(f"the {what} cannot be {value!r}", "give a path")
     if not isinstance(value, str):
         return as_local(value)
-    return value if os.path.lexists(value) else id_in_url(value) or value
+    text = value if os.path.lexists(value) else id_in_url(value) or value
+    if SIGNED_URL.match(text):  # so it is not quoted
+        fix = "give the plain URL, and put credentials in the usual variables"
+        raise UsageError(f"the URL of the {what} has a user, a password or a query", fix)
+    if (url := BUCKET_URL.match(text)) and not BUCKET_NAME.fullmatch(url[2].partition("/")[0]):
+        raise UsageError(f"{text} does not name a bucket", f"write {url[1]}://BUCKET/PREFIX")
+    return text

@@ -47,6 +47,7 @@ class Engine:
     overlooked: ClassVar[frozenset[str]] = frozenset()  # the problems that do not stop it
     probed: ClassVar[bool] = False  # --engine-python can ask it
     lora: ClassVar[bool] = False  # --no-merge can write for it
+    streams_ranks: ClassVar[tuple[str, ...]] = ()  # the kinds of bucket that it loads them from
     needs_record: ClassVar[bool] = False  # rank files can be judged only by rank-layout.json
 
     @classmethod

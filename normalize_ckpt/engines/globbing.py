@@ -4,6 +4,7 @@ import glob
 import re
 from pathlib import Path
 
+from normalize_ckpt.buckets.path import UrlPath
 from normalize_ckpt.diagnostics import Diagnostics
 
 WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
@@ -14,7 +15,7 @@ def judge_path(folder: Path, log: Diagnostics, layout: str) -> None:
 
     An index can stand in for the glob, so the hf layout is refused only if another folder matches.
     """
-    if not (found := WILDCARD.search(str(folder))):
+    if isinstance(folder, UrlPath) or not (found := WILDCARD.search(str(folder))):
         return
     wrong = f"the engine takes the {found[0]} in {folder} for a wildcard"
     wrong += ", so it may load another folder's weights or find none"

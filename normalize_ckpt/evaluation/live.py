@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from normalize_ckpt.converters.adapters import Adapter
@@ -10,7 +11,7 @@ from normalize_ckpt.converters.adapters.sources import WEIGHT_NAMES
 from normalize_ckpt.evaluation.library import COMPARE_WEIGHTS, refusing
 from normalize_ckpt.evaluation.network import Machine, Network
 from normalize_ckpt.evaluation.sources import Side
-from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.access import on_disk, open_binary
 from normalize_ckpt.mappings.adapter_keys import RESIDUAL_STARTS
 from normalize_ckpt.mappings.names import MIXTRAL
 from normalize_ckpt.paths import folder_of
@@ -26,7 +27,10 @@ def live_network(side: Side, machine: Machine) -> Network:
         for adapter in adapters:
             _require_saved_by_peft(adapter)
         network = Network(side.base(), machine)
-        network.outer = _attach(network.core, adapters)
+        with ExitStack() as stack:
+            places = (on_disk(folder_of(a.path), a.source.files) for a in adapters)
+            folders = [str(stack.enter_context(place)) for place in places]
+            network.outer = _attach(network.core, adapters, folders)
     return network
 
 
@@ -45,13 +49,12 @@ def _possible_targets(core: Any) -> list[str]:
     return names + [f"{name}.{part}" for name in experts for part in (*MIXTRAL, *MIXTRAL.values())]
 
 
-def _attach(core: Any, adapters: Sequence[Adapter]) -> Any:
+def _attach(core: Any, adapters: Sequence[Adapter], folders: Sequence[str]) -> Any:
     import peft
 
     targets = _possible_targets(core)
     live, names = None, [f"adapter{i}" for i in range(len(adapters))]
-    for name, adapter in zip(names, adapters, strict=True):
-        folder = str(folder_of(adapter.path))
+    for name, adapter, folder in zip(names, adapters, folders, strict=True):
         config = peft.PeftConfig.from_pretrained(folder)
         spell_out(config, targets, folder_of(adapter.path))  # a pattern could take PEFT for ever
         config.inference_mode = True

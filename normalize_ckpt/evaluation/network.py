@@ -13,6 +13,7 @@ from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import EnvironmentFailure
 from normalize_ckpt.evaluation.library import class_of, config_of, refusing
 from normalize_ckpt.evaluation.parameters import fill
+from normalize_ckpt.formats.access import on_disk
 from normalize_ckpt.mappings.packings import in_config
 from normalize_ckpt.model import Model
 from normalize_ckpt.report import Progress
@@ -95,7 +96,8 @@ class Network:
         """A quantization that we cannot decode is left to the library that transformers calls."""
         settings = {"dtype": torch.float32, "device_map": self._device, "attn_implementation": None}
         settings |= {"use_kernels": False, "trust_remote_code": False, "output_loading_info": True}
-        core, info = class_of(self.model).from_pretrained(self.model.sources[0].path, **settings)
+        with on_disk(self.model.sources[0].path, self.model.sources[0].files) as folder:
+            core, info = class_of(self.model).from_pretrained(folder, **settings)
         if info["missing_keys"]:
             raise ValueError(f"it finds no {min(info['missing_keys'])}")
         return core

@@ -1,5 +1,7 @@
 """SHA256SUMS, as `sha256sum` writes and checks it."""
 
+import hashlib
+import io
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -18,6 +20,12 @@ def checksum_bytes(digests: Mapping[str, str]) -> bytes:
         escaped = name.translate(str.maketrans(ESCAPES))
         lines.append("\\" * (escaped != name) + f"{digest}  {escaped}\n")
     return "".join(lines).encode(errors="surrogateescape")
+
+
+def digest_of(content: Path | bytes) -> str:
+    """Of a small file."""
+    with io.BytesIO(content) if isinstance(content, bytes) else open_binary(content) as file:
+        return hashlib.sha256(file.read()).hexdigest()
 
 
 def read_checksums(path: Path) -> dict[str, str]:

@@ -1,12 +1,16 @@
 """Reads stored tensors into the caller's buffers. Mapped pages would count as resident memory."""
 
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from io import RawIOBase
 from pathlib import Path
 
-from normalize_ckpt.errors import InputError
+from normalize_ckpt.buckets.ahead import ReadAhead, Step
+from normalize_ckpt.buckets.path import BucketPath
+from normalize_ckpt.buckets.snapshot import in_use
+from normalize_ckpt.errors import changed
 from normalize_ckpt.formats.access import open_raw
-from normalize_ckpt.tensors import Stored
+from normalize_ckpt.tensors import Extent, Stored
 
 MOST_OPEN = 4  # a weight, its scales and its adapters seldom lie in more files
 
@@ -16,6 +20,17 @@ class Reader:
 
     def __init__(self) -> None:
         self._files: dict[Path, RawIOBase] = {}
+        self._ahead = ReadAhead()
+
+    def ahead(
+        self, steps: Iterable[Step], extents_of: Callable[[Step], Iterable[Extent]]
+    ) -> Generator[Step, None, None]:
+        """Gives the steps back. What they will read from a bucket is fetched ahead of them."""
+
+        def ranges_of(step: Step) -> Iterable[tuple[BucketPath, int, int]]:
+            return ((p, at, at + n) for p, at, n in extents_of(step) if isinstance(p, BucketPath))
+
+        yield from self._ahead.follow(steps, ranges_of) if in_use() else steps
 
     def read_into(self, tensor: Stored, offset: int, out: memoryview) -> None:
         """Fill `out` with the tensor's bytes from `offset` on."""
@@ -24,13 +39,17 @@ class Reader:
                 return
             if offset < length:
                 wanted, out = out[: length - offset], out[length - offset :]
-                file = self._files.get(path) or self._open(path)
-                file.seek(start + offset)
-                while wanted:
-                    if not (got := file.readinto(wanted)):
-                        raise changed(path)
-                    wanted = wanted[got:]
+                self._read(path, start + offset, wanted)
             offset = max(0, offset - length)
+
+    def _read(self, path: Path, offset: int, out: memoryview) -> None:
+        while out:
+            if not (got := self._ahead.read_into(path, offset, out)):
+                file = self._files.get(path) or self._open(path)
+                file.seek(offset)
+                if not (got := file.readinto(out) or 0):
+                    raise changed(path)
+            offset, out = offset + got, out[got:]
 
     def _open(self, path: Path) -> RawIOBase:
         if len(self._files) == MOST_OPEN:
@@ -60,10 +79,3 @@ def is_zero(tensor: Stored) -> bool:
             return False
         offset, step = offset + step, 1 << 20
     return True
-
-
-def changed(path: Path) -> InputError:
-    return InputError(
-        f"{path} changed while it was being read",
-        "wait until whatever writes it has finished, then run the same command again",
-    )

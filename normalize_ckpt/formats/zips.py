@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from normalize_ckpt.formats.access import read_at
+from normalize_ckpt.formats.access import ahead, read_at
 from normalize_ckpt.formats.budget import Budget, Limit
 from normalize_ckpt.formats.refusals import cut_short, damaged
 from normalize_ckpt.tensors import Extent
@@ -48,7 +48,9 @@ def read_members(file: BinaryIO, archive: Extent, budget: Budget) -> dict[str, M
             _, count, size, offset = END64.unpack(read(place, END64.size))
         budget.spend(MEMBERS, count)
         budget.spend(DIRECTORY, size)
-        for name, method, crc, stored, header in _entries(read(offset, size), count):
+        entries = _entries(read(offset, size), count)
+        entries_ahead = ahead(file, entries, lambda entry: (start + entry[-1], LOCAL.size))
+        for name, method, crc, stored, header in entries_ahead:
             signature, *lengths = LOCAL.unpack(read(header, LOCAL.size))
             first = header + LOCAL.size + sum(lengths)
             if signature != b"PK\3\4" or first + stored > offset or name in members:

@@ -181,7 +181,7 @@ class HubFile:
             request = partial(
                 huggingface_hub.hf_hub_download, self._id.repo, self._name, revision=self._commit
             )
-            with _without_bars():
+            with without_bars():
                 cached = _ask(str(self.path), "cannot be downloaded", request)
             self._link(Path(cached))
 
@@ -248,7 +248,7 @@ class _Ranges(io.RawIOBase):
 
 
 @contextmanager
-def _without_bars() -> Iterator[None]:
+def without_bars() -> Iterator[None]:
     """The API prints nothing. A user who has set the library's own variable gets their way."""
     unset = constants.HF_HUB_DISABLE_PROGRESS_BARS is None
     if shown := unset and not utils.are_progress_bars_disabled():

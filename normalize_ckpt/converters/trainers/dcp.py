@@ -12,7 +12,7 @@ from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of,
 from normalize_ckpt.converters.trainers.folders import home_of, matching, require_all, several
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError, coded
-from normalize_ckpt.formats.access import open_binary, read_at
+from normalize_ckpt.formats.access import ahead, open_binary, read_at
 from normalize_ckpt.formats.budget import Budget, bytes_in
 from normalize_ckpt.formats.checksums import inside
 from normalize_ckpt.formats.pickles import Record, unpickle
@@ -160,7 +160,7 @@ def _chunks_in(
         raise cut_short(path, f"{METADATA} expects at least {end:,}")
     budget = _budget(path, [path])
     with open_binary(path) as file:
-        for place in places:
+        for place in ahead(file, places, lambda each: (each.offset, LONGEST_PREAMBLE)):
             yield place.entry.key, _chunk_at(file, budget, place, known)
 
 

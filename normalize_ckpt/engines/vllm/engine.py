@@ -36,6 +36,7 @@ MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 class Vllm(base.Engine):
     name, title, newest = "vllm", "vLLM", KNOWN_RELEASES[-1]
     launch, probed, lora = ("vllm", "serve"), True, True
+    streams_ranks = ("s3",)
 
     @classmethod
     def chosen_by(cls, options: Options) -> Self:

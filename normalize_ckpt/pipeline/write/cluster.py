@@ -1,4 +1,4 @@
-"""Part files as Ray tasks, on nodes that share our file system. Ray schedules and retries them."""
+"""Part files as Ray tasks, on nodes that see our files or buckets. Ray retries them."""
 
 import logging
 import os
@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
+from normalize_ckpt.buckets.path import BucketPath
+from normalize_ckpt.buckets.snapshot import snapshot
 from normalize_ckpt.compute.integrity import Check, Tell, passes
 from normalize_ckpt.compute.limits import usable_cores
 from normalize_ckpt.compute.workers import TICK_SECONDS
@@ -20,6 +22,7 @@ from normalize_ckpt.errors import EnvironmentFailure, NormalizeError, os_failure
 from normalize_ckpt.findings import some
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.model import Model, Source
+from normalize_ckpt.paths import expanded
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.write.execute import Writer, write_parts
 from normalize_ckpt.pipeline.write.ray_session import session
@@ -30,7 +33,10 @@ from normalize_ckpt.version import __version__
 
 RETRIES = 5
 CONNECT_SECONDS = 10
-SHARE = "mount the inputs and the destination at the same paths on every node"
+SHARE = (
+    "mount the inputs and the destination at the same paths on every node, "
+    "or give each the credentials for their buckets"
+)
 INSTALL = f"install normalize-ckpt {__version__} on every node"
 # Left to itself, Ray asks cloud metadata services, a public DNS server and its makers' server.
 LOOPBACK_ENVIRONMENT = {
@@ -45,6 +51,7 @@ LOOPBACK_NODE: dict[str, Any] = {
 }
 # Ray would keep one in HOME, and remember it when a second cluster has another HOME.
 LOCAL_TOKEN = os.urandom(32).hex()
+CREDENTIALS = (".aws", ".azure", ".config/gcloud")  # in HOME, where workers find them for buckets
 SMALLEST_OBJECT_STORE = 80 << 20  # tasks pass descriptions, never values
 
 
@@ -67,6 +74,10 @@ def loopback_only() -> Iterator[None]:
     """The environment for a cluster that talks to nobody. Ray must be imported within it."""
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or it asks what cloud this is
+        for name in CREDENTIALS:
+            if (folder := expanded(f"~/{name}")).is_dir():
+                Path(home, name).parent.mkdir(exist_ok=True)
+                Path(home, name).symlink_to(folder)
         settings = LOOPBACK_ENVIRONMENT | {"HOME": home}
         # Packages installed with --user are found by way of HOME.
         settings["PYTHONUSERBASE"] = site.getuserbase()
@@ -168,7 +179,7 @@ def _survey(sources: list[Source], store: PartStore, progress: Progress | None, 
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    look, names = ray.remote(num_cpus=0)(_obstacle), {}
+    look, names = ray.remote(num_cpus=0)(_look), {}
     for node in ray.nodes():
         if node["Alive"] and node["Resources"].get("CPU"):
             # Soft, so that a node that dies just now does not fail the job.
@@ -202,6 +213,14 @@ def _needed_by(task: PartTask, model: Model) -> Model:
     return Model(model.path, {}, weights, sources=model.sources, log=log)
 
 
+def _look(folder: Path, sources: list[Source], store: PartStore, version: str) -> str | None:
+    try:
+        with snapshot(), os_failures(store.folder):
+            return _obstacle(folder, sources, store, version)
+    except NormalizeError as error:
+        return f"fails: {error.message}"
+
+
 def _obstacle(folder: Path, sources: list[Source], store: PartStore, version: str) -> str | None:
     """On a node: why it cannot take part."""
     if version != __version__:
@@ -210,11 +229,11 @@ def _obstacle(folder: Path, sources: list[Source], store: PartStore, version: st
         os.chdir(folder)
     for source in sources:
         for file, (size, _, modified, _) in source.files.items():  # inodes may differ by mount
-            if not os.access(file, os.R_OK):
+            if not (file.exists() if isinstance(file, BucketPath) else os.access(file, os.R_OK)):
                 return f"cannot read {file}"
             if (file.stat().st_size, file.stat().st_mtime_ns) != (size, modified):
                 return f"sees another version of {file}"
-    return None if os.access(store.folder, os.W_OK) else f"cannot write to {store.folder.parent}"
+    return store.obstacle()
 
 
 def _write_part(
@@ -222,8 +241,9 @@ def _write_part(
 ) -> NormalizeError | Diagnostics:
     """On a node, which may have joined since the survey. Ray would wrap an error that is raised."""
     try:
-        _require_fit(folder, model.sources, store, version)
-        write_parts(model, [task], store, Resources("cpu", Cpu, 1), None)
+        with snapshot(), os_failures(store.folder):
+            _require_fit(folder, model.sources, store, version)
+            write_parts(model, [task], store, Resources("cpu", Cpu, 1), None)
     except NormalizeError as error:
         return error
     return model.log
@@ -233,8 +253,8 @@ def _check_file(
     folder: Path, sources: list[Source], check: Check, store: PartStore, version: str
 ) -> NormalizeError | bool | None:
     try:
-        _require_fit(folder, sources, store, version)
-        with os_failures(check.file):
+        with snapshot(), os_failures(check.file):
+            _require_fit(folder, sources, store, version)
             return passes(check, lambda _: None)
     except NormalizeError as error:
         return error

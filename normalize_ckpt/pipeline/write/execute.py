@@ -1,19 +1,18 @@
 """Streams the weights into their part files."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from normalize_ckpt.compute.bands import BandReader, naming_tensor
+from normalize_ckpt.compute.bands import BandReader, T, naming_tensor
 from normalize_ckpt.compute.scan import Scan
 from normalize_ckpt.compute.workers import WorkerPool
-from normalize_ckpt.errors import EnvironmentFailure, os_failures
+from normalize_ckpt.errors import os_failures
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Slot
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.parts import PartTask
-from normalize_ckpt.pipeline.write.output import Output
 from normalize_ckpt.pipeline.write.resources import Resources
 from normalize_ckpt.pipeline.write.store import PartStore
 from normalize_ckpt.report import Progress
@@ -29,7 +28,6 @@ def write_parts(
     store: PartStore,
     resources: Resources,
     progress: Progress | None,
-    open_output: Callable[[Path], Output] = Output,
 ) -> None:
     """On this machine's threads. Faults in the values that were allowed go to the model's log."""
     pool = WorkerPool(sum(task.nbytes for task in tasks), progress)
@@ -40,9 +38,7 @@ def write_parts(
         with os_failures(store.folder), closing(band_reader):
             for task in mine:
                 with store.attempt(task) as (folder, digests):
-                    digests |= _write_task(
-                        model, task, folder, band_reader, pool, scan, open_output
-                    )
+                    digests |= _write_task(model, task, folder, band_reader, pool, scan, store)
 
     pool.run(resources.threads, tasks, work)
     scan.report(model.log)
@@ -55,29 +51,41 @@ def _write_task(
     band_reader: BandReader,
     pool: WorkerPool,
     scan: Scan,
-    open_output: Callable[[Path], Output],
+    store: PartStore,
 ) -> dict[str, str]:
     layouts = list(task.files.values())
+    by_name = [[layout[name] for layout in layouts] for name in layouts[0]]
+
+    def tensors(slots: list[Slot]) -> Iterator[Tensor]:
+        return (_tensor_for(slot, model.weights) for slot in slots)
+
+    orders = (_in_turns(slots, map(band_reader.spans, tensors(slots))) for slots in by_name)
+    band_reader.expect(span for order in orders for _, span in order)
     with ExitStack() as stack:
-        outputs = [stack.enter_context(closing(open_output(folder / name))) for name in task.files]
-        for output, layout in zip(outputs, layouts, strict=True):
-            output.write(header_bytes(layout))
-        for name, first in layouts[0].items():
-            slots = [layout[name] for layout in layouts]
-            tensors = (_tensor_for(slot, model.weights) for slot in slots)
-            bands = map(scan.passing, slots, map(band_reader.stream, tensors))
-            streams = dict(zip(outputs, bands, strict=True))
-            # In turns, so that ranks that share a band find it still there.
-            at_once = len(slots) if _overlap(first, slots[1 % len(slots)]) else 1
-            with naming_tensor(model, some(dict.fromkeys(weight for weight, _ in first.pieces))):
-                while streams:
-                    for output, stream in list(streams.items())[:at_once]:
-                        if (band := next(stream, None)) is None:
-                            del streams[output]
-                        else:
-                            output.write(band.data)
-                            pool.advance(len(band))
+        outputs = []
+        for name, layout in task.files.items():
+            nbytes = len(header := header_bytes(layout)) + sum(s.nbytes for s in layout.values())
+            outputs.append(store.output(folder / name, nbytes, len(layouts)))
+            stack.enter_context(closing(outputs[-1])).write(header)
+        for slots in by_name:
+            streams = map(scan.passing, slots, map(band_reader.stream, tensors(slots)))
+            with naming_tensor(model, some(dict.fromkeys(weight for weight, _ in slots[0].pieces))):
+                for rank, band in _in_turns(slots, streams):
+                    outputs[rank].write(band.data)
+                    pool.advance(len(band))
         return {name: output.finish() for name, output in zip(task.files, outputs, strict=True)}
+
+
+def _in_turns(slots: list[Slot], streams: Iterable[Iterator[T]]) -> Iterator[tuple[int, T]]:
+    """Each rank's steps. Ranks that share a band take turns, so that they find it still there."""
+    left = dict(enumerate(streams))
+    at_once = len(slots) if _overlap(slots[0], slots[1 % len(slots)]) else 1
+    while left:
+        for rank, stream in list(left.items())[:at_once]:
+            if (step := next(stream, None)) is None:
+                del left[rank]
+            else:
+                yield rank, step
 
 
 def _overlap(ours: Slot, theirs: Slot) -> bool:
@@ -91,16 +99,3 @@ def _tensor_for(slot: Slot, weights: Mapping[str, Tensor]) -> Tensor:
     if slot.constant:
         return constant(slot.dtype, slot.shape, slot.constant)
     return Gathered(slot.dtype, slot.shape, tuple((weights[n], piece) for n, piece in slot.pieces))
-
-
-def reopen(folder: Path, task: PartTask) -> None:
-    """With the library that engines use, which proves each header against its file's size."""
-    from safetensors import SafetensorError, safe_open
-
-    for name in task.files:
-        try:
-            with safe_open(folder / name, "numpy"):
-                pass
-        except SafetensorError as error:
-            message = f"{folder / name} does not open after it was written: {error}"
-            raise EnvironmentFailure(message, "check that disk, and run the job again") from error

@@ -6,8 +6,9 @@ the comparison stops at the first band that differs.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -27,10 +28,10 @@ from normalize_ckpt.report import Progress
 class Existing:
     """A folder that has a plan's names. `stamps` are from before anything was compared."""
 
-    def __init__(self, folder: Path, listed: Mapping[str, str]) -> None:
-        self.stamps = file_stamps(folder, (*listed, checksums.NAME))
-        self._folder = folder
-        self._open = partial(_Compared, {folder / name: listed[name] for name in listed})
+    def __init__(
+        self, folder: Path, stamps: dict[str, list[int]], compared: Callable[[Path], Output]
+    ) -> None:
+        self.stamps, self._store = stamps, _InPlace(folder, compared)
 
     @classmethod
     def alike(
@@ -42,16 +43,16 @@ class Existing:
             listed = checksums.read_checksums(folder / checksums.NAME)
             strays = filter(WEIGHTS.fullmatch, visible_files(folder) - names)
             if listed.keys() == names and not any(strays):
-                existing = cls(folder, listed)
+                stamps = file_stamps(folder, (*listed, checksums.NAME))
+                compared = partial(_Compared, {folder / name: listed[name] for name in listed})
                 for name, content in files.items():
-                    fill(existing._open(folder / name), content)
-                return existing
+                    fill(compared(folder / name), content)
+                return cls(folder, stamps, compared)
         return None
 
     def has_weights(self, plan: Plan, resources: Resources, progress: Progress | None) -> bool:
         with suppress(_DiffersError):
-            store = _InPlace(self._folder)
-            write_parts(plan.model, plan.tasks, store, resources, progress, self._open)
+            write_parts(plan.model, plan.tasks, self._store, resources, progress)
             return True
         return False
 
@@ -60,27 +61,52 @@ class _DiffersError(Exception):
     pass
 
 
+@dataclass
 class _InPlace(PartStore):
+    compared: Callable[[Path], Output]
+
+    def output(self, file: Path, nbytes: int, files: int) -> Output:
+        return self.compared(file)
+
     @contextmanager
     def attempt(self, task: PartTask) -> Iterator[Attempt]:
         yield Attempt(self.folder, {})
 
 
-class _Compared(Output):
-    """A file that is only read. It must have the bytes that it is given, and its listed hash."""
+class Hashed(Output):
+    """Nothing is written. The bytes that it is given must have the `listed` hash."""
+
+    def __init__(self, listed: str) -> None:
+        self._listed, self._digest = listed, hashlib.sha256()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._digest.update(data)
+
+    def finish(self) -> str:
+        if self._digest.hexdigest() != self._listed:
+            raise _DiffersError
+        return self._listed
+
+    def close(self) -> None:
+        pass
+
+
+class _Compared(Hashed):
+    """The file must also have those bytes."""
 
     def __init__(self, listed: Mapping[Path, str], path: Path) -> None:
-        self._there, self._listed, self._digest = path.open("rb"), listed[path], hashlib.sha256()
+        super().__init__(listed[path])
+        self._there = path.open("rb")
 
     def write(self, data: bytes | memoryview) -> None:
         if not self._there.read(len(data)).startswith(data):  # == is slow on a memoryview
             raise _DiffersError
-        self._digest.update(data)
+        super().write(data)
 
     def finish(self) -> str:
-        if self._there.read(1) or self._digest.hexdigest() != self._listed:
+        if self._there.read(1):
             raise _DiffersError
-        return self._listed
+        return super().finish()
 
     def close(self) -> None:
         self._there.close()

@@ -5,23 +5,26 @@ is staged inside. There, and where a folder cannot be renamed, the files arrive 
 config.json, without which nothing loads, goes first and comes back last.
 """
 
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from normalize_ckpt.compute.hashing import differing, visible_files
-from normalize_ckpt.errors import EnvironmentFailure, InputError, NormalizeError
+from normalize_ckpt.errors import EnvironmentFailure, InputError
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats import checksums
 from normalize_ckpt.formats.jsonfile import read_object
 from normalize_ckpt.mappings.files import ADAPTER_CONFIG, CONFIG
 from normalize_ckpt.model import Source
 from normalize_ckpt.pipeline import manifest
+from normalize_ckpt.pipeline.parts import PartTask
+from normalize_ckpt.pipeline.plan import Plan
+from normalize_ckpt.pipeline.write.existing import Existing
 from normalize_ckpt.pipeline.write.lock import LOCK, claimed
 from normalize_ckpt.pipeline.write.output import write_file
 from normalize_ckpt.pipeline.write.store import PartStore, file_stamps
@@ -33,7 +36,8 @@ OLDER = "pass --force to replace it"  # convert.mk does so where it reads these 
 CONFIGS = {CONFIG, ADAPTER_CONFIG}
 
 
-class Staging(NamedTuple):
+@dataclass
+class Staging:
     """The output is what `folder` holds and the `parts`, which are entered by their names.
 
     `store` may have parts from a run that was cut off.
@@ -43,6 +47,15 @@ class Staging(NamedTuple):
     store: PartStore
     parts: dict[str, Path]
 
+    def put(self, files: Mapping[str, Path | bytes]) -> dict[str, str]:
+        """Gives their hashes."""
+        return {name: write_file(self.folder / name, data) for name, data in files.items()}
+
+    @property
+    def files(self) -> dict[str, Path | bytes]:
+        """The output so far."""
+        return {**{name: self.folder / name for name in visible_files(self.folder)}, **self.parts}
+
 
 class Destination:
     """The state file has the `job` that made the folder, the size and time of its `files`, and
@@ -50,6 +63,9 @@ class Destination:
 
     While a folder is being replaced it has no job, and lists the old and the new files.
     """
+
+    most_threads: int | None = None
+    stamps_are_hashes = False
 
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
@@ -60,7 +76,7 @@ class Destination:
 
     def _read_state(self) -> None:
         self._state: dict[str, Any] = {}
-        with suppress(NormalizeError):
+        with suppress(InputError):
             state = read_object(self.path / STATE)
             self._state = state if isinstance(state.get("files"), dict) else {}
 
@@ -75,15 +91,24 @@ class Destination:
         if self._state.get("job") != job:
             return False
         with suppress(OSError):
-            return bool(self._state["files"] == file_stamps(self.path, self._state["files"]))
+            return bool(self._state["files"] == self._stamps(self._state["files"]))
         return False
+
+    def alike(self, plan: Plan, files: Mapping[str, Path | bytes]) -> Existing | None:
+        return Existing.alike(self.path, plan, files)
+
+    def _stamps(self, names: Iterable[str]) -> dict[str, Any]:
+        return file_stamps(self.path, names)
+
+    def _present(self) -> set[str]:
+        return visible_files(self.path)
 
     @property
     def interrupted(self) -> bool:
         return bool(self._state) and not self._state.get("job")
 
     def require_writable(self, force: bool) -> None:
-        if not (present := visible_files(self.path)):
+        if not (present := self._present()):
             return
         if not (ours := self._our_files()):
             message = f"{self.shown} is not empty, and normalize-ckpt did not write it"
@@ -106,10 +131,10 @@ class Destination:
         listing = self.path / checksums.NAME
         try:
             expected = checksums.read_checksums(listing)
-        except (NormalizeError, OSError):
+        except (InputError, OSError):
             return sorted(touched)
         # Whoever edits a file may have updated the checksums too.
-        expected[checksums.NAME] = self._state.get("checksums") or _digest(listing)
+        expected[checksums.NAME] = self._state.get("checksums") or checksums.digest_of(listing)
         known = {self.path / name: expected[name] for name in touched & expected.keys()}
         same = known.keys() - differing(known, None, None)
         return sorted(name for name in touched if self.path / name not in same)
@@ -117,13 +142,20 @@ class Destination:
     def _our_files(self) -> set[str]:
         if self._state:
             return set(self._state["files"])
-        with suppress(NormalizeError, OSError):  # a copy may have lost the hidden file
+        with suppress(InputError, OSError):  # a copy may have lost the hidden file
             if "format_version" in read_object(self.path / manifest.NAME):
                 return {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
         return set()
 
-    def require_space(self, nbytes: int) -> None:
-        usage = shutil.disk_usage(next(filter(Path.exists, (self.path, *self.path.parents))))
+    def buffer_bytes(self, tasks: Sequence[PartTask]) -> int:
+        """What a thread holds of the files that it writes."""
+        return 0
+
+    def require_space(self, tasks: Sequence[PartTask]) -> None:
+        self._require_free(self.path, sum(task.nbytes for task in tasks))
+
+    def _require_free(self, folder: Path, nbytes: int) -> None:
+        usage = shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents))))
         if usage.total and usage.free < nbytes:  # some mounts report no size at all
             raise EnvironmentFailure(
                 f"{self.shown} needs {show_size(nbytes)}, but {show_size(usage.free)} is free",
@@ -131,15 +163,20 @@ class Destination:
             )
 
     @contextmanager
-    def staged(self, job: str, device: str, force: bool) -> Iterator[Staging]:
-        """Published if the block ends well. An error leaves nothing; a signal, finished parts."""
+    def staged(
+        self, job: str, device: str, force: bool, names: Collection[str]
+    ) -> Iterator[Staging]:
+        """For an output with files of these `names`, which is published if the block ends well.
+
+        An error leaves nothing; a signal, finished parts.
+        """
         with claimed(work := self._work()) as ours:
             if not ours:
                 message = f"another run is writing {self.shown}"
                 raise EnvironmentFailure(message, "wait for it to finish")
             store = PartStore(work / f"{job}-{device.partition(':')[0]}")
             self._require_still_writable(force)
-            _empty(work, but=store.folder)
+            empty(work, but=store.folder)
             try:
                 ordinary = self._is_ordinary(work)
                 (folder := work / OUTPUT).mkdir()
@@ -152,9 +189,9 @@ class Destination:
                 _sync_folders(self.path.parent)
             except BaseException as error:
                 resumable = not isinstance(error, Exception) and store.has_parts()
-                _empty(work, but=store.folder if resumable else None)
+                empty(work, but=store.folder if resumable else None)
                 raise
-            _empty(work)
+            empty(work)
 
     def sweep(self, job: str) -> None:
         """Removes what a run of this job left, if it was killed just after it had published."""
@@ -162,13 +199,13 @@ class Destination:
         for work in filter(Path.exists, (self.path / STAGING, self._beside)):
             with suppress(OSError), claimed(work) as ours:
                 if ours and all(entry.name.startswith(own) for entry in work.iterdir()):
-                    _empty(work)
+                    empty(work)
 
     def adopt(self, job: str, stamps: dict[str, list[int]]) -> None:
         """Notes that the files with these stamps are this job's output, which saves comparing."""
         with suppress(OSError), claimed(work := self._work()) as ours:  # it may be read-only
             if ours and stamps == file_stamps(self.path, stamps):
-                self._put_state(work, _state(job, self.path, stamps))
+                self._put_state(work, state_of(job, self.path, stamps))
 
     def _work(self) -> Path:
         beside = self._beside
@@ -201,7 +238,7 @@ class Destination:
         with suppress(OSError):
             for name, file in files.items():
                 files[name] = file if file == folder / name else file.rename(folder / name)
-            write_file(folder / STATE, _state(job, folder, files))
+            write_file(folder / STATE, json.dumps(state_of(job, folder, files)).encode())
             _sync_folders(folder, files)
             folder.rename(self.path)
             return True
@@ -215,7 +252,7 @@ class Destination:
             (self.path / name).unlink(missing_ok=True)
         if not (self.interrupted and ours.issuperset(files)):
             journal = {"job": None, "files": dict.fromkeys(old | files.keys()), "checksums": ""}
-            self._put_state(work, json.dumps(journal).encode())
+            self._put_state(work, journal)
         _sync_folders(self.path)
         for name in old - CONFIGS:
             (self.path / name).unlink()
@@ -228,11 +265,11 @@ class Destination:
         _sync_folders(self.path, files)
         for name in files.keys() & CONFIGS:
             _move(files[name], self.path / name)
-        self._put_state(work, _state(job, self.path, files))
+        self._put_state(work, state_of(job, self.path, files))
 
-    def _put_state(self, work: Path, state: bytes) -> None:
+    def _put_state(self, work: Path, state: dict[str, Any]) -> None:
         (draft := work / STATE).unlink(missing_ok=True)
-        write_file(draft, state)
+        write_file(draft, json.dumps(state).encode())
         _move(draft, self.path / STATE)
         draft.unlink(missing_ok=True)
 
@@ -250,19 +287,15 @@ def _move(file: Path, target: Path) -> None:
         raise
 
 
-def _empty(work: Path, but: Path | None = None) -> None:
+def empty(work: Path, but: Path | None = None) -> None:
     with suppress(OSError):  # what cannot be removed is met again, and named, when it is in the way
         for entry in set(work.iterdir()) - {work / LOCK, but}:
             shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _state(job: str, folder: Path, names: Iterable[str]) -> bytes:
-    stamps, listing = file_stamps(folder, names), _digest(folder / checksums.NAME)
-    return json.dumps({"job": job, "files": stamps, "checksums": listing}).encode()
+def state_of(job: str, folder: Path, names: Iterable[str]) -> dict[str, Any]:
+    stamps, listing = file_stamps(folder, names), checksums.digest_of(folder / checksums.NAME)
+    return {"job": job, "files": stamps, "checksums": listing}
 
 
 def _sync_folders(folder: Path, names: Iterable[str] = ()) -> None:

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normalize_ckpt.buckets.ahead import AHEAD_BYTES
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.compute.bands import MATRIX_BYTES, PANEL_BYTES
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
@@ -21,6 +23,8 @@ from normalize_ckpt.sizes import show_size
 from normalize_ckpt.tensors import Computed, Packed, recipes
 
 PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
+TRANSIT_BYTES = 350_000_000  # on their way from and to buckets, unless a flag allows more
+HELD_AHEAD_BYTES = AHEAD_BYTES * 3 // 2
 BANDS_IN_FLIGHT = 8  # a thread's buffers, as multiples of a band: input, float32 steps, output
 # Seconds that one core takes for a value, from `make bench`. A merge adds RANK_COST for each rank.
 FLAT_COST, TRANSPOSED_COST, RANK_COST = 0.3e-9, 1.3e-9, 0.023e-9
@@ -40,7 +44,10 @@ def cpu_seconds(recipe: Computed) -> float:
     return recipe.size * (cost + RANK_COST * sum(delta.down.shape[0] for delta in recipe.deltas))
 
 
-def choose_resources(model: Model, options: Options, tasks: Sequence[PartTask]) -> Resources:
+def choose_resources(
+    model: Model, options: Options, tasks: Sequence[PartTask], upload_bytes: int
+) -> Resources:
+    """`upload_bytes` are what each thread holds for the destination."""
     work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
     cores = usable_cores()
     # Two for each core: while some wait for the disk, others hash.
@@ -54,8 +61,12 @@ def choose_resources(model: Model, options: Options, tasks: Sequence[PartTask]) 
     elif options.device == "auto" and gpu_pays_off and not options.ray and _has_driver():
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
+    fetches = any(isinstance(source.path, BucketPath) for source in model.sources)
+    if (in_transit := upload_bytes + HELD_AHEAD_BYTES * fetches) and not options.threads:
+        threads = min(threads, max(1, (options.max_memory or TRANSIT_BYTES) // in_transit))
     if options.max_memory:
         each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, tasks)
+        each += in_transit
         threads = min(threads, _affordable(each, options.max_memory))
     return Resources(device, make_device, threads)
 

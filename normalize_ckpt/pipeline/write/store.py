@@ -10,13 +10,16 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import EnvironmentFailure
 from normalize_ckpt.pipeline.parts import PartTask
+from normalize_ckpt.pipeline.write.output import Output
 
 RECEIPT = "receipt.json"
+CHECK_DISK = "check that disk, and run the job again"
 
 
 class Attempt(NamedTuple):
@@ -26,7 +29,8 @@ class Attempt(NamedTuple):
     digests: dict[str, str]
 
 
-class PartStore(NamedTuple):
+@dataclass
+class PartStore:
     """`folder` is named after all that decides the bytes, so no other job ever finds it."""
 
     folder: Path
@@ -34,7 +38,7 @@ class PartStore(NamedTuple):
     def reopen(self, tasks: Sequence[PartTask]) -> list[PartTask]:
         """Clears away whatever is unfinished or was touched since. Returns the tasks left to do."""
         self.folder.mkdir(exist_ok=True)
-        kept = {place: r for place, r in self._receipts().items() if _is_untouched(place, r)}
+        kept = {place: r for place, r in self._receipts().items() if is_untouched(place, r)}
         for entry in set(self.folder.iterdir()) - kept.keys():
             (entry / RECEIPT).unlink(missing_ok=True)  # this must not fail unnoticed
             shutil.rmtree(entry, ignore_errors=True)
@@ -43,6 +47,26 @@ class PartStore(NamedTuple):
 
     def has_parts(self) -> bool:
         return bool(self._receipts())
+
+    def obstacle(self) -> str | None:
+        """Why this machine cannot write parts."""
+        return None if os.access(self.folder, os.W_OK) else f"cannot write to {self.folder.parent}"
+
+    def output(self, file: Path, nbytes: int, files: int) -> Output:
+        """For one of the `files` of an attempt, which will have `nbytes`."""
+        return Output(file)
+
+    def require_readable(self, folder: Path, task: PartTask) -> None:
+        """By the library that engines use, which proves each header against its file's size."""
+        from safetensors import SafetensorError, safe_open
+
+        for name in task.files:
+            try:
+                with safe_open(folder / name, "numpy"):
+                    pass
+            except SafetensorError as error:
+                message = f"{folder / name} does not open after it was written: {error}"
+                raise EnvironmentFailure(message, CHECK_DISK) from error
 
     @contextmanager
     def attempt(self, task: PartTask) -> Iterator[Attempt]:
@@ -58,13 +82,15 @@ class PartStore(NamedTuple):
 
     def collect(self, tasks: Sequence[PartTask]) -> list[Attempt]:
         """One finished attempt at each of the tasks."""
-        attempts = (Attempt(place, r["digests"]) for place, r in self._receipts().items())
-        found = {min(attempt.digests): attempt for attempt in attempts}
+        found = {min(attempt.digests): attempt for attempt in self._finished()}
         try:
             return [found[min(task.files)] for task in tasks]
         except KeyError as name:
             message = f"{self.folder} has lost {name} since it was written"
-            raise EnvironmentFailure(message, "check that disk, and run the job again") from None
+            raise EnvironmentFailure(message, CHECK_DISK) from None
+
+    def _finished(self) -> list[Attempt]:
+        return [Attempt(place, receipt["digests"]) for place, receipt in self._receipts().items()]
 
     def _receipts(self) -> dict[Path, Any]:
         receipts = {}
@@ -74,7 +100,7 @@ class PartStore(NamedTuple):
         return receipts
 
 
-def _is_untouched(folder: Path, receipt: Any) -> bool:
+def is_untouched(folder: Path, receipt: Any) -> bool:
     with suppress(OSError, LookupError, TypeError):
         return bool(receipt["files"] == file_stamps(folder, receipt["digests"]))
     return False

@@ -1,0 +1,1 @@
+"""Object storage: `s3://`, `gs://` and `az://`. obstore is imported at the first request."""
