@@ -14,10 +14,7 @@ from tests.support.judge import NEWEST, OLDER, PYTHON, SLOW, Judge, RejectedErro
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-# No test, nor a mistake in one, may find real credentials or ask a cloud's metadata service.
-for name in filter(lambda name: name.startswith(s3.CLOUDS), list(os.environ)):
-    del os.environ[name]
-os.environ.update(s3.settings("http://127.0.0.1:9"))
+NOWHERE = s3.isolate()
 
 WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
 

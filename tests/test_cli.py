@@ -193,7 +193,7 @@ def test_json_is_the_report(run, base, out):
         (["--max-memory", "1MB"], 2, "UsageError"),
         (["--max-shard-size", "big"], 2, "UsageError"),
         (["--tp", "3"], 3, "InputError"),
-        (["--lora", "ftp://127.0.0.1/adapter"], 3, "InputError"),
+        (["--lora", "unknown://bucket/adapter"], 3, "InputError"),
     ],
 )
 def test_failures_have_their_exit_code_and_one_json_object(run, base, out, flags, code, kind):

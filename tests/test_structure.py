@@ -86,7 +86,7 @@ def loaded_by(*arguments):
 
 def test_each_command_loads_only_what_it_needs(out):
     heavy = {"torch", "transformers", "numpy", "llvmlite", "tokenizers", "huggingface_hub", "gguf"}
-    heavy |= {"obstore", "boto3"}
+    heavy |= {"obstore", "botocore"}
     assert loaded_by(ROOT / "samples" / "adapter", out, "--tp", "2") & heavy == {
         "numpy",
         "llvmlite",

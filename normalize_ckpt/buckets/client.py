@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,7 +37,7 @@ class Object(NamedTuple):
     modified: float
 
 
-class ConflictError(Exception):
+class ConflictError(OSError):
     """The object is not the one that a conditional request expected."""
 
 
@@ -52,6 +53,11 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.root}/{self.name}".rstrip("/")
+
+    def split(self) -> tuple["Key", str]:
+        """Its folder, and its name there."""
+        folder, _, name = self.name.rpartition("/")
+        return Key(self.root, folder), name
 
     def entries(self) -> dict[str, Object | None]:
         """What lies right under this prefix. None stands for a folder."""
@@ -99,22 +105,12 @@ class Key(NamedTuple):
         """Writes only over the `old` version, or where there is nothing."""
         try:
             return _version(self._ask(lambda s: s.put(self.name, content, mode=old or "create")))
-        except (ConflictError, FileNotFoundError):
-            pass
-        try:  # if its answer was lost, the retry has met our own write
-            there, _, version = self.read()
         except FileNotFoundError:
             raise ConflictError from None
-        if there != content:
-            raise ConflictError
-        return version
 
     def delete(self) -> None:
-        """One at a time, since not every server takes a list."""
-        try:
+        with suppress(FileNotFoundError):
             self._ask(lambda store: store.delete(self.name))
-        except FileNotFoundError:
-            return
 
     def _ask(self, request: Callable[[Any], Value], tries: int = TRIES) -> Value:
         if threading.current_thread() is threading.main_thread():  # obstore is deaf to signals
@@ -145,7 +141,7 @@ class Key(NamedTuple):
         if status[1] == MISSING and code != "NoSuchUpload":
             return FileNotFoundError(errno.ENOENT, answer, str(self))
         if status[1] in CONFLICT:
-            return ConflictError()
+            return ConflictError(errno.EBUSY, answer, str(self))
         return EnvironmentFailure(f"{self}: {answer}", AGAIN)
 
 

@@ -9,7 +9,7 @@ import io
 import os
 import posixpath
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,8 +17,8 @@ from stat import S_IFDIR, S_IFREG
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from normalize_ckpt.buckets import snapshot
-from normalize_ckpt.buckets.ahead import LARGEST_REQUEST, ReadAhead
 from normalize_ckpt.buckets.client import Key, Object
+from normalize_ckpt.buckets.file import ObjectFile
 
 if TYPE_CHECKING:
     Concrete = Path
@@ -26,15 +26,14 @@ else:
     Concrete = type(Path())
 
 BUCKET_URL = re.compile(r"(s3|gs|az)://(.*)", re.IGNORECASE | re.DOTALL)
-BLOCK = 64 << 10
-LARGEST_JSON = 40 << 20  # up to this, one is fetched whole and once
-MOST_SHARDS = 256  # whose headers are fetched together
+BUCKET_PARTS = 3  # "/", "s3:" and its name
 
 
 class UrlPath(Concrete):
     """It prints as `s3://bucket/key`, and has the parts of `/s3:/bucket/key`.
 
-    No file has the printed name, so a function that goes to the system with it fails.
+    No file has the printed name, so a function that goes to the system with it fails. The bucket
+    is the root: a search of the folders above a checkpoint must not reach someone else's.
     """
 
     @classmethod
@@ -47,14 +46,28 @@ class UrlPath(Concrete):
         match = re.fullmatch(r"/(\w\w:)/(.+)", text.replace(os.sep, "/"), re.DOTALL)
         return f"{match[1]}//{match[2]}" if match else text
 
+    def __truediv__(self, other: Any) -> Any:
+        if isinstance(other, UrlPath):
+            return other
+        return Path(other) if Path(other).is_absolute() else super().__truediv__(other)
+
     def __rtruediv__(self, other: object) -> Any:
         return self if self.root else NotImplemented
+
+    @property
+    def parent(self) -> Self:
+        return self if self.root and len(self.parts) <= BUCKET_PARTS else super().parent
+
+    @property
+    def parents(self) -> tuple[Self, ...]:
+        return () if self.parent == self else (self.parent, *self.parent.parents)
 
     def absolute(self) -> Self:
         return self
 
     def resolve(self, strict: bool = False) -> Self:
-        return type(self)(posixpath.normpath("/".join(("", *self.parts[1:]))))
+        inside = posixpath.normpath(posixpath.join("/", *self.parts[BUCKET_PARTS:]))
+        return type(self)(*self.parts[:BUCKET_PARTS], inside[1:])
 
 
 class Status(NamedTuple):
@@ -77,10 +90,8 @@ class BucketPath(UrlPath):
 
     @property
     def key(self) -> Key:
-        if not (url := BUCKET_URL.fullmatch(str(self.resolve() if ".." in self.parts else self))):
-            raise self._missing()  # it lies above the buckets
-        bucket, _, name = url[2].partition("/")
-        return Key(f"{url[1]}://{bucket}", name)
+        _, scheme, bucket, *names = (self.resolve() if ".." in self.parts else self).parts
+        return Key(f"{scheme}//{bucket}", "/".join(names))
 
     def _missing(self) -> OSError:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
@@ -90,9 +101,9 @@ class BucketPath(UrlPath):
         if not (key := self.key).name:
             snapshot.listing(key)
             return None
-        folder, _, name = key.name.rpartition("/")
+        folder, name = key.split()
         try:
-            return snapshot.listing(key._replace(name=folder))[name]
+            return snapshot.listing(folder)[name]
         except KeyError:
             raise self._missing() from None
         except PermissionError:  # a policy may allow only one prefix, or one object
@@ -149,76 +160,14 @@ class BucketPath(UrlPath):
             raise io.UnsupportedOperation(f"{self} can only be read")
         if not (found := self._object()):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self))
-        file = io.BufferedReader(ObjectFile(self, found)) if buffering else ObjectFile(self, found)
+        raw = ObjectFile(self.key, found)
+        file = io.BufferedReader(raw) if buffering else raw
         return file if "b" in mode else io.TextIOWrapper(file, *text, **more)
 
     def fetch(self, start: int, stop: int) -> memoryview:
-        if not (found := self._object()):
-            raise self._missing()
-        return self.key.fetch(found, start, min(stop, found.size))
-
-    def shards(self) -> Iterator[tuple[Key, Object]]:
-        """The objects from this one on whose names differ from its name only in their numbers."""
-        alike = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", self.name))))
-        with suppress(PermissionError):
-            for name, found in snapshot.listing(self.parent.key).items():
-                if found and found.size and name >= self.name and alike.fullmatch(name):
-                    yield (self.parent / name).key, found
-
-
-class ObjectFile(io.RawIOBase):
-    """A large read is one request. Small ones share blocks, which grow while they are in a row."""
-
-    def __init__(self, path: BucketPath, found: Object) -> None:
-        self.path, self.ahead, self._key, self._found = path, ReadAhead(), path.key, found
-        self._position = self._run_start = self._run_stop = 0
-        self._held_from, self._held = 0, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._found.size)[whence]
-        return self._position
-
-    def readall(self) -> bytes:
-        data = bytearray(max(0, self._found.size - self._position))
-        left = memoryview(data)
-        while left:
-            left = left[self.readinto(left) :]
-        return bytes(data)
-
-    def readinto(self, buffer: Any) -> int:
-        start = self._position
-        if not (out := memoryview(buffer).cast("B")[: max(0, self._found.size - start)]):
-            return 0
-        if not self._run_start <= start <= self._run_stop:
-            self._run_start = start
-        if not (got := self.ahead.read_into(self.path, start, out)):
-            if not 0 <= start - self._held_from < len(self._held):
-                self._held_from, self._held = self._fetch(start, len(out))
-            got = len(data := self._held[start - self._held_from :][: len(out)])
-            out[:got] = data
-        self._position = self._run_stop = start + got
-        return got
-
-    def _fetch(self, start: int, length: int) -> tuple[int, memoryview]:
-        size = self._found.size
-        block = size if self.path.suffix == ".json" and size <= LARGEST_JSON else BLOCK
-        length = max(length, min((start - self._run_start) // 2, LARGEST_REQUEST))
-        if length > block:
-            return start, self._key.fetch(self._found, start, min(size, start + length))
-        # The last block ends with the file, as a zip's directory does.
-        first = max(0, size - block) if start >= max(block, size - block) else start - start % block
-        wanted = snapshot.block(self._key, self._found, first, min(size, first + block))
-        if block == BLOCK and (first == 0 or first == size - block) and not wanted.done():
-            for _, (key, other) in zip(range(MOST_SHARDS), self.path.shards(), strict=False):
-                same = max(0, other.size - block) if first else 0  # they will be asked for next
-                snapshot.block(key, other, same, min(other.size, same + block))
-        return first, wanted.result()
+        with self.open("rb", buffering=0) as file:
+            data: memoryview = file.fetch(start, stop)
+        return data
 
 
 def refresh(path: Path) -> None:

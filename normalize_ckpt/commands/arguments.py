@@ -252,7 +252,8 @@ def split_loras(value: object, folder: Path) -> list[tuple[str, float]]:
 def split_lora(item: object, folder: Path) -> tuple[str, float]:
     path, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
     text = path_text("adapter", path)
-    if weight is None and ":" in text.rpartition("://")[2] and not (folder / text).exists():
+    colon = ":" in text.rpartition("://")[2]
+    if weight is None and colon and not (folder / expanded(text)).exists():
         text, _, weight = text.rpartition(":")
         text = path_text("adapter", text) if text else text  # it may be the URL of a Hub page
     try:

@@ -132,7 +132,8 @@ class BandReader:
         """Says in which order the streams that follow will take their steps."""
         self._pace = iter(())  # which ends the last one
         if in_use():
-            self._pace = self.ahead(chain([[]], ([span] for span in spans)), list)
+            steps = chain([list[Span]()], ([span] for span in spans))
+            self._pace = self.ahead(steps, lambda step: step)
             next(self._pace)
 
     def _step(self, tensor: Tensor, start: int) -> int:

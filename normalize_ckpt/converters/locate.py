@@ -121,7 +121,8 @@ def locate(text: str, revision: str | None = None) -> Path:
 def _means_hub(text: str, folder: Path) -> bool:
     """A bare name, or a path into a folder that is there, is taken for a slip of the keyboard."""
     first, slash, _ = text.partition("/")
-    return text.startswith(SCHEME) or bool(slash and not os.path.lexists(folder / first))
+    is_there = BucketPath.exists if isinstance(folder, BucketPath) else os.path.lexists
+    return text.startswith(SCHEME) or bool(slash and not is_there(folder / first))
 
 
 def anchored(text: str, folder: Path) -> str:

@@ -15,8 +15,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, Protocol
 
-from normalize_ckpt.buckets.ahead import Range, Step
-from normalize_ckpt.buckets.path import BucketPath, ObjectFile
+from normalize_ckpt.buckets.ahead import Step
+from normalize_ckpt.buckets.file import ObjectFile
+from normalize_ckpt.buckets.path import BucketPath
 
 
 class Remote(Protocol):
@@ -52,15 +53,8 @@ def ahead(
     file: BinaryIO, steps: Iterable[Step], span_of: Callable[[Step], tuple[int, int]]
 ) -> Iterable[Step]:
     """Gives the steps back. From a bucket, each one's offset and length is fetched ahead of it."""
-    if not isinstance(raw := getattr(file, "raw", None), ObjectFile):
-        return steps
-    size = raw.path.stat().st_size
-
-    def ranges_of(step: Step) -> list[Range]:
-        offset, length = span_of(step)
-        return [(raw.path, offset, min(size, offset + length))]
-
-    return raw.ahead.follow(steps, ranges_of)
+    raw = getattr(file, "raw", None)
+    return raw.ahead(steps, span_of) if isinstance(raw, ObjectFile) else steps
 
 
 @dataclass

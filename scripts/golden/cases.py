@@ -226,7 +226,7 @@ TABLE = {
         {} out/a --rename x
         {} out/a --unknown
         {} {}/inner
-        {} ftp://127.0.0.1/a
+        {} unknown://bucket/a
         {}
         {}/model.safetensors out/a --base {}
         {} out/a ; {} out/a ; {} out/a --tp 2 ; {} out/a --tp 2 --force

@@ -132,7 +132,7 @@ class BucketDestination(Destination):
         self._key = (self.path / STATE).key
         self._read_state()
         # vLLM would take rank files in a subfolder for those of the output around it.
-        around = [folder / STATE for folder in self.path.parents[:-2]]
+        around = [folder / STATE for folder in self.path.parents]
         if not self._state and (found := [f for f in _each(_if_there, [self.path, *around]) if f]):
             what = "is not a folder" if found[0] == self.path else f"lies in {found[0].parent}"
             raise InputError(f"{self.shown} {what}", "choose a new or empty prefix", UNUSABLE)

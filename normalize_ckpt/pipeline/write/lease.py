@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from normalize_ckpt.buckets.client import ConflictError, Key, Version
 from normalize_ckpt.errors import EnvironmentFailure, NormalizeError
 
-RENEW_SECONDS, EXPIRY_SECONDS = 20, 300
+RENEW_SECONDS, EXPIRY_SECONDS = 15, 120
 
 
 class Seen(NamedTuple):
@@ -41,7 +41,7 @@ def read_state(key: Key) -> Seen:
 
 def require_held(key: Key, run: str) -> Seen:
     if (seen := read_state(key)).state.get("run") != run:
-        message = f"another run has taken over {str(key).rpartition('/')[0]}"
+        message = f"another run has taken over {key.split()[0]}"
         raise EnvironmentFailure(message, "wait for it to finish")
     return seen
 
@@ -60,15 +60,9 @@ class Lease:
             try:
                 self._version = self._key.swap(content, self._version)
             except ConflictError:  # perhaps with a write of ours whose answer was lost
-                seen = require_held(self._key, self.run)
-                if seen.state["writes"] == self._writes:
-                    self._version = seen.version
-                    return
-                try:
-                    self._version = self._key.swap(content, seen.version)
-                except ConflictError:
-                    message = f"{self._key} keeps changing"
-                    raise EnvironmentFailure(message, "run the same command again") from None
+                state, self._version, _ = require_held(self._key, self.run)
+                if state["writes"] != self._writes:
+                    self._version = self._key.swap(content, self._version)
 
     @contextmanager
     def renewed(self, state: dict[str, Any]) -> Iterator[None]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Full, Queue
 
-from normalize_ckpt.buckets.client import Key
+from normalize_ckpt.buckets.client import REQUESTS, Key
 from normalize_ckpt.buckets.path import status_of
 from normalize_ckpt.compute.workers import TICK_SECONDS, Stopped
 from normalize_ckpt.errors import changed
@@ -44,7 +44,7 @@ class Upload(Output):
                 raise Stopped
             left -= len(chunk)
             yield chunk
-        self._confirm()
+        REQUESTS.submit(self._confirm).result()  # obstore cannot be called from within itself
 
     def write(self, data: bytes | memoryview) -> None:
         self._digest.update(data)

@@ -290,7 +290,7 @@ def test_sources_that_are_no_checkpoint(tmp_path, refused):
     (tmp_path / "empty").mkdir()
     refused(tmp_path / "empty", "no weights")
     refused(tmp_path / "typo", "does not exist")
-    refused("ftp://127.0.0.1/model", "URL", "s3://")
+    refused("unknown://bucket/model", "URL", "s3://")
 
 
 def test_pytorch_model_bin_with_views_of_shared_storage(base, out):
