@@ -16,9 +16,12 @@ LLAMA = .tools/llama.cpp/bin
 GGML = $(if $(shell command -v micromamba),$(LLAMA))
 # vLLM's wheel, the tests' judge, installs only here. Elsewhere its tests skip, and say so.
 JUDGE = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv-vllm/ready)
+# The S3 server of the tests, from conda-forge too.
+WEED = .tools/seaweedfs/bin
+S3 = $(and $(GGML),$(JUDGE),$(WEED))
 GPU = $(filter .venv-gpu/ready,$(GPU_PYTHON:bin/python=ready))
 
-.PHONY: demo golden test-tools test test-wheel test-slow test-sglang test-engines test-serve fuzz dist lint coverage bench bench-disk test-gpu bench-gpu clean
+.PHONY: demo golden test-tools test test-wheel test-slow test-buckets test-sglang test-engines test-serve fuzz dist lint coverage bench bench-buckets bench-disk test-gpu bench-gpu clean
 
 demo: .venv/ready
 	$(TOOL) samples/adapter $(OUT)/demo --target vllm --tp 2 --force
@@ -32,7 +35,7 @@ $(CONVERSIONS): | .venv/ready
 # Only what is imported gets compiled, and only once, though the tests start hundreds of Pythons.
 unexport PYTHONDONTWRITEBYTECODE
 
-test-tools: .venv-dev/ready .tools/transformers4/ready $(JUDGE) $(GGML)
+test-tools: .venv-dev/ready .tools/transformers4/ready $(JUDGE) $(GGML) $(S3)
 
 test: test-tools
 	OMP_NUM_THREADS=1 $(DEV)/pytest -rfE --numprocesses $(WORKERS)
@@ -43,6 +46,10 @@ test-wheel: .venv-dev/ready
 
 test-slow: .venv-dev/ready
 	$(DEV)/pytest -m slow
+
+# All of tests/buckets, of which `make test` runs a part. Every server is on 127.0.0.1.
+test-buckets: .venv-dev/ready $(WEED)
+	OMP_NUM_THREADS=1 $(DEV)/pytest -m "" tests/buckets
 
 test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)
 	ENGINES="$(ENGINES)" OMP_NUM_THREADS=1 $(DEV)/pytest -m engines
@@ -84,6 +91,9 @@ bench: .venv-dev/ready $(GGML)
 
 coverage: .venv-dev/ready $(JUDGE)
 	$(DEV)/python -m scripts.coverage
+
+bench-buckets: .venv-dev/ready $(WEED)
+	$(DEV)/python -m benchmarks.buckets
 
 bench-disk: .venv-dev/ready
 	$(DEV)/python -m benchmarks.jobs disk scale
@@ -155,3 +165,6 @@ clean:
 
 $(LLAMA):
 	micromamba create --quiet --yes --prefix .tools/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+
+$(WEED):
+	micromamba create --quiet --yes --prefix .tools/seaweedfs --channel conda-forge seaweedfs=4.18

@@ -20,7 +20,7 @@ from normalize_ckpt.errors import (
 )
 
 Value = TypeVar("Value")
-Version = dict[str, str | None]  # what a conditional write goes by: GCS has its own numbers
+Version = dict[str, str]  # what a conditional write goes by: GCS has its own numbers
 REQUESTS = ThreadPoolExecutor(64, "bucket")  # its tasks never wait for one another
 TRIES = 5  # for answers that break off; obstore itself retries the requests that fail
 DENIED, MISSING, CONFLICT = ("401", "403"), "404", ("409", "412")
@@ -166,7 +166,7 @@ def _object(meta: dict[str, Any]) -> Object:
 
 
 def _version(meta: dict[str, Any]) -> Version:
-    return {key: meta[key] for key in ("e_tag", "version")}
+    return {key: meta[key] for key in ("e_tag", "version") if meta[key]}
 
 
 def _bare(etag: str | None) -> str:

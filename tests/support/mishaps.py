@@ -35,6 +35,12 @@ def _run(mishap, arguments, options):
         sys.exit(error.exit_code)
 
 
+def convert_with(variables, arguments, options):
+    """A fork has the variables that its server was started with."""
+    os.environ.update(variables)
+    convert(*arguments, **options)
+
+
 def killed_at(moment):
     """A moment is the one before a write, or before a change to a folder."""
     moments, write = itertools.count(), output.Output.write

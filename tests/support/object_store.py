@@ -1,7 +1,4 @@
-"""One bucket in memory, with as much of S3, GCS's XML API and Azure Blob Storage as we use.
-
-It stands in for SeaweedFS in `make test`, and the same tests pass on both.
-"""
+"""One bucket in memory, with as much of GCS's XML API and of Azure Blob Storage as we use."""
 
 import itertools
 import re
@@ -13,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
-from tests.support.s3 import KEY, SECRET
+from tests.support.s3 import SECRET
 
 
 class Blob(NamedTuple):
@@ -47,7 +44,7 @@ class ObjectStore:
         url = urlsplit(path)
         bucket, _, key = unquote(url.path[1:]).partition("/")
         query = dict(parse_qsl(url.query, keep_blank_values=True))
-        if not any(word in headers.get("Authorization", "") for word in (KEY, SECRET)):
+        if SECRET not in headers.get("Authorization", ""):
             return refusal(403, "AccessDenied")
         if bucket != "models":
             return refusal(404, "NoSuchBucket")
@@ -109,9 +106,6 @@ class ObjectStore:
 
     def listing(self, query):
         prefix = query.get("prefix", "")
-        if "uploads" in query:
-            keys = (key for key, _ in self.uploads.values() if key.startswith(prefix))
-            return xml("ListMultipartUploadsResult", *(xml("Upload", Key=key) for key in keys))
         azure, entries = "comp" in query, {}
         for key in sorted(key for key in self.blobs if key.startswith(prefix)):
             name, slash, _ = key.removeprefix(prefix).partition("/")
@@ -119,13 +113,13 @@ class ObjectStore:
                 tag, field = ("BlobPrefix", "Name") if azure else ("CommonPrefixes", "Prefix")
                 entries[f"{name}/"] = xml(tag, **{field: f"{prefix}{name}/"})
             else:
-                entries[key] = (in_azure if azure else in_s3)(key, self.blobs[key])
+                entries[key] = (in_azure if azure else in_gcs)(key, self.blobs[key])
         if azure:
             return xml("EnumerationResults", xml("Blobs", *entries.values()), Prefix=prefix)
         return xml("ListBucketResult", *entries.values())
 
 
-def in_s3(key, blob):
+def in_gcs(key, blob):
     date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(blob.modified))
     return xml("Contents", Key=key, Size=len(blob.data), ETag=blob.etag, LastModified=date)
 
