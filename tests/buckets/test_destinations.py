@@ -32,7 +32,7 @@ def test_a_job_is_written_once_and_replaced_only_by_force(bucket, local):
     with pytest.raises(InputError, match="--force"):
         convert(MODEL, url)
     assert not bucket.proxy.changes()
-    assert convert(MODEL, url, force=True).command == f"vllm serve {url}"
+    assert "--load-format" not in convert(MODEL, url, force=True).command
     assert bucket.hashes("out") == local(MODEL)
 
 

@@ -3,8 +3,12 @@
 import hashlib
 import json
 import re
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 ROUTE = re.compile(r"/(?:api/models/)?([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
@@ -22,17 +26,40 @@ class Hub(ThreadingHTTPServer):
     `busy` has, for a kind of request, the statuses and headers that it gets before its answer.
     """
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions, self.gated, self.allows_ranges = {}, set(), True
         self.requests, self.downloaded, self.ranged = 0, [], 0
         self.busy = {}
 
+    @contextmanager
+    def in_use(self, monkeypatch, home):
+        settings = {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_ASSETS_CACHE": str(home / "assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_XET": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        with self:
+            yield
+            self.shutdown()
+
     def publish(self, repo, folder, revision="main", **more):
         """Returns the commit."""
         found = (file for file in folder.rglob("*") if file.is_file())
-        files = {str(file.relative_to(folder)): file.read_bytes() for file in found} | more
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in found}
+        return self.add_commit(repo, revision, files | more)
+
+    def add_commit(self, repo, revision, files):
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         self.revisions.setdefault(repo, {}).update(
             dict.fromkeys((revision, commit), (commit, files))
@@ -59,10 +86,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.revisions[repo][revision or "main"]
         if kind == "tree":
-            tree = [
-                {"type": "file", "path": n, "size": len(d), "oid": ""} for n, d in files.items()
-            ]
-            return self.answer(200, json.dumps(tree).encode())
+            return self.answer(200, json.dumps([self.entry(*f) for f in files.items()]).encode())
         if kind != "resolve":
             return self.answer(200, json.dumps({"id": repo, "sha": commit}).encode())
         if repo in hub.gated:
@@ -80,12 +104,15 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET  # noqa: N815
 
+    def entry(self, name, data):
+        return {"type": "file", "path": name, "size": len(data), "oid": ""}
+
     def answer(self, status, body, headers=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *arguments):

@@ -49,6 +49,8 @@ class ObjectStore:
         if bucket != "models":
             return refusal(404, "NoSuchBucket")
         with self.lock:
+            if query.get("comp") == "batch":
+                return self.delete_in_azure(body.decode())
             if not key:
                 return 200, {}, self.listing(query).encode()
             if query.keys() & {"uploads", "uploadId", "comp"}:
@@ -56,8 +58,7 @@ class ObjectStore:
             if method == "PUT":
                 return self.put(key, headers, body)
             if method == "DELETE":
-                self.blobs.pop(key, None)
-                return 204, {}, b""
+                return (204, {}, b"") if self.blobs.pop(key, None) else refusal(404, "NoSuchKey")
             return self.get(key, headers)
 
     def get(self, key, headers):
@@ -82,6 +83,13 @@ class ObjectStore:
         etag = f'"{zlib.crc32(data):08x}{len(data):x}"'
         self.blobs[key] = Blob(data, etag, next(self.numbers), time.time())
         return 200, self.blobs[key].headers(), xml("Result", ETag=etag).encode()
+
+    def delete_in_azure(self, batch):
+        found = self.blobs.pop(unquote(re.search(r"DELETE /models/(\S+)", batch)[1]), None)
+        status = "202 Accepted" if found else "404 The specified blob does not exist."
+        part = ["Content-Type: application/http", "Content-ID: 0", "", f"HTTP/1.1 {status}", "", ""]
+        text = "\r\n".join(["--batchresponse", *part, "--batchresponse--", ""])
+        return 202, {"Content-Type": "multipart/mixed; boundary=batchresponse"}, text.encode()
 
     def in_parts(self, method, key, query, body):
         if query.get("comp") == "block":

@@ -12,14 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    CommitOperationAdd,
-    CommitOperationDelete,
-    HfApi,
-    ModelCard,
-    constants,
-    errors,
-)
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from normalize_ckpt.buckets.path import UrlPath
 from normalize_ckpt.converters.hub.ids import SCHEME, HubId
@@ -48,6 +42,7 @@ from normalize_ckpt.version import __version__
 
 CARD = "README.md"
 IGNORE = ".gitignore"  # the Hub would leave what it matches out of the commit
+INVALID = 400
 FIXES = {
     401: f"{LOG_IN}, or set HF_TOKEN, with a token that may write there",
     403: f"{LOG_IN}, or set HF_TOKEN, with a token that may write there; or free some storage",
@@ -135,21 +130,26 @@ class HubDestination(Destination):
     def _require_valid(self, card: Path | bytes) -> None:
         """The Hub would refuse the commit, after all the weights were sent."""
 
-        def objection() -> str:
-            try:
-                ModelCard(text, ignore_metadata_errors=True).validate()
-            except Exception as error:  # PyYAML's, or a ValueError with the Hub's words
-                if type(error) is ValueError or "yaml" in type(error).__module__:
-                    return " ".join(str(error).split())
-                raise
-            return ""
+        def objections() -> list[Any]:
+            url = f"{self._api.endpoint}/api/validate-yaml"
+            body = {"content": text, "repoType": "model"}
+            answer = get_session().post(url, json=body, headers=build_hf_headers())
+            if answer.status_code == INVALID:
+                return list(answer.json()["errors"])
+            hf_raise_for_status(answer)
+            return []
 
         if isinstance(card, Path):
             with open_binary(card) as file:
                 card = file.read()
-        text = card.decode(errors="replace")
-        if text.lstrip().startswith("---") and (why := _ask(self.shown, objection)):
-            message = f"the Hub refuses the metadata in the source's {CARD}: {why}"
+        try:
+            text = card.decode()
+        except UnicodeDecodeError:
+            why = "it is not UTF-8"
+        else:
+            why = "; ".join(str(each.get("message")) for each in _ask(self.shown, objections))
+        if why:
+            message = f"the Hub refuses the source's {CARD}: {why}"
             raise InputError(message, "correct that file, or remove it", UNUSABLE)
 
     def _present(self) -> set[str]:

@@ -30,23 +30,9 @@ UNNEEDED = dict.fromkeys(
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
     server, home = Hub(), tmp_path_factory.mktemp("huggingface")
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(home / "hub"),
-        "HF_ASSETS_CACHE": str(home / "assets"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     server.commit, server.cache = server.publish("org/tiny", MODEL, **UNNEEDED), home / "hub"
-    yield server
-    server.shutdown()
-    server.server_close()
+    with server.in_use(monkeypatch, home):
+        yield server
     assert not list(home.glob("assets/normalize-ckpt/*"))
 
 
