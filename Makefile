@@ -48,7 +48,7 @@ test-slow: .venv-dev/ready
 	$(DEV)/pytest -m slow
 
 # All of tests/buckets, of which `make test` runs a part. Every server is on 127.0.0.1.
-test-buckets: .venv-dev/ready $(WEED)
+test-buckets: .venv-dev/ready $(WEED) $(if $(JUDGE),.tools/runai/ready)
 	OMP_NUM_THREADS=1 $(DEV)/pytest -m "" tests/buckets
 
 test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)
@@ -156,6 +156,13 @@ clean:
 .tools/sglang-1.0.1/ready: | .venv-vllm/ready
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --upgrade --target $(@D) \
 	  sglang==1.0.1 transformers==5.19.0
+	touch $@
+
+# What vLLM streams from S3 with. The first would bring a second torch.
+.tools/runai/ready: | .venv-vllm/ready
+	.venv-vllm/bin/python $(PIP) --no-deps --upgrade --target $(@D) \
+	  runai-model-streamer==0.18.0 runai-model-streamer-s3==0.18.0
+	.venv-vllm/bin/python $(PIP) --no-warn-conflicts --upgrade --target $(@D) boto3 humanize
 	touch $@
 
 .venv-gpu/ready: setup.cfg

@@ -11,7 +11,8 @@ from normalize_ckpt.codes import codes
 # What each command does, and examples.
 HELP = {
     "convert": (
-        "Convert the checkpoint SRC into the folder DST. This is the default command.",
+        "Convert the checkpoint SRC into the folder DST. Paths may be s3://, gs:// or az:// "
+        "URLs, and DST may be hf://org/name. This is the default command.",
         "in/ out/ --tp 2 --gpu-arch h100",
         "base/ out/ --lora sft/ --lora style/:0.5 --dtype bf16",
     ),
