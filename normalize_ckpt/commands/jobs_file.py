@@ -99,7 +99,7 @@ def _matches(folder: Path, pattern: str) -> list[tuple[str, str]]:
     """The checkpoints that a glob finds, each named after the parts of its path that vary."""
     pattern = str(expanded(pattern))
     if isinstance(place := folder / expanded(pattern), BucketPath):
-        return _matches_in_bucket(place)
+        return _matches_in_bucket(place.resolve())
     if not WILDCARD.search(pattern) or (folder / pattern).exists():
         return []
     varies = [bool(WILDCARD.search(part)) for part in PurePath(pattern).parts]

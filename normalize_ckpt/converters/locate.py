@@ -121,8 +121,10 @@ def locate(text: str, revision: str | None = None) -> Path:
 def _means_hub(text: str, folder: Path) -> bool:
     """A bare name, or a path into a folder that is there, is taken for a slip of the keyboard."""
     first, slash, _ = text.partition("/")
-    is_there = BucketPath.exists if isinstance(folder, BucketPath) else os.path.lexists
-    return text.startswith(SCHEME) or bool(slash and not is_there(folder / first))
+    if text.startswith(SCHEME) or not slash:
+        return text.startswith(SCHEME)
+    place = folder / first
+    return not (place.exists() if isinstance(place, BucketPath) else os.path.lexists(place))
 
 
 def anchored(text: str, folder: Path) -> str:

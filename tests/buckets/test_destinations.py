@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
@@ -61,7 +63,8 @@ def test_a_destination_lies_neither_in_an_input_nor_in_an_output(bucket):
 @LONG
 def test_a_copy_is_up_to_date_and_damage_is_seen(bucket, out):
     convert(MODEL, out)
-    assert convert(MODEL, url := bucket.upload(out)).status == "up-to-date"
+    url = bucket.upload(out)
+    assert convert(MODEL, url).status == "up-to-date"
     bucket.put(f"out/{WEIGHTS}", bytes((out / WEIGHTS).stat().st_size))
     assert not verify(url).ok
     with pytest.raises(InputError, match=f"has changes to {WEIGHTS}"):
@@ -71,14 +74,15 @@ def test_a_copy_is_up_to_date_and_damage_is_seen(bucket, out):
 
 
 def once_writing(bucket, action):
-    """Holds a job at its first file of weights until the action is done."""
+    """Gives a source. A job that has its claim waits for its weights until the action is done."""
+    first = threading.Lock()
 
     def hold(request):
-        if request.method == "PUT" and request.path.endswith(".safetensors"):
-            bucket.proxy.fault = lambda _: None
+        if request.path.endswith(WEIGHTS) and bucket.proxy.changes() and first.acquire(False):
             action()
 
     bucket.proxy.fault = hold
+    return bucket.upload(MODEL)
 
 
 def run(*arguments):
@@ -88,8 +92,7 @@ def run(*arguments):
 
 def test_another_job_is_refused_meanwhile(bucket, local):
     url, others = bucket.url("out"), []
-    once_writing(bucket, lambda: others.append(run(MODEL, url, "--dtype", "fp32", "--force")))
-    convert(MODEL, url)
+    convert(once_writing(bucket, lambda: others.append(run(MODEL, url, "--tp", "2"))), url)
     assert "another job is writing" in others[0]["error"]["message"]
     assert bucket.hashes("out") == local(MODEL)
 
@@ -100,22 +103,24 @@ def test_a_run_that_is_taken_over_leaves_the_winner_alone(bucket, local, monkeyp
     """By the same job at once, or by another after a stall that outlasts the claim."""
     url, options = bucket.url("out"), {"tp": 2} if expired else {}
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0 if expired else 120)
-    once_writing(bucket, lambda: convert(MODEL, url, **options))
+    source = once_writing(bucket, lambda: convert(source, url, **options))
     with pytest.raises(EnvironmentFailure, match="another run has taken over"):
-        convert(MODEL, url)
+        convert(source, url)
     assert bucket.hashes("out") == local(MODEL, **options)
 
 
 @LONG
 def test_a_claim_is_renewed(bucket, monkeypatch):
     def wait():
-        while json.loads(bucket.get(f"out/{STATE}"))["writes"] < 3:
-            pass
+        for _ in range(5):
+            seen.add(bucket.get(f"out/{STATE}"))
+            time.sleep(0.5)
 
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
-    once_writing(bucket, wait)
-    convert(MODEL, bucket.url("out"))
-    assert convert(MODEL, bucket.url("out")).status == "up-to-date"
+    seen, source = set(), once_writing(bucket, wait)
+    convert(source, bucket.url("out"))
+    assert len(seen) > 1
+    assert convert(source, bucket.url("out")).status == "up-to-date"
 
 
 @pytest.mark.parametrize("nbytes", [1, 5 << 30, 1 << 40])

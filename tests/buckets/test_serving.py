@@ -17,7 +17,9 @@ STREAMER = ROOT / ".tools" / "runai"
 @pytest.fixture
 def streaming_vllm(bucket, monkeypatch, tmp_path):
     if not (STREAMER / "ready").exists():
-        unavailable("the streamer is not installed; `make test-buckets` installs it on x86-64 Linux")
+        unavailable(
+            "the streamer is not installed; `make test-buckets` installs it on x86-64 Linux"
+        )
     monkeypatch.setenv("PYTHONPATH", str(STREAMER), prepend=os.pathsep)
     monkeypatch.setenv("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "0")
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")

@@ -30,7 +30,7 @@ class Writes(Handler):
         lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
         return super().entry(name, data) | ({"lfs": lfs} if is_large(name) else {})
 
-    def do_POST(self):
+    def do_POST(self):  # noqa: N802
         body = self.rfile.read(int(self.headers["Content-Length"]))
         words = [*map(unquote, self.path.split("/"))]
         kinds = ("create", "validate-yaml", "preupload", "batch", "blob", "commit")
