@@ -1,6 +1,7 @@
 """Imports run one way, and the base install needs no torch."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -72,6 +73,13 @@ def test_imports_run_down_the_layers():
     assert sum(map(len, GRAPH.values())) > len(MODULES)
     upward = [(a, b) for a, imported in GRAPH.items() for b in imported if depth(b) < depth(a)]
     assert not upward
+
+
+def test_no_converter_passes_over_a_bucket_paths_own_methods():
+    """From Python 3.14 on, `filter(Path.exists, files)` finds nothing in a bucket."""
+    readers = (file for module, file in MODULES.items() if module[0] in ("converters", "formats"))
+    unbound = re.compile(r"\bPath\.(exists|is_\w+|stat|iterdir|r?glob|open|resolve)\b")
+    assert [file.name for file in readers if unbound.search(file.read_text())] == []
 
 
 def test_no_modules_import_each_other():

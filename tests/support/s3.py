@@ -25,6 +25,7 @@ def settings(endpoint):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_EC2_METADATA_SERVICE_ENDPOINT": endpoint,
         "AWS_METADATA_ENDPOINT": endpoint,
+        "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "GOOGLE_BASE_URL": endpoint,
@@ -58,7 +59,7 @@ def client_of(endpoint):
     from botocore.config import Config
     from botocore.session import Session
 
-    config = Config(proxies={}, request_checksum_calculation="when_required")
+    config = Config(proxies={})
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     return Session().create_client("s3", "us-east-1", endpoint_url=endpoint, config=config, **keys)
 

@@ -93,7 +93,7 @@ def read_settings(folder: Path) -> AdapterSettings:
 def _settings_files(folder: Path) -> list[Path]:
     first = NAME if (folder / NAME).exists() else trainer_files.PARAMS
     files = (folder / first, folder / VERL_SETTINGS, folder.parent / VERL_SETTINGS)
-    return list(filter(Path.exists, files))
+    return [file for file in files if file.exists()]
 
 
 def weight_files_of(path: Path) -> WeightFiles:

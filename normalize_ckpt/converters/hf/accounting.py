@@ -57,7 +57,7 @@ def _root(source: Source, given: Path) -> Path | None:
     path = source.path.absolute()
     homes = (file.parent for file in source.files if file.name in DESCRIPTIONS)
     around = (f for f in (*homes, source.path, given) if path.is_relative_to(f.absolute()))
-    return next(filter(Path.is_dir, around), None)
+    return next((folder for folder in around if folder.is_dir()), None)
 
 
 def _unused(survey: Survey, folder: Path, used: set[Path]) -> Iterator[tuple[Path, Rule | None]]:

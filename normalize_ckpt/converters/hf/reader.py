@@ -62,7 +62,7 @@ def _read_weights(model: Model, base: Path | None, amend: Amend) -> trainers.Che
     nested: set[Path] = set()
     stale: dict[str, Path] = {}
     if files:
-        source.add(filter(Path.exists, files.paths))
+        source.add(file for file in files.paths if file.exists())
         model.weights = read_tensors(files, nested, stale)
     if stale:
         _tell_stale_copies(model, stale)
