@@ -5,7 +5,7 @@ This follows `BandReader`. Where it errs, a job is slower or fetches more, but i
 
 from collections.abc import Callable, Iterator
 
-from normalize_ckpt.tensors import Computed, Extent, Gathered, Packed, Stored, Tensor, stored_in
+from normalize_ckpt.tensors import Computed, Extent, Gathered, Packed, Stored, Supplied, Tensor
 
 Span = tuple[Tensor, int, int]  # its elements [start, stop)
 Window = Callable[[Tensor], tuple[int, int]]  # the unit that reads are widened to, and a band
@@ -46,5 +46,5 @@ def _sources(tensor: Tensor, start: int, stop: int, window: Window) -> Iterator[
                     yield part, 0, part.size
             factors = (t for delta in deltas for t in (delta.down, delta.up, delta.magnitude) if t)
             yield from ((factor, 0, factor.size) for factor in factors)
-        case _:
-            yield from ((stored, 0, stored.size) for stored in stored_in([tensor]))
+        case Supplied(inputs=inputs):
+            yield from ((whole, 0, whole.size) for whole in inputs)
