@@ -23,7 +23,8 @@ def run(command, client):
     client.create_bucket(Bucket="outputs")
     client.put_object(Bucket="outputs", Key="ready", Body=bytes(1 << 20))
     os.sync()
-    result = once([*NO_DISK, *command])
+    before = sum(os.times()[2:4])
+    result = *once([*NO_DISK, *command]), sum(os.times()[2:4]) - before
     for entry in client.list_objects_v2(Bucket="outputs")["Contents"]:
         client.delete_object(Bucket="outputs", Key=entry["Key"])
     client.delete_bucket(Bucket="outputs")
@@ -39,12 +40,13 @@ def measure(names, endpoint, rounds, proxy=None):
             if proxy:
                 fetched[name] = proxy.fetched(), len(proxy.log)
                 proxy.log.clear()
-    results = {}
+    results, cpu = {}, {}
     for name, samples in runs.items():
-        seconds, megabytes = zip(*samples, strict=True)
+        seconds, megabytes, cpu[name] = zip(*samples, strict=True)
         results[name] = Result(median(seconds), max(megabytes), max(seconds) / min(seconds))
     delay = f", {proxy.delay * 1000:.0f} ms added to each request" if proxy else ""
     table(f"1.1B parameters, bucket to bucket{delay}", results)
+    print("CPU seconds:", "; ".join(f"{name} {median(own):.1f}" for name, own in cpu.items()))
     for name, (nbytes, requests) in fetched.items():
         print(f"{name}: {nbytes / fetched['floor'][0]:.3f} times the bytes, {requests} requests")
 
