@@ -87,7 +87,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "layout"), CASES)
 def test_the_bytes_are_those_of_a_local_run(bucket, local, tmp_path, name, layout):
     source, options = SOURCES[name](tmp_path / "source")
-    options = options | {"tp": 2, "layout": layout, "engine_version": "0.35.0"}
+    options = options | {"tp": 2, "layout": layout, "engine_version": "0.35.0", "gpu_arch": "h100"}
     urls = {key: bucket.upload(options[key]) for key in options.keys() & {"base", "lora"}}
     convert(bucket.upload(source), bucket.url("out"), **options | urls)
     assert bucket.hashes("out") == local(source, **options)
