@@ -23,7 +23,7 @@ from normalize_ckpt.sizes import show_size
 from normalize_ckpt.tensors import Computed, Packed, recipes
 
 PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
-TRANSIT_BYTES = 350_000_000  # on their way from and to buckets, unless a flag allows more
+TRANSIT_BYTES = 270_000_000  # on their way from and to buckets, unless a flag allows more
 HELD_AHEAD_BYTES = AHEAD_BYTES * 3 // 2
 BANDS_IN_FLIGHT = 8  # a thread's buffers, as multiples of a band: input, float32 steps, output
 # Seconds that one core takes for a value, from `make bench`. A merge adds RANK_COST for each rank.
