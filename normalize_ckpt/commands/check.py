@@ -91,6 +91,7 @@ def check_source(
         tp_sizes=valid,
         bytes_per_gpu=nbytes,
         command=None if findings else shell_command(engine, command, streams, {}),
+        chat_flags=None if findings else engine.chat_flags(model),
     )
 
 

@@ -93,6 +93,7 @@ class Conversion:
         weights = (name for task in self.plan.tasks for name in task.files)
         self._names = tuple(sorted((*self._files, *weights, checksums.NAME)))
         self._command = self._serve_command(repository)
+        self._chat_flags = self.plan.engine.chat_flags(self._model)
         self._inputs = Inputs(self._model.sources)
         # A release that only rewords a message does not make a finished job stale.
         self._stored = manifest.as_worded_in(self.destination.path, self._manifest)
@@ -171,6 +172,7 @@ class Conversion:
             findings=tuple(self._findings),
             merge=plan.merge,
             command=self._command,
+            chat_flags=self._chat_flags,
             seconds=round(sum(self._stages.values()), 3),
             stages=self._stages,
             evaluation=evaluation,

@@ -14,6 +14,18 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4,
 SIZES |= {"num_key_value_heads": 4, "vocab_size": 320}
 EXPERTS = {"moe_intermediate_size": 256}
 LATENT = EXPERTS | {"q_lora_rank": 128, "kv_lora_rank": 128, "n_routed_experts": 4}
+DELTA_NET = EXPERTS | {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+DELTA_NET |= {"shared_expert_intermediate_size": 512}
+NEMOTRON = EXPERTS | {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 64}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 512}
+GRANITE_4 = {"shared_intermediate_size": 512, "mamba_d_state": 128}
+
+
+def wide_vlm(sections, rotated=1.0):
+    rope = MROPE | {"mrope_section": sections, "partial_rotary_factor": rotated}
+    return {"rope_parameters": rope, "tower": {"out_hidden_size": 256}}
+
+
 CHANGES = {
     "qwen2-moe": EXPERTS | {"shared_expert_intermediate_size": 512},
     "qwen3-moe": EXPERTS,
@@ -21,13 +33,24 @@ CHANGES = {
     "deepseek-v2": LATENT,
     "deepseek-v2-lite": LATENT | {"q_lora_rank": None},
     "deepseek-v3": LATENT,
-    "qwen2_5_vl": {
-        "rope_parameters": MROPE | {"mrope_section": [8, 12, 12]},
-        "tower": {"out_hidden_size": 256},
-    },
+    **dict.fromkeys(("deepseek-v3.2", "glm-5"), LATENT | {"kv_lora_rank": 512}),
+    **dict.fromkeys(("glm-4.7-flash", "kimi_k25"), LATENT),
+    "glm-4.5": EXPERTS,
+    **dict.fromkeys(("qwen3.5-text", "qwen3-next", "qwen3.5-moe-text"), DELTA_NET),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), DELTA_NET | wide_vlm([2, 3, 3], 0.25)),
+    **dict.fromkeys(("nemotron-h", "nemotron-3"), NEMOTRON),
+    **dict.fromkeys(("granite-4", "granite-4-dense"), GRANITE_4),
+    "llama4": {"intermediate_size_mlp": 512},
+    **dict.fromkeys(("gemma4", "gemma4-text"), EXPERTS | {"global_head_dim": 128}),
+    "gemma4-edge": {"global_head_dim": 128, "hidden_size_per_layer_input": 128},
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), EXPERTS | wide_vlm([8, 12, 12])),
+    "qwen2_5_vl": wide_vlm([8, 12, 12]),
 }
-LINEAR = r"(?!.*vis(ion|ual)).*\.layers\.\d+\..*(_proj\w*|\.w[123]|\.dense\w*|_key_value)\.weight"
-EXEMPT = r"(.*lm_head|.*mlp\.gate|.*(vision|visual|projector).*)\.weight"
+LINEAR = (
+    r"(?!.*(vis(ion|ual)|audio|router|weights_proj))"
+    r"(?!.*norm).*\.layers\.\d+\..*(_proj\w*|\.w[123k]|\.wq_b|\.dense\w*|_key_value|mlp\.\w+_linear)\.weight"
+)
+EXEMPT = r"(.*lm_head|.*mlp\.gate|.*(vision|visual|audio|projector).*)\.weight"
 
 
 def tiled(codes, block, name="weight_scale", static=False, dtype=torch.float32, scalar=()):
@@ -81,7 +104,13 @@ def compressed(form, kind, bits, strategy, inputs=None, **more):
         "format": f"{form}-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head", "re:.*gate$", "re:.*vis(ion|ual).*", "re:.*projector.*"],
+        "ignore": [
+            "lm_head",
+            "re:.*gate$",
+            "re:.*vis(ion|ual).*",
+            "re:.*projector.*",
+            "re:.*audio.*",
+        ],
     }
 
 
@@ -130,13 +159,25 @@ def save_plain(folder, kind, **changes):
     return with_tokenizer(families.save(folder, kind, **SIZES | CHANGES.get(kind, {}) | changes))
 
 
-def quantize(folder, form, plain="$^", **settings):
-    """In place: the projections of the language model, but for those that match `plain`."""
+def quantize(folder, form, plain="$^", apart=False, **settings):
+    """In place: the projections of the language model, but for those that match `plain`.
+
+    Stacked experts can be taken `apart` first, as llm-compressor does. FP8 blocks do without.
+    """
     pack, usual = FORMS[form] if isinstance(form, str) else form
     torch.manual_seed(0)
     exempt = {}
 
     def edit(tensors):
+        if apart:
+            _unstack(tensors)
+        for name in [n for n in tensors if re.search(r"experts\.(gate_up|down)_proj$", n)]:
+            if form == "fp8-block":
+                each = list(map(pack, tensors[name]))
+                for part in each[0]:
+                    tensors[name + part.removeprefix("weight")] = torch.stack(
+                        [e[part] for e in each]
+                    )
         for name in [n for n in tensors if re.fullmatch(LINEAR, n) and not re.search(plain, n)]:
             parts = pack(tensors.pop(name))
             tensors |= {name.removesuffix("weight") + part: t for part, t in parts.items()}
@@ -147,3 +188,15 @@ def quantize(folder, form, plain="$^", **settings):
     edit_tensors(folder / "model.safetensors", edit)
     edit_json(folder / "config.json", quantization_config=usual | exempt | settings)
     return folder
+
+
+def _unstack(tensors):
+    for name in [name for name in tensors if name.endswith(".experts.gate_up_proj")]:
+        block = name.removesuffix("gate_up_proj")
+        both, down = tensors.pop(name), tensors.pop(block + "down_proj")
+        if both.shape[2] != SIZES["hidden_size"]:
+            both, down = both.mT, down.mT
+        for part, stack in zip(("gate", "up", "down"), (*both.chunk(2, 1), down), strict=True):
+            tensors |= {
+                f"{block}{i}.{part}_proj.weight": t.contiguous() for i, t in enumerate(stack)
+            }

@@ -16,12 +16,13 @@ from normalize_ckpt.mappings.architectures import Row
 from normalize_ckpt.mappings.families import architecture_of
 from normalize_ckpt.mappings.gpus import ARCHS
 from normalize_ckpt.mappings.release import Release, label
-from normalize_ckpt.mappings.vllm.classes import FLOAT32, NEWEST_LAYOUT, Series, classes_of
+from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.layouts import Serving, rank_layouts
+from normalize_ckpt.mappings.vllm.model_class import FLOAT32, NEWEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.splits import indivisible
 from normalize_ckpt.mappings.vllm.tables import Deployment, NoRanksError, first_series
-from normalize_ckpt.model import Model
+from normalize_ckpt.model import TIED, Model
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header
 
@@ -56,7 +57,7 @@ class Matcher:
         if not architecture or not dtype or not classes_of(architecture):
             raise unknown(files, f"no rank layout is known for {model.architecture}")
         self.architecture, self.dtype, self._files = architecture, dtype, files
-        self.tied = bool(architecture.settings.get("tie_word_embeddings"))
+        self.tied = any(map(architecture.settings.get, (TIED, f"outer.{TIED}")))
 
     def weights(self, tied: bool) -> dict[str, Header]:
         rows, head = self.architecture.rows(), self.architecture.head if tied else None

@@ -8,6 +8,7 @@ from typing import Self
 from normalize_ckpt.converters.quantized.listing import exempted, list_modules
 from normalize_ckpt.converters.ranks.files import RankFiles
 from normalize_ckpt.converters.ranks.origin import Origin
+from normalize_ckpt.converters.repairs.templates import template_text
 from normalize_ckpt.engines import base
 from normalize_ckpt.engines.rank_layout import RankLayout
 from normalize_ckpt.engines.vllm.from_tables import has_table, layout_from_tables
@@ -16,12 +17,15 @@ from normalize_ckpt.engines.vllm.rules import RULES, runs_on_gpu
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.findings import Finding, some
 from normalize_ckpt.mappings.architectures import Architecture
+from normalize_ckpt.mappings.drafts import NEXTN, draft_names
 from normalize_ckpt.mappings.language_models import ANY_TOWER
-from normalize_ckpt.mappings.names import is_pooled
-from normalize_ckpt.mappings.packings import TABLES, method_of
+from normalize_ckpt.mappings.names import is_causal, is_pooled
+from normalize_ckpt.mappings.packings import method_of
 from normalize_ckpt.mappings.release import KNOWN_RELEASES, Release, label, parse_version
-from normalize_ckpt.mappings.vllm.classes import OLDEST_LAYOUT, Series
+from normalize_ckpt.mappings.vllm import parsers
+from normalize_ckpt.mappings.vllm.model_class import OLDEST_LAYOUT, Series
 from normalize_ckpt.mappings.vllm.padded_sizes import require_head_dim_obeyed
+from normalize_ckpt.mappings.vllm.quantized import METHODS
 from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import has_own_model, has_own_type
 from normalize_ckpt.mappings.vllm.tables import NoRanksError, first_series
@@ -30,7 +34,6 @@ from normalize_ckpt.options import Options
 from normalize_ckpt.parallel import Parallel
 
 TOWER_MODE = "mm-encoder-tp-mode"
-MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
 class Vllm(base.Engine):
@@ -63,7 +66,8 @@ class Vllm(base.Engine):
         return self.release.series
 
     def rules(self) -> Sequence[base.Rule]:
-        return *(partial(rule, release=self.release) for rule in RULES), *super().rules()
+        own = (partial(rule, release=self.release) for rule in RULES)
+        return self.rename_scales, *own, *super().rules()
 
     def overlooks(self, code: str) -> bool:
         return self.release.overlooks(code) or super().overlooks(code)
@@ -102,6 +106,18 @@ class Vllm(base.Engine):
         split = _has_tower(model) and parallel.tp > 1
         return super().rank_flags(model, parallel) | ({TOWER_MODE: "weights"} if split else {})
 
+    def parsers(self, model: Model) -> base.Flags:
+        if self.release.series < parsers.OLDEST or not is_causal(model):
+            return {}
+        types = model.model_type, str(model.text_config.get("model_type"))
+        fitting = partial(parsers.parser_for, model_types=types, template=template_text(model))
+        flags: base.Flags = {}
+        if name := fitting(parsers.REASONING):
+            flags["reasoning-parser"] = name
+        if name := fitting(parsers.TOOLS):
+            flags |= {"enable-auto-tool-choice": True, "tool-call-parser": name}
+        return flags
+
     def _require_splittable(self, model: Model, parallel: Parallel) -> None:
         """By a table or by a trace."""
         if self.release.series < OLDEST_LAYOUT:
@@ -110,7 +126,7 @@ class Vllm(base.Engine):
             )
         if self.release.series < (first := first_series(parallel)):
             raise NoRanksError(f"vLLM before {label(first)} has no rank files for pipeline stages")
-        if model.packed and (method := method_of(model)) not in TABLES:
+        if model.packed and (method := method_of(model)) not in {known for known, _ in METHODS}:
             fix = "pass --dequantize, or use --layout hf"
             raise NoRanksError(
                 f"it is quantized with {method}, and --dequantize was not given", fix
@@ -131,7 +147,7 @@ def _has_tower(model: Model) -> bool:
 
 def _unfit_flags(model: Model, tp: int) -> Iterator[Finding]:
     """The flags that people add for such a model, and the way out for each."""
-    tower, mtp = _has_tower(model), any(map(model.text_config.get, MTP_LAYERS))
+    tower, mtp = _has_tower(model), draft_names(model) or model.text_config.get(NEXTN)
     unfit = {
         f"--{TOWER_MODE} data (use --layout hf)": tower and tp > 1,
         "--language-model-only or a --limit-mm-per-prompt of all 0 (use --text-only)": tower,
