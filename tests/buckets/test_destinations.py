@@ -90,6 +90,7 @@ def run(*arguments):
     return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
 
 
+@LONG
 def test_another_job_is_refused_meanwhile(bucket, local):
     url, others = bucket.url("out"), []
     convert(once_writing(bucket, lambda: others.append(run(MODEL, url, "--tp", "2"))), url)

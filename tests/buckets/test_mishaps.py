@@ -46,7 +46,7 @@ def killed(bucket, moment, fault, *arguments, **options):
     return bool(job.exitcode)
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(100, marks=LONG)])
+@pytest.mark.parametrize("kills", [1, pytest.param(100, marks=LONG)])
 def test_a_kill_never_leaves_a_part_that_loads(bucket, local, kills):
     """Before and after every change, on a new prefix and over an older output."""
     source, new, old = bucket.upload(MODEL), local(MODEL, **JOB), local(MODEL, tp=2, dtype="fp16")

@@ -76,7 +76,7 @@ SOURCES = {
     **{f"{f} decoded": quantized(f, dequantize=True) for f in ("gptq", "awq", "fp8-block", "w8a8")},
     **{path.name: trained(path.name) for path in sorted(TRAINERS.glob("[a-z]*")) if path.is_dir()},
 }
-QUICK = {("adapter", "ranks"), ("gguf", "hf"), ("dcp-tp", "hf")}
+QUICK = {("adapter", "ranks"), ("dcp-tp", "hf")}
 CASES = [
     pytest.param(name, layout, marks=() if (name, layout) in QUICK else LONG)
     for name in SOURCES
@@ -119,6 +119,7 @@ def test_ranks_share_what_is_fetched(bucket, local, tmp_path, options):
     assert bucket.hashes("out") == local(source, layout="ranks", **options)
 
 
+@LONG
 def test_checksums_are_tested_only_when_a_second_fetch_is_asked_for(bucket, tmp_path, out):
     convert(MODEL, source := tmp_path / "in")
     flip_a_bit(source / WEIGHTS)
@@ -169,6 +170,7 @@ def test_an_adapter_finds_its_base_and_takes_a_weight(bucket, local, adapter, ba
     assert hashes(out)[WEIGHTS] == local(base, lora=f"{adapter}:0.5")[WEIGHTS]
 
 
+@LONG
 def test_a_batch_globs_in_a_bucket(bucket, local, tmp_path):
     bucket.upload(MODEL, "runs/a b+c/tiny-llama")
     bucket.upload(GGUF, f"runs/q/{GGUF.name}")
