@@ -15,6 +15,12 @@ def seaweedfs(tmp_path_factory):
         yield endpoint
 
 
+@pytest.fixture(autouse=True)
+def no_real_hub(offline, monkeypatch):
+    """An adapter whose base is not found in the bucket would look for it there."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.fixture
 def aim_at(monkeypatch):
     def aim(endpoint):
