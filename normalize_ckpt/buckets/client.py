@@ -23,7 +23,6 @@ Value = TypeVar("Value")
 Version = dict[str, str]  # what a conditional write goes by: GCS has its own numbers
 REQUESTS = ThreadPoolExecutor(64, "bucket")  # its tasks never wait for one another
 TRIES = 5  # for answers that break off; obstore itself retries the requests that fail
-DENIED, MISSING, CONFLICT = ("401", "403"), "404", ("409", "412")
 STATUS = re.compile(r"(?:status |\()code: (\d{3})([A-Za-z ]*)")  # or as Azure's deletes have it
 ASKING_FOR_CREDENTIALS = re.compile(r"performing token request|/latest/(api/token|meta-data/)")
 ERROR_CODE = re.compile(r"<Code>([\w.]{1,64})</Code>")
@@ -39,6 +38,13 @@ class Object(NamedTuple):
 
 class ConflictError(OSError):
     """The object is not the one that a conditional request expected."""
+
+
+OS_ERRORS: dict[str, tuple[type[OSError], int]] = {
+    **dict.fromkeys(("401", "403"), (PermissionError, errno.EACCES)),
+    "404": (FileNotFoundError, errno.ENOENT),
+    **dict.fromkeys(("409", "412"), (ConflictError, errno.EBUSY)),
+}
 
 
 class _BrokenError(Exception):
@@ -136,12 +142,9 @@ class Key(NamedTuple):
         answer = f"the server answered {status[1]}{status[2].rstrip()}" + f" ({code})" * bool(code)
         if code in ("NoSuchBucket", "ContainerNotFound"):
             return InputError(f"the bucket {self.root} does not exist", "check its name")
-        if status[1] in DENIED:
-            return PermissionError(errno.EACCES, answer, str(self))
-        if status[1] == MISSING and code != "NoSuchUpload":
-            return FileNotFoundError(errno.ENOENT, answer, str(self))
-        if status[1] in CONFLICT:
-            return ConflictError(errno.EBUSY, answer, str(self))
+        if status[1] in OS_ERRORS and code != "NoSuchUpload":
+            kind, number = OS_ERRORS[status[1]]
+            return kind(number, answer, str(self))
         return EnvironmentFailure(f"{self}: {answer}", AGAIN)
 
 

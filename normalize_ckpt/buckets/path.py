@@ -93,8 +93,10 @@ class BucketPath(UrlPath):
         _, scheme, bucket, *names = (self.resolve() if ".." in self.parts else self).parts
         return Key(f"{scheme}//{bucket}", "/".join(names))
 
-    def _missing(self) -> OSError:
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+    def _error(self, number: int) -> OSError:
+        """Of the subclass that goes with the number."""
+        details = number, os.strerror(number), str(self)
+        return OSError(*details)
 
     def _object(self) -> Object | None:
         """None for a folder."""
@@ -105,7 +107,7 @@ class BucketPath(UrlPath):
         try:
             return snapshot.listing(folder)[name]
         except KeyError:
-            raise self._missing() from None
+            raise self._error(errno.ENOENT) from None
         except PermissionError:  # a policy may allow only one prefix, or one object
             with suppress(PermissionError):
                 if snapshot.listing(key):
@@ -159,7 +161,7 @@ class BucketPath(UrlPath):
         if set(mode) - set("rbt"):
             raise io.UnsupportedOperation(f"{self} can only be read")
         if not (found := self._object()):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self))
+            raise self._error(errno.EISDIR)
         raw = ObjectFile(self.key, found)
         file = io.BufferedReader(raw) if buffering else raw
         return file if "b" in mode else io.TextIOWrapper(file, *text, **more)
