@@ -1,6 +1,7 @@
 """Imports run one way, and the base install needs no torch."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -8,7 +9,7 @@ from graphlib import TopologicalSorter
 import normalize_ckpt
 from tests.support import ROOT
 
-# A module imports only from its own line and those below. The plain data at the top comes last.
+# A module imports only from its own line and those below. The plain data at the top is on the last.
 LAYERS = """
     __main__
     cli
@@ -35,6 +36,7 @@ LAYERS = """
     kernels
     mappings
     probe formats
+    buckets
 """.strip().splitlines()
 DEPTHS = {tuple(name.split("/")): i for i, line in enumerate(LAYERS) for name in line.split()}
 PACKAGE = ROOT / "normalize_ckpt"
@@ -65,13 +67,20 @@ def depth(module):
     """Raises for a package that has no place among the layers."""
     if module[:2] in DEPTHS:
         return DEPTHS[module[:2]]
-    return len(LAYERS) if len(module) == 1 else DEPTHS[module[:1]]
+    return len(LAYERS) - 1 if len(module) == 1 else DEPTHS[module[:1]]
 
 
 def test_imports_run_down_the_layers():
     assert sum(map(len, GRAPH.values())) > len(MODULES)
     upward = [(a, b) for a, imported in GRAPH.items() for b in imported if depth(b) < depth(a)]
     assert not upward
+
+
+def test_no_converter_passes_over_a_bucket_paths_own_methods():
+    """From Python 3.14 on, `filter(Path.exists, files)` finds nothing in a bucket."""
+    readers = (file for module, file in MODULES.items() if module[0] in ("converters", "formats"))
+    unbound = re.compile(r"\bPath\.(exists|is_\w+|stat|iterdir|r?glob|open|resolve)\b")
+    assert [file.name for file in readers if unbound.search(file.read_text())] == []
 
 
 def test_no_modules_import_each_other():
@@ -86,6 +95,7 @@ def loaded_by(*arguments):
 
 def test_each_command_loads_only_what_it_needs(out):
     heavy = {"torch", "transformers", "numpy", "llvmlite", "tokenizers", "huggingface_hub", "gguf"}
+    heavy |= {"obstore", "botocore"}
     assert loaded_by(ROOT / "samples" / "adapter", out, "--tp", "2") & heavy == {
         "numpy",
         "llvmlite",

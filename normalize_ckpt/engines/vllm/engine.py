@@ -39,6 +39,7 @@ TOWER_MODE = "mm-encoder-tp-mode"
 class Vllm(base.Engine):
     name, title, newest = "vllm", "vLLM", KNOWN_RELEASES[-1]
     launch, probed, lora = ("vllm", "serve"), True, True
+    streams_ranks = ("s3",)
 
     @classmethod
     def chosen_by(cls, options: Options) -> Self:
