@@ -49,7 +49,7 @@ test-slow: .venv-dev/ready $(WRITERS)
 	$(DEV)/pytest -m slow
 
 # All of tests/buckets, of which `make test` runs a part. Every server is on 127.0.0.1.
-test-buckets: .venv-dev/ready $(WEED) $(if $(JUDGE),.tools/runai/ready)
+test-buckets: .venv-dev/ready $(WEED) $(WRITERS) $(if $(JUDGE),.tools/runai/ready)
 	OMP_NUM_THREADS=1 $(DEV)/pytest -m "" tests/buckets
 
 test-engines: .venv-dev/ready $(ENGINES:%=.tools/vllm-%/ready)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from normalize_ckpt import InputError, batch, check, convert, diff, evaluate, inspect, verify
-from tests.support import ROOT, consolidated, models, packed, quantizers
+from tests.support import ROOT, consolidated, models, packed, quantizers, writers
 from tests.support.bucket import save_noise
 from tests.support.samples import ADAPTER, GGUF, MODEL, WEIGHTS, findings, flip_a_bit, hashes
 
@@ -60,6 +60,22 @@ def with_adapter(folder):
     return MODEL, {"lora": folder}
 
 
+def from_megatron(folder):
+    shutil.copytree(run := TRAINERS.with_name("megatron") / "llama", folder)
+    shutil.copy(run.with_suffix(".json"), folder / "config.json")
+    return folder, {}
+
+
+def from_mlx(folder):
+    original = writers.save_for_mlx(folder.with_name("original"), "llama-tied")
+    return writers.mlx_convert(original, folder, 64, 4), {}
+
+
+def with_mlx_adapter(folder):
+    writers.mlx_adapted(base := writers.save_for_mlx(folder.with_name("base"), "qwen2"), folder)
+    return folder, {"base": base}
+
+
 # Each gives a source and its options. A new source format gets a row.
 SOURCES = {
     "safetensors": lambda _: (MODEL, {}),
@@ -72,6 +88,9 @@ SOURCES = {
     "torch zip": pickled(),
     "consolidated": from_meta,
     "bitsandbytes": bitsandbytes,
+    "megatron": from_megatron,
+    "mlx": from_mlx,
+    "mlx adapter": with_mlx_adapter,
     **{form: quantized(form) for form in ("gptq", "awq", "fp8-block", "w4a16")},
     **{f"{f} decoded": quantized(f, dequantize=True) for f in ("gptq", "awq", "fp8-block", "w8a8")},
     **{path.name: trained(path.name) for path in sorted(TRAINERS.glob("[a-z]*")) if path.is_dir()},
