@@ -45,7 +45,7 @@ test: test-tools
 test-wheel: .venv-dev/ready
 	$(DEV)/pytest -m slow -k wheel tests/test_package.py
 
-test-slow: .venv-dev/ready $(WRITERS)
+test-slow: .venv-dev/ready $(WRITERS) .tools/llmcompressor/ready
 	$(DEV)/pytest -m slow
 
 # All of tests/buckets, of which `make test` runs a part. Every server is on 127.0.0.1.
@@ -83,12 +83,13 @@ lint: .venv-dev/ready
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 
-bench: .venv-dev/ready $(GGML)
+bench: .venv-dev/ready .tools/llmcompressor/ready $(GGML)
 	$(DEV)/python -m benchmarks.decoders
 	$(DEV)/python -m benchmarks.check
 	$(DEV)/python -m benchmarks.experts
 	$(DEV)/python -m benchmarks.evaluation
 	$(DEV)/python -m benchmarks.trainers megatron megatron-tp4
+	$(DEV)/python -m benchmarks.quantize
 	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory checksums
 
 coverage: .venv-dev/ready $(JUDGE)
@@ -139,6 +140,12 @@ clean:
 .tools/writers/ready: | .venv-dev/ready
 	$(DEV)/python $(PIP) --no-deps --no-compile --upgrade --target $(@D) \
 	  mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2 tinker-cookbook==0.8.1 pyrage==1.4.0
+	touch $@
+
+# The peer of --quantize, with the compressed-tensors that it pins. The rest is .venv-dev's.
+.tools/llmcompressor/ready: | .venv-dev/ready
+	$(DEV)/python $(PIP) --no-deps --no-compile --upgrade --target $(@D) \
+	  llmcompressor==0.15.0 compressed-tensors==0.20.1 pillow nvidia-ml-py
 	touch $@
 
 # Older releases of vLLM import names that the judge's transformers has lost. All accept this one.

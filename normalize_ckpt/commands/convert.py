@@ -15,6 +15,7 @@ from normalize_ckpt.commands.inputs import Inputs
 from normalize_ckpt.commands.source_checks import Checker, SourceChecks
 from normalize_ckpt.commands.verify import verify_folder, verify_sources
 from normalize_ckpt.compute.integrity import Check, checks_of, run_checks
+from normalize_ckpt.compute.measure import measure_rounding
 from normalize_ckpt.compute.scan import Scan
 from normalize_ckpt.converters.hub.ids import HubId
 from normalize_ckpt.converters.locate import origins
@@ -157,6 +158,7 @@ class Conversion:
             evaluation = self._evaluate(None, progress)
         # What the values showed, and the user allowed.
         (late := Diagnostics(allowable=self._model.log.allowable)).allow(self._options.allow)
+        rounding = measure_rounding(self._model.log.tallies, late)
         self._findings += late.findings
         dtype = self._model.stored_dtype
         return Report(
@@ -176,6 +178,7 @@ class Conversion:
             seconds=round(sum(self._stages.values()), 3),
             stages=self._stages,
             evaluation=evaluation,
+            rounding=rounding,
         )
 
     def _serve_command(self, repository: HubId | None) -> str | None:

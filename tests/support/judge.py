@@ -48,6 +48,7 @@ class Judge:
         save=None,
         fallback=False,
         exact=False,
+        within=None,
         **overrides,
     ):
         """Load `folder` with the flags in vllm.yaml, if any. Given tokens, return their logits.
@@ -62,6 +63,7 @@ class Judge:
         flags |= {name.replace("_", "-"): value for name, value in overrides.items()}
         job = {"folder": folder, "flags": flags, "against": against, "tokens": tokens}
         job |= {"adapter": adapter, "save": save, "exact": exact, "logits": self._logits}
+        job |= {"within": within}
         line = json.dumps(job, default=str)
         print(line, file=self._process.stdin, flush=True)
         if problem := json.loads(self._process.stdout.readline() or '"the oracle died"'):

@@ -218,7 +218,7 @@ class Rank:
         if experts == [None]:
             return shape, places
         # A single value takes no axis, unless it stands for a gate that the experts do not have.
-        single = shape == (1,) and not parts[0].stem.endswith("up_proj.weight_scale")
+        single = shape == (1,) and parts[0].axes != ("expert",)
         return (len(experts), *(() if single else shape)), places
 
     def _turned(self, row: Row, piece: Piece) -> Piece:

@@ -122,6 +122,14 @@ class Quantized:
             if share and cut and not refined and not whole:
                 yield SplitGroup(axes[name], share.room, together)
 
+    def misplaces_states(self, parallel: Parallel) -> bool:
+        """Where ranks share Mamba's one group, vLLM reorders only a `weight` and its row scales."""
+        states, packing = self.architecture.axes.get("states"), self.packing
+        by_row = "weight" in packing.parts and packing.block <= 1
+        if not states or states.units > 1 or parallel.tp == 1 or by_row:
+            return False
+        return any(row.part and "states" in "".join(row.axes) for row in self._kinds)
+
     def has_whole_gates(self, series: Series) -> bool:
         since = WHOLE_GATES_SINCE.get(self.packing.method)
         return bool(since and series >= since) and "value_heads" in self.architecture.axes
@@ -288,7 +296,7 @@ def _unusual_setting(packing: Packing, settings: Config) -> str | None:
             if packed
             else (packing.block, packing.group) in TILES.get(packing.form, ()),
             "input_activations": not inputs
-            if packed
+            if "weight_packed" in packing.parts
             else f"{inputs.get('type')}{inputs.get('num_bits')}" == packing.form,
             "symmetric": packed or weights.get("symmetric", True),
             "kv_cache_scheme": not cache
@@ -299,3 +307,4 @@ def _unusual_setting(packing: Packing, settings: Config) -> str | None:
 
 
 TILES = {"float8": ((WHOLE, WHOLE), (1, WHOLE), (128, 128)), "int8": ((1, WHOLE),)}
+TILES |= {"mxfp4": ((1, 32),), "nvfp4": ((1, 16),)}

@@ -39,6 +39,7 @@ def write_parts(
             for task in mine:
                 with store.attempt(task) as (folder, digests):
                     digests |= _write_task(model, task, folder, band_reader, pool, scan, store)
+        model.log.tallies.extend(band_reader.notes.tallies())
 
     pool.run(resources.threads, tasks, work)
     scan.report(model.log)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from normalize_ckpt.buckets.ahead import AHEAD_BYTES
 from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.compute.bands import MATRIX_BYTES, PANEL_BYTES
+from normalize_ckpt.compute.encoding import SCALE_BYTES
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.extras import require_extra
@@ -20,7 +21,7 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.sizes import show_size
-from normalize_ckpt.tensors import Computed, Packed, recipes
+from normalize_ckpt.tensors import Computed, Encoding, Packed, encodings, recipe, recipes
 
 PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
 TRANSIT_BYTES = 270_000_000  # on their way from and to buckets, unless a flag allows more
@@ -48,7 +49,9 @@ def choose_resources(
     model: Model, options: Options, tasks: Sequence[PartTask], upload_bytes: int
 ) -> Resources:
     """`upload_bytes` are what each thread holds for the destination."""
-    work = [recipe for weight in model.weights.values() for recipe in recipes(weight)]
+    coded = [each for weight in model.weights.values() for each in encodings(weight)]
+    operands = [recipe(operand) for each in coded for operand in each.operands]
+    work = [each for weight in model.weights.values() for each in recipes(weight)] + operands
     cores = usable_cores()
     # Two for each core: while some wait for the disk, others hash.
     threads = min(len(tasks), options.threads or 2 * cores)
@@ -65,7 +68,9 @@ def choose_resources(
     if (in_transit := upload_bytes + HELD_AHEAD_BYTES * fetches) and not options.threads:
         threads = min(threads, max(1, (options.max_memory or TRANSIT_BYTES) // in_transit))
     if options.max_memory:
-        each = _buffer_bytes(work, make_device().band_bytes) + _matrix_bytes(model, tasks)
+        band_bytes = make_device().band_bytes
+        each = _buffer_bytes(work, band_bytes) + _matrix_bytes(model, tasks)
+        each += max((_encoding_bytes(own, band_bytes) for own in coded), default=0)
         each += in_transit
         threads = min(threads, _affordable(each, options.max_memory))
     return Resources(device, make_device, threads)
@@ -79,6 +84,12 @@ def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
         return BANDS_IN_FLIGHT * max(band_bytes, 2 * recipe.granule) + panels + factors
 
     return max(map(needs, work), default=BANDS_IN_FLIGHT * band_bytes)
+
+
+def _encoding_bytes(encoding: Encoding, band_bytes: int) -> int:
+    """A band of each operand, room for the codes, and the scales that wait for their turn."""
+    band = max(band_bytes, 4 * encoding.granule)
+    return (len(encoding.operands) + 3) * band + SCALE_BYTES * bool(encoding.scaling)
 
 
 def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:
