@@ -89,6 +89,7 @@ SOURCES = {
     "consolidated": from_meta,
     "bitsandbytes": bitsandbytes,
     "megatron": from_megatron,
+    **{f"to {s}": lambda _, s=s: (MODEL, {"quantize": s}) for s in ("fp8", "nvfp4")},
     "mlx": from_mlx,
     "mlx adapter": with_mlx_adapter,
     **{form: quantized(form) for form in ("gptq", "awq", "fp8-block", "w4a16")},
