@@ -8,12 +8,13 @@ import pytest
 
 from normalize_ckpt import InputError, check, cli, convert
 from normalize_ckpt.findings import Finding, as_planned
-from tests.support import fixtures, unavailable
+from tests.support import fixtures, s3, unavailable
 from tests.support.judge import NEWEST, OLDER, PYTHON, SLOW, Judge, RejectedError, python_of
 
 # Triton reads this when it is imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+NOWHERE = s3.isolate()
 
 WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
 

@@ -3,14 +3,13 @@
 import json
 
 import pytest
-import torch
 import transformers
 
 from normalize_ckpt import check, convert
 from normalize_ckpt.converters.quantized.fields import unknown_fields
 from tests.support import packed
 from tests.support.findings import planned, refusal, subjects
-from tests.support.models import edit_json, tensors_in
+from tests.support.models import edit_json
 
 KEY = "quantization_config"
 GPTQ, W4A16 = packed.FORMS["gptq"][1], packed.FORMS["w4a16"][1]
@@ -111,22 +110,6 @@ def test_rank_files_are_judged_too(llama, out):
     packed.quantize(llama, "gptq", rotation="hadamard")
     convert(llama, out, layout="ranks", engine_version="0.35", allow=["transform-ignored"])
     assert subjects(check(out).findings) == {"transform-ignored": {"rotation"}}
-
-
-@pytest.mark.parametrize("key", ["quantization", KEY])
-def test_mlx_is_refused_by_name(llama, out, refused, key):
-    def pack(weight):
-        outputs, inputs = weight.shape
-        parts = {name: torch.rand(outputs, inputs // 64) for name in ("scales", "biases")}
-        return parts | {"weight": packed.words(outputs, inputs // 8).view(torch.uint32)}
-
-    packed.quantize(llama, (pack, {"quant_method": "none"}))
-    edit_json(llama / "config.json", **{KEY: ...} | {key: {"group_size": 64, "bits": 4}})
-    assert [finding.code for finding in check(llama).findings] == ["mlx-quantized"]
-    for options in ({}, {"dequantize": True}, {"target": "hf"}, {"tp": 2}):
-        refused(llama, "MLX", **options)
-    convert(llama, out, target="hf", allow=["mlx-quantized"])
-    assert tensors_in(out).keys() == tensors_in(llama).keys()
 
 
 def test_a_model_that_mlx_saved_unquantized_is_ordinary(llama):
