@@ -45,7 +45,7 @@ test: test-tools
 test-wheel: .venv-dev/ready
 	$(DEV)/pytest -m slow -k wheel tests/test_package.py
 
-test-slow: .venv-dev/ready $(WRITERS) .tools/llmcompressor/ready
+test-slow: test-tools .tools/llmcompressor/ready
 	$(DEV)/pytest -m slow
 
 # All of tests/buckets, of which `make test` runs a part. Every server is on 127.0.0.1.
@@ -102,8 +102,8 @@ bench-disk: .venv-dev/ready
 	$(DEV)/python -m benchmarks.jobs disk scale
 
 test-gpu: $(GPU)
-	TRITON_INTERPRET=0 $(GPU_PYTHON) -m pytest tests/kernels/test_cuda.py tests/pipeline/write/test_devices.py \
-	  tests/commands/test_evaluate.py::test_a_gpu_agrees_with_the_cpu
+	TRITON_INTERPRET=0 $(GPU_PYTHON) -m pytest -m "" tests/kernels/test_cuda.py \
+	  tests/pipeline/write/test_devices.py tests/commands/test_evaluate.py::test_a_gpu_agrees_with_the_cpu
 
 bench-gpu: $(GPU)
 	$(GPU_PYTHON) -m benchmarks.gpu_kernels

@@ -19,6 +19,18 @@ NOWHERE = s3.isolate()
 WRONG = 0.02  # of float32 logits; a right answer is within 1e-4
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the cases of a test marked `one_in(n)`, all but every nth are left to the long suites."""
+    seen = Counter()
+    for item in items:
+        marks = {mark.name: mark for mark in item.iter_markers()}
+        if "one_in" in marks and marks.keys().isdisjoint(("slow", "engines")):
+            if seen[item.function] % marks["one_in"].args[0]:
+                item.add_marker("engines" if "vllm" in item.fixturenames else "slow")
+            seen[item.function] += 1
+
+
 def pytest_terminal_summary(terminalreporter):
     """One line for each reason to skip, however many tests it stopped."""
     skipped = terminalreporter.stats.get("skipped", [])

@@ -324,6 +324,7 @@ def test_a_terminal_gets_a_bar_in_bytes(base, out):
         (signal.SIGINT, ["batch", "in/jobs.toml"]),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_signal_leaves_nothing_behind(tmp_path, number, arguments):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text("{}")

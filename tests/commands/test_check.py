@@ -128,6 +128,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.one_in(2)
 def test_a_fault_is_named_and_repaired(tmp_path, out, repaired, verdict, name):
     kind, damage, code, engines = FAULTS[name]
     source = with_tokenizer(save_tiny(tmp_path / "in", kind))
@@ -423,6 +424,7 @@ def test_every_family_is_held_to_its_table(tmp_path, refused, kind):
     ],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_a_field_that_no_shape_bears_out(tmp_path, verdict, changes):
     expected = logits(load(source := with_tokenizer(save_tiny(tmp_path / "in", "qwen2"))))
     edit_json(source / CONFIG, **changes)

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::RuntimeWarni
 # The interpreter is slow, and float32 hides no bit. Rounding has a test of its own.
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F32] if ON_GPU else [DType.F32])
 @pytest.mark.parametrize("source", bands.SOURCES)
+@pytest.mark.one_in(3)
 def test_decoders_equal_the_cpus(source, dtype):
     band = bands.band(source, 1184 if ON_GPU else 160, 256, dtype)
     assert np.array_equal(cuda.Cuda().run(band), Cpu().run(band))
@@ -92,9 +93,8 @@ def test_a_kernel_that_computes_wrongly_is_not_trusted(monkeypatch, ranks):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests have compiled them for this GPU")
-@pytest.mark.parametrize(
-    "which", ["90", *(pytest.param(w, marks=pytest.mark.slow) for w in ("80", "90 encoders"))]
-)
+@pytest.mark.parametrize("which", ["90", "80", "90 encoders"])
+@pytest.mark.slow
 def test_every_kernel_compiles(which):
     command = [sys.executable, "-m", "tests.support.compile_triton", *which.split()]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}

@@ -69,6 +69,7 @@ def test_a_missing_extra_or_misshapen_tensor_is_found(own, kind):
 
 
 @pytest.mark.parametrize("kind", families.RECENT)
+@pytest.mark.one_in(4)
 def test_resharding_gives_the_rank_files_of_the_original(own, tmp_path, out, kind):
     source = own(kind)
     convert(source, two := tmp_path / "two", tp=2, **RANKS)
@@ -168,7 +169,8 @@ def test_fp8_scales_as_transformers_names_them(vllm, tmp_path, out, kind):
 
 
 @ONLY_NEWEST
-@pytest.mark.parametrize("kind", families.sampled(["qwen3-next", "qwen3_vl", "phi3"], "qwen3-next"))
+@pytest.mark.parametrize("kind", ["qwen3-next", "qwen3_vl", "phi3"])
+@SLOW
 def test_the_draft_of_a_table_lists_the_models_tensors(release, family, kind):
     source, scope = family(kind, num_attention_heads=16), vars(architectures).copy()
     exec(text := draft(source, python_of(release)), scope)

@@ -110,6 +110,7 @@ def test_the_merge_answers_as_the_live_adapter_does(tmp_path, out, variant):
 
 
 @pytest.mark.parametrize("variant", IN_VLLM)
+@pytest.mark.one_in(4)
 def test_vllm_serves_the_merge(vllm, tmp_path, out, variant):
     adapter, expected = prepare(tmp_path, variant)
     convert(adapter, tmp_path / "hf", dtype="float32")

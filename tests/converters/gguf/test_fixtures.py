@@ -94,6 +94,7 @@ def test_a_q4_k_m_file_gives_gguf_pys_values(gguf_fixtures, out, name):
 
 
 @pytest.mark.parametrize(("name", "file"), FILES)
+@pytest.mark.one_in(2)
 def test_logits_are_llama_cpps(vllm, gguf_fixtures, tmp_path, out, name, file):
     recorded = read_json(gguf_fixtures / name / "llamacpp.json")
     ids, expected = recorded["prompt_ids"], torch.tensor(recorded["logits"][file])
@@ -188,7 +189,8 @@ def test_base_supplies_the_config_and_tokenizer(gguf_fixtures, out, name):
     assert (out / "tokenizer.json").read_bytes() == (original / "tokenizer.json").read_bytes()
     assert settings_of(out) == settings_of(original)
     assert_same_tensors(tensors_in(out), original_tensors(original))
-    assert not any(finding.warning or "assumed" in finding.code for finding in report.findings)
+    doubts = {found.code for found in report.findings if found.warning or "assumed" in found.code}
+    assert doubts <= {"mtp-missing"}  # the base of DeepSeek V3 declares a draft, and has none
 
 
 def test_what_vllm_needs_and_the_base_lacks_comes_from_the_file(vllm, gguf_fixtures, out):

@@ -79,6 +79,7 @@ def test_awq(tmp_path, out, settings):
 @pytest.mark.parametrize(
     ("form", "sym"), [("auto_awq", False), ("auto_round", True), ("auto_round:gptqmodel", False)]
 )
+@pytest.mark.one_in(3)
 def test_what_auto_round_exports_is_what_it_rounded_to(tmp_path, out, form, sym):
     """Among 4-bit layers, one is left plain."""
     model, plain = tiny(dtype=torch.float16, num_hidden_layers=1), {Q_PROJ: {"bits": 16}}

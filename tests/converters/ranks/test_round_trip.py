@@ -111,6 +111,7 @@ def split_at_random(source, folder, dice):
 
 @pytest.mark.parametrize("seeds", [(0, 1), pytest.param((2, 3), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.one_in(3)
 def test_there_and_back_again(tmp_path, name, seeds):
     for seed in seeds:
         dice = random.Random(f"{name} {seed}")

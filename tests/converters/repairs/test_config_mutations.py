@@ -80,6 +80,7 @@ def tiny(family, tmp_path):
 
 
 @pytest.mark.parametrize("kind, file", [*((kind, CONFIG) for kind in QUICK), ("llama", GENERATION)])
+@pytest.mark.one_in(2)
 def test_some_mutations(tiny, vllm, tmp_path, kind, file):
     chosen = random.Random(0).sample(list(mutations.mutations(source := tiny(kind), file)), 20)
     assert judge(source, chosen, vllm, tmp_path / "mutated") == []

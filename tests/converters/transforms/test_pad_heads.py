@@ -251,6 +251,7 @@ QUANTIZED = [
 @pytest.mark.parametrize(
     ("kind", "form", "changes"), QUANTIZED, ids=[f"{k}-{form}" for k, form, _ in QUANTIZED]
 )
+@pytest.mark.one_in(3)
 def test_quantized_weights_stay_packed(tmp_path, out, kind, form, changes):
     source = packed.quantize(packed.save_plain(tmp_path / "in", kind, **changes), form)
     if form == "gptq-channel":  # the zero point that symmetric codes have

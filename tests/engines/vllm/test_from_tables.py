@@ -11,7 +11,6 @@ from tests.support.models import TOKENS, distance, edit_json, edit_tensors, load
 
 KINDS = [kind for kind in families.KINDS if kind != "chameleon"]
 STAGED = [kind for kind in KINDS if kind != "gemma4-edge"]
-# The others are held against a trace in each run.
 QUICK = """
     llama-tied llama-biased qwen3 phi3 gemma3 gpt2 glm-4v llava mixtral deepseek-v3 gpt-oss
     olmo3 llama4 qwen3_5_moe nemotron-3"""
@@ -21,6 +20,7 @@ RANKS = {"layout": "ranks"} | NEWEST
 
 @pytest.mark.parametrize("tp", sampled([1, 2, 4], 2))
 @pytest.mark.parametrize("kind", sampled(KINDS, *QUICK.split()))
+@pytest.mark.one_in(2)
 def test_vllm_loads_the_parameters_that_it_would_build_itself(vllm, family, out, kind, tp):
     source, options = family(kind), {"tp": tp} | RANKS
     convert(source, out, max_shard_size="100kB", **options)

@@ -60,6 +60,7 @@ def found(result):
 
 
 @pytest.mark.parametrize("name", ["Llama4ForCausalLM", "NemotronHForCausalLM"])
+@pytest.mark.engines
 def test_a_sample_of_the_coverage(vllm, tmp_path, name):
     result = try_architecture(name, tmp_path, PYTHON, vllm)
     assert (result["result"], result["why"], result.get("agrees", True)) == ("passes", "", True)

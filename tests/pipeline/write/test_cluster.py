@@ -145,6 +145,7 @@ def test_a_local_cluster_twice_in_one_program(tmp_path, out):
         pytest.param(signal.SIGINT, "writing", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_ends_a_local_cluster(tmp_path, number, moment):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text("{}")

@@ -39,6 +39,7 @@ def on_both(source, folder, **options):
     return tensors_in(folder / "cuda"), tensors_in(folder / "cpu")
 
 
+@pytest.mark.slow
 def test_gguf(tmp_path, launches):
     assert_same_tensors(
         *on_both(quantized.save_gguf(tmp_path / "m.gguf", layers=1), tmp_path, tp=2)

@@ -28,6 +28,7 @@ def unsupported(*_, **__):
         *(pytest.param(a, b, 1, marks=pytest.mark.slow) for a in (0, 1) for b in (0, 1)),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_kill_leaves_nothing_loadable_and_a_retry_works(
     tmp_path, renames_files, replaces, stride
 ):
