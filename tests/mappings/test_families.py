@@ -127,6 +127,7 @@ def test_kv_shared_layers_with_and_without_their_keys(vllm, own, out, tmp_path):
         ("nemotron-3", {"tp": 8}, "tp-indivisible"),  # four Mamba groups
         ("deepseek-v4", {"tp": 8}, "tp-indivisible"),
         ("gemma4-edge", {"pp": 2}, "engine-bug"),
+        ("mistral3", {"pp": 2}, "engine-bug"),
         ("glm-4.5", {"pp": 2}, "engine-bug"),  # the first stage would have no experts
         ("granite-4", {"pp": 2, "engine_version": "0.34"}, "engine-bug"),
     ],

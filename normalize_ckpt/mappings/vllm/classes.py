@@ -70,6 +70,12 @@ def _several_features(settings: Settings) -> str | None:
     return "has a projector for only one vision_feature_layer" if several else None
 
 
+def _never(settings: Settings, layers: range) -> bool:
+    return False
+
+
+# A stage without its tower fails to skip the tower's RoPE table.
+MISTRAL3 = ModelClass(unused=_beyond_features)
 LLAVA = ModelClass(unused=_beyond_features, objection=_several_features)
 QWEN2_VL = QWEN2.renaming((r"^(model|lm_head)\.", r"language_model.\1."))
 # From transformers' names for the parts of a multimodal model to vLLM's.
@@ -161,7 +167,7 @@ GRANITE_4 = ModelClass(assumes=MAMBA_BIASES, reads_head_size=False).renaming(
     (r"moe\.output_linear\.", "moe.experts.w2_"),
     (r"router\.layer", "gate"),
 )
-GRANITE_4_UNSTAGED = GRANITE_4._replace(takes=lambda *_: False)
+GRANITE_4_UNSTAGED = GRANITE_4._replace(takes=_never)
 
 
 def _has_experts(settings: Settings, layers: range) -> bool:
@@ -229,7 +235,10 @@ CLASSES: Mapping[str, Classes] = {
     # In between, its state has constants that come from the image processor's settings.
     "qwen2_5_vl": {OLDEST_LAYOUT: QWEN2_VL, (0, 28): None, (0, 33): QWEN2_VL},
     "qwen3_vl": {OLDEST_LAYOUT: QWEN3.renaming(*UNNESTED)},
-    "mistral3": {OLDEST_LAYOUT: PLAIN._replace(unused=_beyond_features)},
+    "mistral3": {
+        OLDEST_LAYOUT: MISTRAL3,
+        TOWER_AT_THE_START_SINCE: MISTRAL3._replace(takes=_never),
+    },
     "mixtral": moe(SPREAD, ONLY_EXPERTS),
     "minimax_m2": MINIMAX,
     "qwen2_moe": QWEN2_MOE,

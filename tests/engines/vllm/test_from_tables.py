@@ -10,7 +10,7 @@ from tests.support.judge import RejectedError
 from tests.support.models import TOKENS, distance, edit_json, edit_tensors, load, logits, save_tiny
 
 KINDS = [kind for kind in families.KINDS if kind != "chameleon"]
-STAGED = [kind for kind in KINDS if kind != "gemma4-edge"]
+STAGED = [kind for kind in KINDS if kind not in ("gemma4-edge", "mistral3")]
 QUICK = """
     llama-tied llama-biased qwen3 phi3 gemma3 gpt2 glm-4v llava mixtral deepseek-v3 gpt-oss
     olmo3 llama4 qwen3_5_moe nemotron-3"""

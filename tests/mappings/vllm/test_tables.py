@@ -59,7 +59,7 @@ def moved(source, release, parallel, gpu):
 @pytest.mark.one_in(2)
 def test_a_table_is_what_the_engine_does(release, family, kind):
     since = (0, 35) if kind.startswith("granite-4") else STAGES_SINCE
-    staged = parse_version(release) >= since and kind != "gemma4-edge"
+    staged = parse_version(release) >= since and kind not in ("gemma4-edge", "mistral3")
     source = family(kind, **families.deeper(kind))
     assert moved(source, release, Parallel(2, 1 + staged), "sm100") == []
 
