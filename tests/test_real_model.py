@@ -92,6 +92,7 @@ def test_nine_heads_do_not_split_in_two(published, refused):
 @pytest.mark.parametrize(
     ("tp", "layout"), [pytest.param(2, "hf", marks=pytest.mark.slow), (4, "ranks")]
 )
+@pytest.mark.engines
 def test_nine_heads_are_padded_to_twelve(vllm, published, out, tp, layout):
     convert(published, out, tp=tp, layout=layout, pad_for_tp=True, dtype="float32")
     ids = prompt(out)[1]

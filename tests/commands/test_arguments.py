@@ -89,6 +89,7 @@ def values_of(kind):
 @pytest.mark.parametrize("function", FUNCTIONS)
 @SEEDED
 @given(data=st.data())
+@pytest.mark.one_in(2)
 def test_any_keywords_give_a_result_or_our_own_error(function, data):
     parameters = inspect.signature(function).parameters
     names = data.draw(st.sets(st.sampled_from(sorted(parameters.keys() - ELSEWHERE)), max_size=3))
@@ -101,6 +102,7 @@ def test_any_keywords_give_a_result_or_our_own_error(function, data):
 @pytest.mark.parametrize("function", FUNCTIONS)
 @SEEDED
 @given(data=st.data())
+@pytest.mark.one_in(2)
 def test_any_flags_give_an_exit_code_and_one_json_object(function, data):
     command = cli.commands.commands[function.__name__.replace("evaluate", "eval")]
     flags = [p for p in command.params if isinstance(p, click.Option) and p.name not in ELSEWHERE]

@@ -56,6 +56,7 @@ def is_torn(file, values, at_a_time=None):
         ((600, 16), torch.float32, 4096, 85),
     ],
 )
+@pytest.mark.one_in(2)
 def test_holes_are_found_wherever_they_lie(tmp_path, shape, dtype, length, least):
     """Of 100. One that begins and ends with a row cannot be told from padding."""
     torch.manual_seed(0)

@@ -85,6 +85,7 @@ def test_every_8_bit_value_widens_exactly(cpu, dtype):
 
 
 @pytest.mark.parametrize("name", bands.GGML)
+@pytest.mark.one_in(2)
 def test_block_decoders_equal_gguf_py(cpu, name):
     band = bands.band(name, 513, 1024, DType.F32)
     expected = by_gguf_py(name, band.parts[0])

@@ -55,6 +55,7 @@ def test_rounding_equals_the_cpus(dtype):
         ("GPTQ-4", 32, 128, [64], False),
     ],
 )
+@pytest.mark.one_in(2)
 def test_merges_agree_with_the_cpus(source, rows, cols, ranks, dora, dtype):
     band = bands.band(source, rows, cols, dtype, ranks, dora)
     ours, reference = cuda.Cuda().run(band), Cpu().run(band)

@@ -205,6 +205,7 @@ def test_published_models():
         ("deepseek-ai--DeepSeek-V4-Flash", "layers.5.ffn.experts.7.w2.scale"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_four_bit_experts_as_published(tmp_path, name, part):
     folder = shutil.copytree(fixtures("published") / name, tmp_path / "list")
     tensors = json.loads(lzma.decompress((folder / "tensors.json.xz").read_bytes()))

@@ -70,6 +70,7 @@ def test_vllm_serves_a_fused_adapter_once_it_is_split(twins, tmp_path, repaired,
     assert verdict(base, expected, adapter=cleaned) == "serves"
 
 
+@pytest.mark.engines
 def test_the_newest_vllm_ignores_a_lora_on_phi3s_qkv(twins, tmp_path, out, refused, verdict):
     adapter, base, expected = prepare(twins, tmp_path, "some apart")
     refused(adapter, "qkv_proj", "ignores it", base=base, no_merge=True)

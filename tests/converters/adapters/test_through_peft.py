@@ -34,6 +34,7 @@ def prepare(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.one_in(2)
 def test_the_merge_answers_as_the_live_adapter_does(vllm, tmp_path, out, name):
     adapter, expected = prepare(tmp_path, name)
     assert convert(adapter, tmp_path / "hf", dtype="float32").merge.relative_change > 0

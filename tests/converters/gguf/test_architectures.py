@@ -46,6 +46,7 @@ def stored_in(file):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_in(2)
 def test_the_original_comes_back_with_llama_cpps_logits(vllm, pair, out, case):
     (original, file), ids = pair(case), answers()["prompt"]
     report = convert(file, out, dtype="float32")

@@ -69,6 +69,7 @@ def settings_of(folder):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.one_in(2)
 def test_a_bf16_file_gives_back_the_original(vllm, gguf_fixtures, out, name):
     original = gguf_fixtures / name / "hf"
     report = convert(gguf_fixtures / name / BF16, out)

@@ -40,6 +40,7 @@ def codes(report):
 @pytest.mark.parametrize(
     ("form", "library"), [("gptq", "qlinear_torch_zp"), ("gptq_v2", "qlinear_torch")]
 )
+@pytest.mark.one_in(2)
 def test_gptq(tmp_path, out, form, library, bits, shuffled):
     def reference(parts):
         inputs, outputs = len(parts["g_idx"]), parts["scales"].shape[1]

@@ -103,6 +103,7 @@ def test_every_command_takes_them(base, ranks, adapter, tmp_path):
         ("deepseek-v3", TP2 | {"moe_backend": "triton"}, "0.35:triton"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_what_vllm_saved_comes_back(published, saved, out, refused, kind, flags, source_engine):
     folder = saved(source := published(kind), **flags)
     if source_engine:

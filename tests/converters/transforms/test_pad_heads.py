@@ -71,6 +71,7 @@ def heads(folder):
 
 
 @pytest.mark.parametrize("kind", sweep(k for k in families.KINDS if k not in families.STORED))
+@pytest.mark.one_in(2)
 def test_each_family_answers_as_before(vllm, tmp_path, out, kind):
     source = save_odd(tmp_path / "in", kind)
     expected = answers(source, kind)

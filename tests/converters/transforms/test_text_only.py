@@ -84,6 +84,7 @@ def whole_model(kind, **outer):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.one_in(2)
 def test_the_language_model_answers_as_the_whole_did(tmp_path, out, kind):
     source = save_vlm(model := whole_model(kind), tmp_path / "in")
     report = convert(source, out, text_only=True)

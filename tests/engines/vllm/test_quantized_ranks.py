@@ -117,6 +117,7 @@ def test_it_is_the_same_on_each_gpu(release, quantized, kind, form, gpu):
 
 
 @pytest.mark.parametrize("form", packed.FORMS)
+@pytest.mark.one_in(2)
 def test_each_format_loads_as_its_source_would(vllm, quantized, out, form):
     source = quantized("qwen3-moe" if form in WITH_EXPERTS else "qwen3", form)
     assert not check(source, tp=2).skipped

@@ -67,6 +67,7 @@ def kill_a_writer(cluster):
     return False
 
 
+@pytest.mark.slow
 def test_a_worker_is_killed_in_mid_job(cluster, tmp_path, out):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text("{}")

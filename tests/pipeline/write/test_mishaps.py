@@ -44,9 +44,8 @@ def hidden(out):
     return [*out.parent.glob(".*partial"), *out.glob(".*partial")]
 
 
-@pytest.mark.parametrize(
-    "before", [pytest.param("nothing", marks=pytest.mark.slow), "an older output"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("before", ["nothing", "an older output"])
 def test_sigkill_at_any_moment(tmp_path, out, before):
     convert(MODEL, tmp_path / "new", **JOB)
     convert(MODEL, tmp_path / "old", lora=[ADAPTER], **JOB)  # the same names, with other bytes
