@@ -78,7 +78,7 @@ def save_models():
         vlms.save_vlm(model, Path("vlm", f"{kind}-nested"), save_original_format=False)
     for kind in ("mixtral", "qwen3-moe"):
         models.tiny(kind).save_pretrained(f"saved/{kind}-fused", save_original_format=False)
-    for kind in (*families.KINDS, *families.WITHOUT_RANKS):
+    for kind in families.KINDS:
         if kind not in families.STORED:
             families.save(Path("family", kind), kind)
         elif FIXTURES.is_dir():
