@@ -134,14 +134,16 @@ def _deepseek_layer(settings: Settings, layer: int) -> dict[str, Module]:
     return queries | MLA | _deepseek_mlp(settings, layer)
 
 
-def _indexed_layer(settings: Settings, layer: int) -> Modules:
+def borrows_index(settings: Settings, layer: int, by_type: bool = True) -> bool:
     """A layer may take the tokens that an earlier one chose, and then has no indexer."""
-    kind = settings.of_layer("indexer_types", layer) or settings.of_layer(
-        "index_topk_pattern", layer
-    )
+    kind = by_type and settings.of_layer("indexer_types", layer)
+    kind = kind or settings.of_layer("index_topk_pattern", layer)
     past = max(0, layer + 1 - settings.number("index_skip_topk_offset", least=0))
-    borrows = kind in ("shared", "S") if kind else past % settings.number("index_topk_freq")
-    return _deepseek_layer(settings, layer) | ({} if borrows else INDEXER)
+    return kind in ("shared", "S") if kind else bool(past % settings.number("index_topk_freq"))
+
+
+def _indexed_layer(settings: Settings, layer: int) -> Modules:
+    return _deepseek_layer(settings, layer) | ({} if borrows_index(settings, layer) else INDEXER)
 
 
 def _dense_layers(settings: Settings) -> int:

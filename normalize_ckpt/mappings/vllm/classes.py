@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 from normalize_ckpt.mappings.architectures import Architecture, Row, Settings
 from normalize_ckpt.mappings.families.gemma4 import first_kv_shared, first_kv_source
+from normalize_ckpt.mappings.families.moe import borrows_index
 from normalize_ckpt.mappings.families.vision import ENCODER, feature_layers
 from normalize_ckpt.mappings.vllm.experts import (
     ONLY_EXPERTS,
@@ -127,10 +129,24 @@ DEEPSEEK = moe(MLA, WITH_BOTH)
 INDEXER_KEYS = (r"\.(wk|weights_proj)\.", ".wk_weights_proj.")
 INDEXED = MLA._replace(float32=rf"{FLOAT32}|indexer\.k_norm")
 SPARSE_MLA = INDEXED._replace(renames=FUSE[1:], scales="self_attn")
+
+
+def _lacks_indexer(reads_frequency: bool, settings: Settings) -> str | None:
+    for i in range(settings.number("num_hidden_layers")):
+        if borrows_index(settings, i) and not (
+            reads_frequency and borrows_index(settings, i, False)
+        ):
+            return f"needs an indexer in layer {i}, which shares an earlier layer's"
+    return None
+
+
+ALL_INDEXED, BY_FREQUENCY = partial(_lacks_indexer, False), partial(_lacks_indexer, True)
 DEEPSEEK_V32 = moe(
     {
-        OLDEST_LAYOUT: INDEXED.renaming(INDEXER_KEYS),
-        (0, 29): SPARSE_MLA.renaming(INDEXER_KEYS),
+        OLDEST_LAYOUT: INDEXED.renaming(INDEXER_KEYS)._replace(objection=ALL_INDEXED),
+        (0, 24): INDEXED.renaming(INDEXER_KEYS)._replace(objection=BY_FREQUENCY),
+        (0, 29): SPARSE_MLA.renaming(INDEXER_KEYS)._replace(objection=BY_FREQUENCY),
+        (0, 34): SPARSE_MLA.renaming(INDEXER_KEYS),
         (0, 35): SPARSE_MLA,
     },
     WITH_BOTH,
@@ -161,6 +177,19 @@ NEMOTRON = ModelClass(
     (r"^backbone", "model"),
     (r"\.\{expert\}\.up_proj\.", ".w13_"),
 )
+LATENT_ENDS = (
+    ("fc1_latent_proj", "experts.routed_input_transform"),
+    ("fc2_latent_proj", "experts.routed_output_transform"),
+)
+NEMOTRON_NAMES = {
+    **WITH_BIAS,
+    (0, 21): (
+        *WITH_BIAS[OLDEST_LAYOUT],
+        *LATENT_ENDS,
+        (r"experts\.routed", "experts.runner.routed"),
+    ),
+    (0, 24): (*WITH_BIAS[0, 24], *LATENT_ENDS),
+}
 GRANITE_4 = ModelClass(assumes=MAMBA_BIASES, reads_head_size=False).renaming(
     MAMBA,
     (r"moe\.input_linear\.", "moe.experts.w13_"),
@@ -258,7 +287,7 @@ CLASSES: Mapping[str, Classes] = {
     "qwen3_5_moe_text": moe(QWEN3_5, WITH_ROUTER),
     "qwen3_5_moe": renaming(moe(QWEN3_5, WITH_ROUTER), *UNNESTED),
     "nemotron_h": moe(
-        {OLDEST_LAYOUT: NEMOTRON._replace(everywhere=ENDS), (0, 35): NEMOTRON}, WITH_BIAS
+        {OLDEST_LAYOUT: NEMOTRON._replace(everywhere=ENDS), (0, 35): NEMOTRON}, NEMOTRON_NAMES
     ),
     "granitemoehybrid": moe(
         {OLDEST_LAYOUT: None, (0, 26): GRANITE_4_UNSTAGED, (0, 35): GRANITE_4}, ONLY_EXPERTS

@@ -101,6 +101,7 @@ FORMS = {
     "a hybrid that is tied": ("qwen3_5", {"outer": {"tie_word_embeddings": True}}, Parallel(2)),
     "latent experts": ("nemotron-3", {"moe_latent_size": 64}, Parallel(2)),
     "a head that the class cannot tie": ("qwen3-next", {"tie_word_embeddings": True}, Parallel(2)),
+    "no Mamba at all": ("granite-4-dense", {"layer_types": ["full_attention"] * 2}, Parallel(2)),
     "one Mamba group": ("nemotron-h", {"n_groups": 1}, Parallel(2)),
     "a tower that TP cannot split": ("kimi_k25", {}, Parallel(8)),
     "another language model": ("llava", {"model_type": "qwen2"}, Parallel(2)),
@@ -114,6 +115,14 @@ def test_and_its_rarer_forms(release, family, form):
     if parallel.pp > 1 and parse_version(release) < STAGES_SINCE:
         pytest.skip("vLLM has no rank files for pipeline stages before 0.32")
     assert moved(family(kind, **changes), release, parallel, "sm90") == []
+
+
+@SLOW
+def test_layers_without_an_indexer(release, family):
+    source = family("glm-5", indexer_types=["full", "shared"])
+    found = [problem.code for problem in check(source, engine_version=release).findings]
+    assert ("engine-differs" in found) == (parse_version(release) < (0, 34))
+    assert "engine-differs" in found or moved(source, release, Parallel(2), "sm90") == []
 
 
 def test_a_wrong_table_would_show(release, family, monkeypatch):
