@@ -88,6 +88,7 @@ def test_an_older_vllm_serves_it(twins, tmp_path, out):
     assert distance(found, expected) < 1e-4
 
 
+@pytest.mark.engines
 def test_vllm_wants_glm4s_gate_and_up_apart(tmp_path, repaired, verdict):
     base, adapter = save_tiny(tmp_path / "base", "glm4"), tmp_path / "adapter"
     expected = logits(adapted(load(base), adapter, lora(target_modules=["gate_up_proj", "q_proj"])))

@@ -66,6 +66,7 @@ def test_a_sample_of_the_coverage(vllm, tmp_path, name):
     assert (result["result"], result["why"], result.get("agrees", True)) == ("passes", "", True)
 
 
+@pytest.mark.engines
 def test_stages_and_whole_experts_of_a_model_with_no_table(vllm, tmp_path, out):
     """Llama 4's loader picks a rank's experts out of one tensor, by a list of indices."""
     generate("Llama4ForCausalLM", source := tmp_path / "in")

@@ -89,7 +89,7 @@ def problems(source, **options):
         *(slow("deepseek-v3", form, True, "sm100") for form in USUAL),
     ],
 )
-@pytest.mark.one_in(2)
+@SLOW
 def test_a_table_is_what_the_engine_does(release, quantized, kind, form, ep, gpu):
     if (release, kind, form) == ("0.20.0", "phi3", "fp8-block"):
         pytest.skip("its default loader cuts the scales of a fused QKV as if they were rows")

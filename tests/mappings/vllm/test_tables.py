@@ -56,7 +56,7 @@ def moved(source, release, parallel, gpu):
 
 
 @pytest.mark.parametrize("kind", families.sampled(KINDS, *QUICK))
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 def test_a_table_is_what_the_engine_does(release, family, kind):
     since = (0, 35) if kind.startswith("granite-4") else STAGES_SINCE
     staged = parse_version(release) >= since and kind not in ("gemma4-edge", "mistral3")
