@@ -10,6 +10,7 @@ from normalize_ckpt.converters.repairs.architecture import infer_architecture
 from normalize_ckpt.converters.trainers.folders import matching
 from normalize_ckpt.converters.trainers.mlx import is_known, refuse_unknown, restored
 from normalize_ckpt.converters.transforms.text_only import take_language_config
+from normalize_ckpt.converters.unread import ORIGINAL
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.access import open_binary, read_at
 from normalize_ckpt.mappings.language_models import TOWER
@@ -19,7 +20,6 @@ from normalize_ckpt.paths import folder_of
 
 SHARDS = re.compile(r"(model|weights)\b.*\.safetensors")
 MARK = re.compile(rb'"format" ?: ?"mlx"')
-ORIGINAL = "convert the model that it was made from"
 
 
 def find_mlx(path: Path) -> Path | None:

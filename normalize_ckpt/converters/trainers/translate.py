@@ -77,15 +77,16 @@ def _joined(folder: Path, name: str, weight: VendorWeight, slices: list[Tensor])
 
 def unpermuted(matrix: Tensor, heads: int) -> Tensor:
     """In each head, the even rows and then the odd ones. A bias has rows of one value."""
-    rows, width = matrix.shape[0], matrix.size // matrix.shape[0]
-    half = rows // heads // 2
-    steps = (2 * half * width, width, 2 * width, 1)
-    return reshaped(strided(matrix, (heads, 2, half, width), steps), matrix.shape)
+    return _transposed_in_heads(matrix, heads, matrix.shape[0] // heads // 2, 2)
 
 
 def permuted(matrix: Tensor, heads: int) -> Tensor:
     """The reverse of `unpermuted`."""
-    rows, width = matrix.shape[0], matrix.size // matrix.shape[0]
-    half = rows // heads // 2
-    steps = (2 * half * width, width, half * width, 1)
-    return reshaped(strided(matrix, (heads, half, 2, width), steps), matrix.shape)
+    return _transposed_in_heads(matrix, heads, 2, matrix.shape[0] // heads // 2)
+
+
+def _transposed_in_heads(matrix: Tensor, heads: int, outer: int, inner: int) -> Tensor:
+    """Each head's rows, stored in the order (outer, inner), in the order (inner, outer)."""
+    width = matrix.size // matrix.shape[0]
+    steps = (outer * inner * width, width, inner * width, 1)
+    return reshaped(strided(matrix, (heads, inner, outer, width), steps), matrix.shape)

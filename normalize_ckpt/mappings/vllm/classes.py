@@ -76,7 +76,6 @@ def _never(settings: Settings, layers: range) -> bool:
     return False
 
 
-# A stage without its tower fails to skip the tower's RoPE table.
 MISTRAL3 = ModelClass(unused=_beyond_features)
 LLAVA = ModelClass(unused=_beyond_features, objection=_several_features)
 QWEN2_VL = QWEN2.renaming((r"^(model|lm_head)\.", r"language_model.\1."))
@@ -266,6 +265,7 @@ CLASSES: Mapping[str, Classes] = {
     "qwen3_vl": {OLDEST_LAYOUT: QWEN3.renaming(*UNNESTED)},
     "mistral3": {
         OLDEST_LAYOUT: MISTRAL3,
+        # A stage without its tower fails to skip the tower's RoPE table.
         TOWER_AT_THE_START_SINCE: MISTRAL3._replace(takes=_never),
     },
     "mixtral": moe(SPREAD, ONLY_EXPERTS),
