@@ -6,7 +6,6 @@ Both sides are timed as bare calls on one band. libggml needs a second pass for 
 what jobs write. To float32, the simplest formats run as fast as the cache takes their output.
 """
 
-import ctypes
 import sys
 import time
 from functools import partial
@@ -14,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.kernels.cpu import Cpu, compiler, programs
+from normalize_ckpt.kernels.cpu import Cpu
 from tests.support import bands, libggml
 
 ROWS, COLS = 256, 2048  # a job's band of float32
@@ -30,8 +29,7 @@ class Replay(Cpu):
         self.run(bands.band(name, ROWS, COLS, dtype))
 
     def launch(self, kernel, parts, out, sizes):
-        pointers = (ctypes.c_void_p * programs.MOST_PARTS)(*[part.ctypes.data for part in parts])
-        self.call = partial(compiler.function(kernel, False), pointers, out.ctypes.data, *sizes)
+        self.call = partial(super().launch, kernel, parts, out, sizes)
 
     def __call__(self):
         self.call()

@@ -11,6 +11,10 @@ MODELS = {
     "gpt-oss": COMMON
     | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "hidden_size": 2880}
     | {"intermediate_size": 2880, "num_attention_heads": 64, "num_local_experts": 72},
+    "Llama 4": COMMON
+    | {"architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "hidden_size": 5120}
+    | {"intermediate_size": 8192, "intermediate_size_mlp": 16384, "num_attention_heads": 40}
+    | {"num_local_experts": 12},
     "Qwen3-MoE": COMMON
     | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": 4096}
     | {"moe_intermediate_size": 1536, "num_attention_heads": 64, "num_experts": 96},

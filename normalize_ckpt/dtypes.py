@@ -30,6 +30,8 @@ class DType(Enum):
         self.label = label
         self.size = size
 
+    __hash__ = object.__hash__  # Enum's is Python code, and every band looks its type up
+
 
 # The types that hold plain numbers, which a cast may touch.
 FLOATS = (DType.BF16, DType.F16, DType.F32, DType.F64)

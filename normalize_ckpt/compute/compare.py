@@ -36,9 +36,12 @@ def distance(
 
 def _side_by_side(reader: BandReader, a: Tensor, b: Tensor) -> Iterator[tuple[Bytes, Bytes]]:
     """The same elements of two tensors of one shape, band by band."""
-    for _, start, stop in reader.ahead(reader.spans(a), lambda span: [span, (b, *span[1:])]):
+    theirs = reader.twin.open(b)
+    for ours, start, stop in reader.ahead(
+        reader.spans(a), lambda span: [span, (theirs, *span[1:])]
+    ):
         out = np.empty((stop - start) * b.dtype.size, np.uint8)
-        yield reader.read(a, start, stop), reader.twin.fill(b, start, out)
+        yield ours.read(start, stop), theirs.fill(start, out)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -40,14 +40,19 @@ class WatchingReader(Reader):
         super().__init__()
         self._tell = found
 
-    def read_into(self, tensor: Stored, offset: int, out: memoryview) -> None:
-        super().read_into(tensor, offset, out)
+    def saw(
+        self, tensor: Stored, offset: int, data: memoryview, rows: tuple[int, int] | None = None
+    ) -> None:
+        length, stride = rows or (len(data), len(data))
         block = LARGE_BLOCK if tensor.nbytes > LARGE_TENSOR else BLOCK
         # A large transposed matrix is read in short stretches of each row.
-        block = min(block, len(out) // 2 // SMALLEST_BLOCK * SMALLEST_BLOCK)
-        for edge in _edges_of_runs(out, block) if block and len(tensor.shape) > 1 else ():
-            near = max(0, offset + edge - block), min(tensor.nbytes, offset + edge + block)
-            if (row := self._torn_row(tensor, *near)) is not None:
+        block = min(block, length // 2 // SMALLEST_BLOCK * SMALLEST_BLOCK)
+        for edge in _edges_of_runs(data, block) if block and len(tensor.shape) > 1 else ():
+            # The run may have begun or ended in what lies between two stretches.
+            first, last = (
+                offset + i // length * stride + i % length for i in (edge - block, edge + block)
+            )
+            if (row := self._torn_row(tensor, max(0, first), min(tensor.nbytes, last))) is not None:
                 self._tell(tensor, row)
                 return
 
@@ -58,7 +63,7 @@ class WatchingReader(Reader):
         def read(offset: int) -> NDArray[np.uint8]:
             data = np.zeros(length, np.uint8)
             if 0 <= offset < tensor.nbytes:
-                Reader.read_into(self, tensor, offset, data.data)
+                self._read_into(tensor, offset, data.data)
             return data
 
         def filled(offset: int) -> Flags:

@@ -1,7 +1,7 @@
 """Judges values, for the damage that no header shows. `convert` and `check --deep` share it."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
@@ -37,11 +37,12 @@ def scan_values(model: Model, progress: Progress | None) -> None:
     scan.before_reading()
 
     def fits_float16(name: str, reader: BandReader, pool: WorkerPool) -> bool:
-        dtype, slot, largest = weights[name].dtype, _slot(name, weights[name]), 0
+        dtype, judge, largest = weights[name].dtype, scan.judge(_slot(name, weights[name])), 0
         narrowed = model.declared_dtype is DType.F16 and _has_numbers(model, name)
         limit = finite.BEYOND_FLOAT16.get(dtype) if narrowed else None
         try:
-            for band in scan.passing(slot, reader.stream(weights[name])):
+            for band in reader.stream(weights[name]):
+                judge(band)
                 pool.advance(len(band))
                 if limit:
                     largest = max(largest, finite.magnitude_bits(band, dtype))
@@ -108,7 +109,7 @@ class Scan:
         scan.before_reading()
         with closing(BandReader(reader=scan.reader())) as reader:
             for name, weight in weights.items():
-                deque(scan.passing(_slot(name, weight), reader.stream(weight)), 0)
+                deque(map(scan.judge(_slot(name, weight)), reader.stream(weight)), 0)
 
     def reader(self) -> holes.WatchingReader:
         """For one thread. It looks for holes in whatever it reads."""
@@ -120,16 +121,21 @@ class Scan:
 
         return holes.WatchingReader(found)
 
-    def passing(self, slot: Slot, bands: Iterator[Bytes]) -> Iterator[Bytes]:
-        """The slot's bands, which are judged while they are still in the processor's cache."""
+    def judge(self, slot: Slot) -> Callable[[Bytes], None]:
+        """For the slot's bands, while they are still in the processor's cache."""
         name = slot.pieces[0][0] if slot.pieces else ""
         encoded = isinstance(self._model.weights.get(name), Encoded)  # its encoder has judged it
         judged = name and not encoded and _has_numbers(self._model, name)
-        for band in bands:
-            if judged and not _is_finite(band, slot.dtype, name):
+
+        weight = name.partition(" ")[0]
+
+        def look_at(band: Bytes) -> None:
+            nonlocal judged
+            if judged and not finite.is_finite(band, slot.dtype, weight):
                 self._blame(dict.fromkeys(weight for weight, _ in slot.pieces))
                 judged = False
-            yield band
+
+        return look_at
 
     def _blame(self, names: Iterable[str]) -> None:
         """Some of these weights are not finite. Reading them again shows which, and from where."""

@@ -19,10 +19,15 @@ class Stopped(BaseException):
 
 
 class WorkerPool:
-    """Threads that take tasks from one queue, count their bytes and stop together."""
+    """Threads that take tasks from one queue, count their bytes and stop together.
 
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self._total, self._progress = total, progress
+    Once they are too few to fill half of the `cores`, each may hand some work to `helpers`.
+    """
+
+    def __init__(self, total: int, progress: Progress | None, cores: int = 1) -> None:
+        self._total, self._progress, self._cores = total, progress, cores
+        self.helpers = ThreadPoolExecutor(cores)
+        self.has_spare_cores = False
         self._counts: dict[int, int] = {}
         self._stop = threading.Event()
 
@@ -44,8 +49,12 @@ class WorkerPool:
             with suppress(Empty):
                 while not self._stop.is_set():
                     yield queue.get_nowait()
+            busy.pop()
+            self.has_spare_cores = 2 * len(busy) <= self._cores
 
-        with ThreadPoolExecutor(threads) as pool:
+        busy = list(range(threads))
+        self.has_spare_cores = 2 * threads <= self._cores
+        with self.helpers, ThreadPoolExecutor(threads) as pool:
             try:
                 futures = [pool.submit(work, take()) for _ in range(threads)]
                 pending = set(futures)

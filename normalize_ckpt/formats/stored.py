@@ -1,8 +1,9 @@
 """Reads stored tensors into the caller's buffers. Mapped pages would count as resident memory."""
 
+import os
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from io import RawIOBase
+from io import FileIO, RawIOBase
 from pathlib import Path
 
 from normalize_ckpt.buckets.ahead import ReadAhead, Step
@@ -13,6 +14,7 @@ from normalize_ckpt.formats.access import open_raw
 from normalize_ckpt.tensors import Extent, Stored
 
 MOST_OPEN = 4  # a weight, its scales and its adapters seldom lie in more files
+PREAD = hasattr(os, "preadv")
 
 
 class Reader:
@@ -34,6 +36,22 @@ class Reader:
 
     def read_into(self, tensor: Stored, offset: int, out: memoryview) -> None:
         """Fill `out` with the tensor's bytes from `offset` on."""
+        self._read_into(tensor, offset, out)
+        self.saw(tensor, offset, out)
+
+    def saw(
+        self, tensor: Stored, offset: int, data: memoryview, rows: tuple[int, int] | None = None
+    ) -> None:
+        """Is told of all that was read. With `rows`, it is stretches of a length at a stride."""
+
+    def descriptor(self, tensor: Stored) -> int | None:
+        """Of the local file that has all of the tensor. It lasts until the next read."""
+        if len(tensor.extents) != 1 or isinstance(tensor.path, BucketPath) or not PREAD:
+            return None
+        file = self._files.get(tensor.path) or self._open(tensor.path)
+        return file.fileno() if isinstance(file, FileIO) else None
+
+    def _read_into(self, tensor: Stored, offset: int, out: memoryview) -> None:
         for path, start, length in tensor.extents:
             if not out:  # a sharded tensor has an extent for each rank
                 return
@@ -44,10 +62,16 @@ class Reader:
 
     def _read(self, path: Path, offset: int, out: memoryview) -> None:
         while out:
-            if not (got := self._ahead.read_into(path, offset, out)):
+            if not (
+                got := isinstance(path, BucketPath) and self._ahead.read_into(path, offset, out)
+            ):
                 file = self._files.get(path) or self._open(path)
-                file.seek(offset)
-                if not (got := file.readinto(out) or 0):
+                if PREAD and type(file) is FileIO:  # one call less that lets go of the GIL
+                    got = os.preadv(file.fileno(), [out], offset)
+                else:
+                    file.seek(offset)
+                    got = file.readinto(out) or 0
+                if not got:
                     raise changed(path)
             offset, out = offset + got, out[got:]
 

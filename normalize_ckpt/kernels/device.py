@@ -14,7 +14,7 @@ from normalize_ckpt.tensors import Codec, Scaling
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Buffer = TypeVar("Buffer")
-Step = Literal["decode", "merge", "rescale", "measure", "encode"]
+Step = Literal["decode", "merge", "rescale", "measure", "encode", "transpose", "read_rows"]
 SLACK = 4096  # bytes after each buffer that a kernel may touch, so that loads need no mask
 SUMS, SUMS_PART = 5, 5  # how many terms an encoder may give, and the part that they are added to
 NOTHING = np.empty(0, np.uint8)
@@ -76,6 +76,8 @@ class Kernel(NamedTuple):
     rescale: the parts are values and magnitudes; gives each row that length.
     measure: the part is values; gives the largest magnitude in each block, NaN above all.
     encode: the parts are the codec's, then the sums to add to; gives a byte for each value.
+
+    Only the CPU has `transpose` and `read_rows`, which move elements as they are.
     """
 
     step: Step
@@ -173,8 +175,8 @@ class Device(ABC, Generic[Buffer]):
     def stage(self, name: str, data: Bytes) -> Bytes:
         """`data` in the staging memory of this name, where it may well be already."""
         staged = self.staging(name, len(data))
-        if staged.ctypes.data != data.ctypes.data:
-            staged[:] = data
+        if staged is not data:
+            staged[:] = data  # numpy copies nothing onto itself
         return staged
 
     def arrange(self, down: Floats) -> Floats:

@@ -1,17 +1,22 @@
 """Any range of any nested tensor, against numpy."""
 
+import os
+import weakref
+from contextlib import closing
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normalize_ckpt import convert
-from normalize_ckpt.compute.bands import BandReader
+from normalize_ckpt import InputError, convert
+from normalize_ckpt.compute.bands import BandReader, columns, gathered
+from normalize_ckpt.compute.holes import WatchingReader
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.stored import Reader
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.layout import Piece, View, dense
-from normalize_ckpt.tensors import Extent, Gathered, Stored, constant
+from normalize_ckpt.tensors import Extent, Gathered, Stored, constant, strided, transposed
 from tests.support import quantized
 from tests.support.adapters import adapted, lora
 from tests.support.models import contents, load
@@ -30,18 +35,82 @@ def views(draw, shape):
     return whole, window, View(offset, tuple(stride // 4 for stride in window.strides))
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+def stored(file, values):
+    file.write_bytes(b"abc" + values.tobytes())
+    dtype = next(dtype for dtype in DType if dtype.label == values.dtype.name)
+    return Stored(dtype, values.shape, (Extent(file, 3, values.nbytes),))
+
+
+@settings(max_examples=800, derandomize=True, deadline=None)
 @given(st.data())
-def test_a_strided_copy_in_bands_of_any_size(data):
+def test_a_strided_copy_in_bands_of_any_size(tmp_path_factory, data):
     shape = tuple(data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=4)))
     (source, taken, here), (target, put, there) = data.draw(views(shape)), data.draw(views(shape))
     source.flat = np.arange(1, source.size + 1)
     put[...] = taken
-    piece = constant(DType.I32, source.shape, source.tobytes()), Piece(shape, here, there)
-    tensor = Gathered(DType.I32, target.shape, (piece,))
-    with pytest.MonkeyPatch.context() as patch:
+    held = constant(DType.I32, source.shape, source.tobytes())
+    if data.draw(st.booleans()):
+        held = stored(tmp_path_factory.getbasetemp() / "strided", source)
+    tensor = Gathered(DType.I32, target.shape, ((held, Piece(shape, here, there)),))
+    start, stop = sorted(data.draw(st.integers(0, target.size)) for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch, closing(BandReader()) as reader:
         patch.setattr(Cpu, "band_bytes", 4 * data.draw(st.integers(1, 200)))
-        assert b"".join(map(bytes, BandReader().stream(tensor))) == target.tobytes()
+        patch.setattr(gathered, "MATRIX_BYTES", data.draw(st.sampled_from([16, 100, 1 << 20])))
+        patch.setattr(gathered, "PASS_BYTES", data.draw(st.sampled_from([8, 100])))
+        patch.setattr(columns, "FEW_ROWS", 2)
+        assert b"".join(map(bytes, reader.stream(tensor))) == target.tobytes()
+        some = reader.fill(tensor, start, np.empty(4 * (stop - start), np.uint8))
+        assert some.tobytes() == target.ravel()[start:stop].tobytes()
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    """So that a small matrix takes the paths of one of 100 MB."""
+    monkeypatch.setattr(Cpu, "band_bytes", 20_000)
+    monkeypatch.setattr(gathered, "MATRIX_BYTES", 90_000)
+    monkeypatch.setattr(gathered, "LARGE_TRANSPOSE", 1000)
+
+
+@pytest.mark.parametrize("kind", ["u1", "u2", "u4", "u8"])
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_stack_is_transposed_from_the_columns_of_a_file(small_buffers, tmp_path, kind, step):
+    """The file is not read again for each band, though no matrix fits the buffers."""
+    stack = np.random.default_rng(0).integers(1, 250, (3, 301, 403)).astype(kind)
+    wanted, lengths = stack[:, :, 1::step].swapaxes(1, 2), []
+    strides = (301 * 403, step, 403)
+    reader = Reader()
+    reader.saw = lambda _tensor, _offset, data, _rows=None: lengths.append(len(data))
+    with closing(BandReader(reader=reader)) as bands:
+        tensor = strided(stored(tmp_path / "stack", stack), wanted.shape, strides, 1)
+        assert b"".join(map(bytes, bands.stream(tensor))) == wanted.tobytes()
+    assert sum(lengths) / stack.nbytes < 2
+
+
+def test_a_file_that_shrinks_under_a_transpose_is_named(small_buffers, tmp_path):
+    tensor = transposed(stored(file := tmp_path / "matrix", np.ones((400, 400), "u2")))
+    os.truncate(file, 300_000)
+    with closing(BandReader()) as reader, pytest.raises(InputError, match="matrix changed"):
+        list(reader.stream(tensor))
+
+
+@pytest.mark.parametrize("hole", [False, True])
+def test_a_hole_is_found_in_columns_too(small_buffers, monkeypatch, tmp_path, hole):
+    monkeypatch.setattr(gathered, "MATRIX_BYTES", 600_000)
+    values, found = np.random.default_rng(0).uniform(1, 2, (300, 4096)).astype("f2"), []
+    values[17] = 0  # a whole row is no hole
+    values[200, 900:2948] *= not hole
+    watching = WatchingReader(lambda _, offset: found.append(offset))
+    with closing(BandReader(reader=watching)) as reader:
+        list(reader.stream(transposed(stored(tmp_path / "matrix", values))))
+    assert set(found) == ({200 * 4096 * 2} if hole else set())
+
+
+def test_a_closed_reader_frees_its_buffers_without_the_collector(tmp_path):
+    with closing(BandReader()) as reader:
+        list(reader.stream(transposed(stored(tmp_path / "matrix", np.ones((9, 9), "u2")))))
+    levels = weakref.ref(reader), weakref.ref(reader.sources)
+    del reader
+    assert [level() for level in levels] == [None, None]
 
 
 def test_a_tensor_may_be_cut_across_files(tmp_path):

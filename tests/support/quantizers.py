@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from normalize_ckpt import convert
-from normalize_ckpt.compute import bands
+from normalize_ckpt.compute.bands import computed
 from normalize_ckpt.kernels.cpu import Cpu
 from tests.support import ROOT
 from tests.support.bands import assert_same_bits
@@ -18,7 +18,7 @@ def assert_decodes(source, out, expected, dtype="float32"):
     assert expected
     for nbytes in (Cpu.band_bytes, 5000):
         folder = out / str(nbytes)
-        with patch.object(Cpu, "band_bytes", nbytes), patch.object(bands, "PANEL_BYTES", nbytes):
+        with patch.object(Cpu, "band_bytes", nbytes), patch.object(computed, "PANEL_BYTES", nbytes):
             report = convert(source, folder, dequantize=True, dtype=dtype)
         ours = tensors_in(folder)
         for name, weight in expected.items():

@@ -1,6 +1,5 @@
 """Puts questions to the vLLM that is installed for some interpreter, and remembers the answers."""
 
-import hashlib
 import json
 import os
 import subprocess
@@ -10,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normalize_ckpt import rank_record
+from normalize_ckpt import cache, rank_record
 from normalize_ckpt.converters.hf.side_files import object_in
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.findings import some
@@ -125,9 +124,9 @@ def ask(install: Install, question: Question) -> Answer:
     }
     gpus = [question.gpu] if question.gpu else [*GPUS, ALSO_TRIED]
     options = {"dtype": question.dtype, "parallel": question.parallel, "gpus": gpus}
-    cached = _cache_file(install, options, files)
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return _traced(json.loads(cached.read_bytes()), gpus[0])
+    cached = _cache_entry(install, options, files)
+    if known := cached.read():
+        return _traced(json.loads(known), gpus[0])
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
@@ -135,11 +134,7 @@ def ask(install: Install, question: Question) -> Answer:
         reply = probe.reply({"folder": folder} | options)
     if "trace" not in reply:  # not kept: the install may be mended under the same versions
         return Answer(why=reply.get("rejects") or reply["untraceable"], rejected="rejects" in reply)
-    with suppress(OSError):  # a cache that cannot be written costs only time
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as draft:
-            draft.write(json.dumps(reply).encode())
-        Path(draft.name).replace(cached)
+    cached.write(json.dumps(reply).encode())
     return _traced(reply, gpus[0])
 
 
@@ -151,11 +146,8 @@ def _traced(reply: dict[str, Any], gpu: str) -> Answer:
     return Answer(trace, tuple(gpus), tuple(reply["defaults"]), reply["transformers_backend"])
 
 
-def _cache_file(install: Install, options: object, files: Mapping[str, bytes]) -> Path:
+def _cache_entry(install: Install, options: object, files: Mapping[str, bytes]) -> cache.Entry:
     settings = [os.environ.get(name) for name in PASSED_ON]
-    digest = hashlib.sha256(json.dumps([install, options, settings, list(files)]).encode())
+    question = json.dumps([install, options, settings, list(files)]).encode()
     code = [*sorted(PROBE.glob("*.py")), Path(rank_record.__file__)]
-    for content in (*files.values(), *map(Path.read_bytes, code)):
-        digest.update(content)
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    return home / "normalize-ckpt" / "traces" / f"{digest.hexdigest()}.json"
+    return cache.Entry("traces", (question, *files.values(), *map(Path.read_bytes, code)))

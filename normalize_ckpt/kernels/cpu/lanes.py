@@ -127,6 +127,13 @@ class Lanes:
             return self.new(loaded).shuffle(offsets)
         return index.map(lambda one: self.load(one, element))
 
+    def prefetch(self, index: Operand, element: Any) -> None:
+        """Any address will do: nothing is read from one that is not valid."""
+        signature = ir.FunctionType(ir.VoidType(), [ir.PointerType(), INT, INT, INT])
+        module, name = self.builder.module, "llvm.prefetch.p0"
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        self.builder.call(function, [self.address(index, element), INT(0), INT(2), INT(1)])
+
     def map(self, function: Callable[["Lanes"], "Lanes"]) -> "Lanes":
         """Lane by lane."""
         lanes = (self.builder.extract_element(self.value, INT(i)) for i in range(self.width))

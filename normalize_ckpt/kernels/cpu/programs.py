@@ -13,14 +13,13 @@ from llvmlite import ir
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.kernels.cpu.lanes import FLOAT, INT, Lanes, Variable, each, iota, where
 from normalize_ckpt.kernels.cpu.operations import as_bits, primitives
-from normalize_ckpt.kernels.cpu.tile import PANEL, STRIP, WIDEST
+from normalize_ckpt.kernels.cpu.tile import ENTRY, MOST_PARTS, PANEL, SQUARE, STRIP, WIDEST
 from normalize_ckpt.kernels.device import SUMS, SUMS_PART, Kernel
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED, floats
 from normalize_ckpt.kernels.formulas.primitives import bind
 
-ENTRY = "kernel"
-MOST_PARTS = 8
-SQUARE = 8  # the side of a tile that is transposed in registers
+LONG = ir.IntType(64)
+WIDE = 64  # columns that a transpose writes before it goes down: whole cache lines of any type
 
 
 class Program:
@@ -37,10 +36,10 @@ class Program:
         arguments = (Lanes(builder, argument) for argument in function.args)
         parts, self.out, self.total, self.columns, self.rank, self.scale = arguments
         self.parts = [parts.load(i, pointer) for i in range(MOST_PARTS)]
-        self.rows = self.total // self.columns
+        self.rows: Lanes = self.total // self.columns
         self.overflow = Variable(parts.new(INT(0)))
-        getattr(self, kernel.step)()
-        builder.ret((self.overflow.get() != 0).cast("zext", INT).value)
+        result = getattr(self, kernel.step)() or (self.overflow.get() != 0).cast("zext", INT)
+        builder.ret(result.value)
 
     def bound(self, formula: Callable[..., Any]) -> Any:
         return bind(formula, self.primitives, lambda function: function)
@@ -202,6 +201,48 @@ class Program:
         for i, total in enumerate(sums[: len(terms)]):
             lanes = (self.builder.extract_element(total.get().value, INT(j)) for j in low)
             self.parts[SUMS_PART].store(i, self.rows.new(reduce(self.builder.fadd, list(lanes))))
+
+    def transpose(self) -> None:
+        """The parts are the values, and the bytes from one row to the next in them and in `out`.
+
+        A row of `out` is a column of the values, which are `step` elements apart. The last tile on
+        either side overlaps the one before it.
+        """
+        (step,), size = self.kernel.codec.constants, self.kernel.dtype.size
+        element, byte = ir.IntType(8 * size), ir.IntType(8)
+        pitch, stride = (part.cast("ptrtoint", LONG) for part in self.parts[1:3])
+        lanes = iota(self.builder, SQUARE) * step
+
+        def row(array: Lanes, index: Lanes, apart: Lanes) -> Lanes:
+            return array.new(array.address(index.cast("zext", LONG) * apart, byte))
+
+        with (
+            each(self.columns, WIDE) as block,
+            each(self.rows, SQUARE) as down,
+            each((self.columns - block).call("smin", block.new(INT(WIDE))), SQUARE) as across,
+        ):
+            top = down.call("smin", self.rows - SQUARE)
+            left = (block + across).call("smin", self.columns - SQUARE)
+            lines = [row(self.parts[0], left + i, pitch) for i in range(SQUARE)]
+            for i in range(SQUARE):  # the processor does not foresee rows so short and far apart
+                row(self.parts[0], left + WIDE + i, pitch).prefetch(top * step, element)
+            tile = [line.load(lanes + top * step, element) for line in lines]
+            for i, values in enumerate(_transpose(tile)):
+                row(self.out, top + i, stride).store(left, values)
+
+    def read_rows(self) -> Lanes:
+        """The parts are libc's pread, an offset and a stride. `rank` is the file's descriptor."""
+        address, offset, stride = (part.cast("ptrtoint", LONG) for part in self.parts[:3])
+        signature = ir.FunctionType(LONG, [INT, ir.PointerType(), LONG, LONG])
+        pread = self.builder.inttoptr(address.value, signature.as_pointer())
+        length = self.columns.cast("zext", LONG)
+        with each(self.rows) as row:
+            into = self.out.address(row * self.columns, ir.IntType(8))
+            place = offset + row.cast("zext", LONG) * stride
+            got = self.builder.call(pread, [self.rank.value, into, length.value, place.value])
+            with self.builder.if_then((length != row.new(got)).value, likely=False):
+                self.builder.ret(row.value)
+        return self.rows
 
 
 def _transpose(rows: list[Lanes]) -> list[Lanes]:

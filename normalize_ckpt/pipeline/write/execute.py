@@ -1,16 +1,21 @@
 """Streams the weights into their part files."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from itertools import chain, groupby, islice
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
-from normalize_ckpt.compute.bands import BandReader, T, naming_tensor
+from normalize_ckpt.compute.bands import BandReader, naming_tensor
+from normalize_ckpt.compute.bands.base import Bands, Span
 from normalize_ckpt.compute.scan import Scan
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import os_failures
 from normalize_ckpt.findings import some
 from normalize_ckpt.formats.safetensors import header_bytes
-from normalize_ckpt.layout import Slot
+from normalize_ckpt.layout import Layout, Slot
 from normalize_ckpt.model import Model
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.write.resources import Resources
@@ -20,6 +25,7 @@ from normalize_ckpt.tensors import Gathered, Tensor, constant
 
 # Whoever does the work: it leaves each of the tasks finished in the store.
 Writer = Callable[[Model, Sequence[PartTask], PartStore, Resources, Progress | None], None]
+STEPS_AT_ONCE = 256
 
 
 def write_parts(
@@ -30,7 +36,7 @@ def write_parts(
     progress: Progress | None,
 ) -> None:
     """On this machine's threads. Faults in the values that were allowed go to the model's log."""
-    pool = WorkerPool(sum(task.nbytes for task in tasks), progress)
+    pool = WorkerPool(sum(task.nbytes for task in tasks), progress, resources.cores)
     scan = Scan(model, model.log.allowed)
 
     def work(mine: Iterator[PartTask]) -> None:
@@ -55,38 +61,49 @@ def _write_task(
     store: PartStore,
 ) -> dict[str, str]:
     layouts = list(task.files.values())
-    by_name = [[layout[name] for layout in layouts] for name in layouts[0]]
-
-    def tensors(slots: list[Slot]) -> Iterator[Tensor]:
-        return (_tensor_for(slot, model.weights) for slot in slots)
-
-    orders = (_in_turns(slots, map(band_reader.spans, tensors(slots))) for slots in by_name)
-    band_reader.expect(span for order in orders for _, span in order)
+    steps = band_reader.ahead(_steps(layouts, model, band_reader), lambda step: [step.span])
     with ExitStack() as stack:
         outputs = []
         for name, layout in task.files.items():
             nbytes = len(header := header_bytes(layout)) + sum(s.nbytes for s in layout.values())
             outputs.append(store.output(folder / name, nbytes, len(layouts)))
             stack.enter_context(closing(outputs[-1])).write(header)
-        for slots in by_name:
-            streams = map(scan.passing, slots, map(band_reader.stream, tensors(slots)))
-            with naming_tensor(model, some(dict.fromkeys(weight for weight, _ in slots[0].pieces))):
-                for rank, band in _in_turns(slots, streams):
+            outputs[-1].hash_on_spare_cores(pool)
+        for name, own in groupby(stack.enter_context(closing(steps)), attrgetter("name")):
+            judges = [scan.judge(layout[name]) for layout in layouts]
+            with naming_tensor(model, some(dict.fromkeys(w for w, _ in layouts[0][name].pieces))):
+                for _, rank, _, (bands, start, stop) in own:
+                    band = bands.read(start, stop)
+                    judges[rank](band)
                     outputs[rank].write(band.data)
                     pool.advance(len(band))
         return {name: output.finish() for name, output in zip(task.files, outputs, strict=True)}
 
 
-def _in_turns(slots: list[Slot], streams: Iterable[Iterator[T]]) -> Iterator[tuple[int, T]]:
-    """Each rank's steps. Ranks that share a band take turns, so that they find it still there."""
-    left = dict(enumerate(streams))
-    at_once = len(slots) if _overlap(slots[0], slots[1 % len(slots)]) else 1
-    while left:
-        for rank, stream in list(left.items())[:at_once]:
-            if (step := next(stream, None)) is None:
-                del left[rank]
-            else:
-                yield rank, step
+class Step(NamedTuple):
+    """A band of the tensor `name` of one rank."""
+
+    start: int
+    rank: int
+    name: str
+    span: Span
+
+
+def _steps(layouts: list[Layout], model: Model, band_reader: BandReader) -> Iterator[Step]:
+    """Ranks that share a band take turns, so that they find it still there."""
+
+    def steps_of(rank: int, name: str, bands: Bands) -> Iterator[Step]:
+        return (Step(start, rank, name, bands.span(start, stop)) for start, stop in bands.steps())
+
+    for name in layouts[0]:
+        slots = [layout[name] for layout in layouts]
+        opened = [band_reader.open(_tensor_for(slot, model.weights)) for slot in slots]
+        ranks = [steps_of(rank, name, bands) for rank, bands in enumerate(opened)]
+        in_turns = len(slots) > 1 and opened[0].shares_bands and _overlap(*slots[:2])
+        order = heapq.merge(*ranks) if in_turns else chain(*ranks)
+        # Many at a time, since each band drives the interpreter out of the processor's cache.
+        while batch := list(islice(order, STEPS_AT_ONCE)):
+            yield from batch
 
 
 def _overlap(ours: Slot, theirs: Slot) -> bool:

@@ -2,22 +2,56 @@
 
 import hashlib
 import os
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
 
+import numpy as np
+
+from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.formats.access import open_binary
 
 WRITEBACK_BYTES = 16 << 20
 COPY_BYTES = 1 << 20
+WORTH_HANDING_OVER = 128 << 10
+
+
+class Sha256:
+    """It is serial, and half of a job's work. So with a `pool`, it runs beside the rest."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self.pool: WorkerPool | None = None
+        self._running: Future[None] | None = None
+
+    def update(self, data: bytes | memoryview) -> None:
+        if self.pool and self.pool.has_spare_cores and len(data) >= WORTH_HANDING_OVER:
+            copy = np.frombuffer(data, np.uint8).copy()  # bands are reused
+            self._wait()
+            self._running = self.pool.helpers.submit(self._digest.update, copy.data)
+        else:
+            self._wait()
+            self._digest.update(data)
+
+    def hexdigest(self) -> str:
+        self._wait()
+        return self._digest.hexdigest()
+
+    def _wait(self) -> None:
+        if self._running:
+            self._running = self._running.result()
 
 
 class Output:
     """A file that is hashed as it grows, and on disk once it is finished."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._digest = FileIO(path, "x"), hashlib.sha256()
+        self._file, self._digest = FileIO(path, "x"), Sha256()
         self._written = self._flushed = 0
+
+    def hash_on_spare_cores(self, pool: WorkerPool) -> None:
+        self._digest.pool = pool
 
     def write(self, data: bytes | memoryview) -> None:
         self._digest.update(data)

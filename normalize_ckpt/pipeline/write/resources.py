@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.buckets.ahead import AHEAD_BYTES
 from normalize_ckpt.buckets.path import BucketPath
-from normalize_ckpt.compute.bands import MATRIX_BYTES, PANEL_BYTES
+from normalize_ckpt.compute.bands.computed import PANEL_BYTES
+from normalize_ckpt.compute.bands.gathered import MATRIX_BYTES
 from normalize_ckpt.compute.encoding import SCALE_BYTES
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
@@ -36,6 +37,7 @@ class Resources(NamedTuple):
     device: str
     make_device: Callable[[], Device[Any]]
     threads: int
+    cores: int = 1
 
 
 def cpu_seconds(recipe: Computed) -> float:
@@ -73,7 +75,7 @@ def choose_resources(
         each += max((_encoding_bytes(own, band_bytes) for own in coded), default=0)
         each += in_transit
         threads = min(threads, _affordable(each, options.max_memory))
-    return Resources(device, make_device, threads)
+    return Resources(device, make_device, threads, min(cores, options.threads or cores))
 
 
 def _buffer_bytes(work: list[Computed], band_bytes: int) -> int:
