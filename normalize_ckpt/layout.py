@@ -4,6 +4,7 @@ Everything is counted in elements of dense, row-major tensors. Nothing here touc
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from operator import mul
@@ -96,17 +97,53 @@ class Piece(NamedTuple):
         )
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Stacked:
+    """The pieces of a stack of experts, each with its weight's name.
+
+    A large MoE has a million. But all ranks have the same `weights` and all layers the same
+    `places`, so they share the two tuples.
+    """
+
+    weights: tuple[str, ...]
+    places: tuple[Piece, ...]
+
+    def __iter__(self) -> Iterator[tuple[str, Piece]]:
+        return zip(self.weights, self.places, strict=True)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple | Stacked) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+
 class Slot(NamedTuple):
     """A tensor to be written: pieces of named weights on zeros, or else the bytes `constant`."""
 
     dtype: DType
     shape: Shape
-    pieces: tuple[tuple[str, Piece], ...] = ()
+    pieces: tuple[tuple[str, Piece], ...] | Stacked = ()
     constant: bytes = b""
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """Each piece's."""
+        pieces = self.pieces
+        return pieces.weights if isinstance(pieces, Stacked) else tuple(name for name, _ in pieces)
+
+    def taking(self, weights: tuple[str, ...]) -> "Slot":
+        """The same pieces of other weights."""
+        if isinstance(self.pieces, Stacked):
+            return self._replace(pieces=Stacked(weights, self.pieces.places))
+        return self._replace(pieces=tuple(zip(weights, (p for _, p in self.pieces), strict=True)))
 
     def signatures(self) -> dict[str, int]:
         """By weight. They are the same however the copying is cut into pieces."""
@@ -117,6 +154,10 @@ class Slot(NamedTuple):
 
 
 Layout = dict[str, Slot]  # what one rank's files hold
+
+
+def weights_in(slots: Iterable[Slot]) -> set[str]:
+    return set().union(*{slot.weights for slot in slots})
 
 
 def differing(ours: Layout, theirs: Layout) -> Iterator[str]:

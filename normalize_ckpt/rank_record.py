@@ -8,14 +8,14 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache
 from itertools import chain, cycle
 from math import prod
 from sys import intern
 from typing import Any, NamedTuple, get_args
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Layout, Piece, Slot, View
+from normalize_ckpt.layout import Layout, Piece, Slot, Stacked, View
 from normalize_ckpt.parallel import Parallel
 from normalize_ckpt.trace import Header, Operation, Step, Trace
 
@@ -69,8 +69,9 @@ def encode(trace: Trace) -> Json:
         for (stem, header), experts in stacks.items()
         for run in _runs((expert, 0) for expert in experts)
     )
+    known: dict[object, Json] = {}
     stages = [
-        _by_layer((name, _tensor(ranks, trace.steps.get(name, ()), name)) for name in ranks[0])
+        _by_layer((n, _tensor(ranks, trace.steps.get(n, ()), n, known)) for n in ranks[0])
         for ranks in trace.parallel.by_stage(trace.ranks)
     ]
     return {
@@ -88,12 +89,11 @@ def _without_layer(name: str, only: int | None = None) -> tuple[str, int | None]
     return name[: match.start()] + LAYER + name[match.end() :], int(match[0])
 
 
-@lru_cache(maxsize=1 << 12)  # each rank asks for the same names in turn
 def _without_expert(name: str) -> tuple[str, int | None]:
     """And the second for its expert."""
-    if len(matches := list(NUMBER.finditer(name))) < 2:
+    if len(words := NUMBER.split(name, 2)) < 5:
         return name, None
-    return name[: matches[1].start()] + EXPERT + name[matches[1].end() :], int(matches[1][0])
+    return f"{words[0]}{words[1]}{words[2]}{EXPERT}{words[4]}", int(words[3])
 
 
 def _runs(places: Iterable[tuple[int | None, int]]) -> list[list[Any]]:
@@ -113,9 +113,23 @@ def _experts(run: list[Any]) -> Json:
     return {} if run[0] is None else {"experts": run[:2]}
 
 
-def _tensor(layouts: Sequence[Layout], own_steps: Iterable[Step], name: str) -> Json:
+def _tensor(
+    layouts: Sequence[Layout], own_steps: Iterable[Step], name: str, known: dict[object, Json]
+) -> Json:
+    """`known` has the contents of stacks, which repeat from layer to layer."""
     slots, layer = [own[name] for own in layouts], _without_layer(name)[1]
-    ranks = [_content(slot, layer) for slot in slots]
+
+    @cache
+    def stems(weights: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(_without_layer(weight, layer)[0] for weight in weights)
+
+    def content(slot: Slot) -> Json:
+        if layer is None or not isinstance(slot.pieces, Stacked):
+            return _content(slot, layer)
+        key = slot.shape, id(slot.pieces.places), stems(slot.weights)
+        return known.get(key) or known.setdefault(key, _content(slot, layer))
+
+    ranks = list(map(content, slots))
     steps = [[step.operation, step.operand, step.dtype.name] for step in own_steps]
     return {
         "dtype": slots[0].dtype.name,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Layout, Shape, differing
+from normalize_ckpt.layout import Layout, Shape, differing, weights_in
 from normalize_ckpt.parallel import Parallel
 
 Operation = Literal["round", "add", "multiply", "exp"]
@@ -39,7 +39,7 @@ class Trace(NamedTuple):
     steps: Mapping[str, tuple[Step, ...]]
 
     def ignored(self) -> list[str]:
-        taken = {name for own in self.ranks for slot in own.values() for name, _ in slot.pieces}
+        taken = weights_in(slot for own in self.ranks for slot in own.values())
         return [name for name in self.weights if name not in taken]
 
     def differences(self, other: "Trace") -> list[str]:

@@ -123,7 +123,7 @@ class Scan:
 
     def judge(self, slot: Slot) -> Callable[[Bytes], None]:
         """For the slot's bands, while they are still in the processor's cache."""
-        name = slot.pieces[0][0] if slot.pieces else ""
+        name = slot.weights[0] if slot.pieces else ""
         encoded = isinstance(self._model.weights.get(name), Encoded)  # its encoder has judged it
         judged = name and not encoded and _has_numbers(self._model, name)
 
@@ -132,7 +132,7 @@ class Scan:
         def look_at(band: Bytes) -> None:
             nonlocal judged
             if judged and not finite.is_finite(band, slot.dtype, weight):
-                self._blame(dict.fromkeys(weight for weight, _ in slot.pieces))
+                self._blame(dict.fromkeys(slot.weights))
                 judged = False
 
         return look_at

@@ -1,7 +1,7 @@
 """Where each weight goes in the rank files, whether a table said so or the engine itself."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from normalize_ckpt import rank_record
 from normalize_ckpt.dtypes import FLOATS, DType, holds
 from normalize_ckpt.findings import Finding, some
-from normalize_ckpt.layout import Layout
+from normalize_ckpt.layout import Layout, weights_in
 from normalize_ckpt.mappings.names import natural
 from normalize_ckpt.mappings.vllm.files import RANK_RECORD
 from normalize_ckpt.mappings.vllm.tables import is_gpu_specific
@@ -36,7 +36,7 @@ class RankLayout(NamedTuple):
         """The weights that the engine does not simply hold in the model's dtype."""
         slots = (pair for layout in self.trace.ranks for pair in layout.items())
         own = (slot for name, slot in slots if slot.dtype is not dtype or name in self.trace.steps)
-        return {weight for slot in own for weight, _ in slot.pieces}
+        return weights_in(own)
 
     def apply(self, model: Model) -> tuple[list[Layout], dict[str, bytes]]:
         """The layouts and the record. What the loader computes is added to the model's weights."""
@@ -48,13 +48,13 @@ class RankLayout(NamedTuple):
             model.log.note("cast", f"cast {some(rounded)} as the engine's loader would", rounded)
         digest = rank_record.config_digest(model.config)
         record = rank_record.Record(trace, self.versions, self.gpus, digest)
-        layouts = [bound(model, layout, trace) for layout in trace.ranks]
-        return layouts, {RANK_RECORD: record.as_bytes()}
+        return bound(model, trace), {RANK_RECORD: record.as_bytes()}
 
 
 def _rounded_scales(model: Model, trace: Trace) -> list[str]:
     slots = (slot for layout in trace.ranks if model.packed for slot in layout.values())
-    held = {name: slot.dtype for slot in slots if slot.dtype in FLOATS for name, _ in slot.pieces}
+    stacks = dict.fromkeys((slot.weights, slot.dtype) for slot in slots if slot.dtype in FLOATS)
+    held = {name: dtype for names, dtype in stacks for name in names}
     scales = ((name, model.weights[name].dtype) for name in held if name in model.packed)
     return [name for name, dtype in scales if dtype in FLOATS and not holds(held[name], dtype)]
 
@@ -63,7 +63,9 @@ def headers_of(model: Model) -> dict[str, Header]:
     return {name: Header(w.dtype, w.shape) for name, w in model.distinct_weights.items()}
 
 
-def bound(model: Model, layout: Layout, trace: Trace) -> Layout:
+def bound(model: Model, trace: Trace) -> list[Layout]:
+    """Each rank's, with weights that are what the loader would make of them."""
+
     def source(weight: str, steps: tuple[Step, ...], dtype: DType) -> str:
         name = f"{weight} as {dtype.label}" + "".join(f", {o} {n} {t.name}" for o, n, t in steps)
         if name not in model.weights:
@@ -78,13 +80,19 @@ def bound(model: Model, layout: Layout, trace: Trace) -> Layout:
             model.weights[name] = exact
         return name
 
-    result = {name: layout[name] for name in sorted(layout, key=natural)}
-    for name, slot in layout.items():
-        steps = trace.steps.get(name, ())
-        if steps or any(model.weights[w].dtype is not slot.dtype for w, _ in slot.pieces):
-            pieces = tuple((source(w, steps, slot.dtype), piece) for w, piece in slot.pieces)
-            result[name] = slot._replace(pieces=pieces)
-    return result
+    @cache
+    def sources(weights: tuple[str, ...], steps: tuple[Step, ...], dtype: DType) -> tuple[str, ...]:
+        if steps or any(model.weights[weight].dtype is not dtype for weight in weights):
+            return tuple(source(weight, steps, dtype) for weight in weights)
+        return weights
+
+    def with_sources(layout: Layout) -> Layout:
+        result = {name: layout[name] for name in sorted(layout, key=natural)}
+        for name, slot in layout.items():
+            result[name] = slot.taking(sources(slot.weights, trace.steps.get(name, ()), slot.dtype))
+        return result
+
+    return [with_sources(layout) for layout in trace.ranks]
 
 
 def _after(tensor: Tensor, step: Step) -> Tensor:

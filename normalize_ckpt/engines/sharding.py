@@ -81,7 +81,7 @@ def bytes_per_gpu(model: Model, parallel: Parallel) -> int:
     architecture, holding = architecture_of(model), None
     dtype = model.declared_dtype or model.stored_dtype or DType.BF16
     dtype = DType.BF16 if dtype is DType.F32 else dtype  # vLLM halves it unless told not to
-    quantized = Quantized.of(architecture, 1)
+    quantized = Quantized.of(architecture)
     if quantized and not any(quantized.unknown(parallel, NEWEST_LAYOUT, dtype)):
         holding = quantized.holding(parallel, NEWEST_LAYOUT)
     known = holding or not model.packed

@@ -1,8 +1,8 @@
 """An architecture is a table of shapes in named axes. `families` has the tables."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -205,6 +205,8 @@ class Row(NamedTuple):
     The weights of any tower are `visual`, and their `layer` counts within it. A `part` of a
     quantized weight has an item for so many elements of each axis as `divisors` say, and its
     `outputs` on any axis.
+
+    A pattern is one row for some `experts` of a layer. Its names still have `{expert}` in them.
     """
 
     name: str
@@ -219,19 +221,37 @@ class Row(NamedTuple):
     part: str = ""
     divisors: tuple[int, ...] = ()
     outputs: int = 0
+    experts: Sequence[int] = ()
 
     @property
     def of_experts(self) -> bool:
         return self.expert is not None or "stack" in self.axes
 
+    @property
+    def names(self) -> Iterator[str]:
+        """Of the weights that it stands for."""
+        before, each, after = self.name.partition("{expert}")
+        return map(before.__add__, _endings(self.experts, after)) if each else iter((before,))
 
-def expanded(pattern: Row, names: Iterable[tuple[int, str]]) -> list[Row]:
-    """The rows of these experts. Any other pattern is its own row, if it has a name here."""
-    if pattern.expert is None:
-        return [pattern for _ in names]
-    (before, each, after), shared = pattern.gguf.partition("{expert}"), pattern[2:6]
-    traits, make = pattern[7:], Row._make
-    return [make((name, each and f"{before}{i}{after}", *shared, i, *traits)) for i, name in names]
+    def of(self, experts: Sequence[int]) -> "Row":
+        """The pattern for only these."""
+        return self._replace(expert=experts[0], experts=experts) if self.experts else self
+
+    def expanded(self, most: int | None = None) -> list["Row"]:
+        """A row for each of a pattern's experts, or for the first few."""
+        if not self.experts:
+            return [self]
+        (before, each, after), shared = self.gguf.partition("{expert}"), self[2:6]
+        traits, make = (*self[7:-1], ()), Row._make
+        named = zip(self.experts[:most], self.names, strict=False)
+        return [
+            make((name, each and f"{before}{i}{after}", *shared, i, *traits)) for i, name in named
+        ]
+
+
+@lru_cache(maxsize=64)
+def _endings(experts: Sequence[int], after: str) -> list[str]:
+    return [f"{expert}{after}" for expert in experts]
 
 
 class ModuleGroup(NamedTuple):
@@ -271,17 +291,11 @@ class Architecture:
     def rows(self, every_bias: bool = False) -> Iterator[Row]:
         """With `every_bias`, also the biases that this config switches off."""
         for pattern in self.patterns(every_bias):
-            yield from expanded(pattern, enumerate(self.names(pattern.name)))
+            yield from pattern.expanded()
 
     def patterns(self, every_bias: bool = False) -> Iterator[Row]:
-        """The rows, with one for all of a layer's experts, whose names still have `{expert}`."""
+        """The rows, with one pattern for all of a layer's experts."""
         return self._patterns(every_bias, self._is_stored)
-
-    def names(self, pattern: str) -> list[str]:
-        """One for each expert, if it stands for them."""
-        before, each, after = pattern.partition("{expert}")
-        experts = range(self.settings.number("num_experts", MOST_LAYERS)) if each else ("",)
-        return [f"{before}{i}{after}" for i in experts]
 
     def omitted(self) -> Iterator[Row]:
         """The optional weights that the checkpoint does not have."""
@@ -314,8 +328,12 @@ class Architecture:
         own = stem.removeprefix(self._lacking).replace("{layer}", str(layer))
         gguf = module.gguf and f"blk.{layer}." * (layer is not None) + module.gguf + end
         inputs_first = module.inputs_first and len(axes) > 1
-        expert = 0 if "{expert}" in name else None
-        return Row(own, gguf, axes, shape, stem, layer, expert, group.visual, inputs_first)
+        row = Row(own, gguf, axes, shape, stem, layer, None, group.visual, inputs_first)
+        if "{expert}" not in name:
+            return row
+        return row._replace(
+            expert=0, experts=range(self.settings.number("num_experts", MOST_LAYERS))
+        )
 
     def is_spare(self, name: str) -> bool:
         return name.startswith(self._drafts) or bool(self._spare and re.match(self._spare, name))

@@ -1,15 +1,15 @@
 """A quantized weight is components whose axes carry divisors. Each format is a table of those."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from itertools import compress, count
 from math import lcm
 from typing import Any, NamedTuple
 
 from normalize_ckpt.dtypes import FLOATS, DType
 from normalize_ckpt.layout import Shape
-from normalize_ckpt.mappings.architectures import Architecture, Row, expanded
+from normalize_ckpt.mappings.architectures import Architecture, Row
 from normalize_ckpt.model import Config, Model
 
 KEY = "quantization_config"
@@ -78,24 +78,32 @@ def packing_of(model: Model) -> Packing | None:
 
 
 def stored_rows(architecture: Architecture, most: int | None = None) -> Iterator[Row]:
-    """Its rows, with the components in the place of each weight that is stored packed.
+    """Of a layer's experts that are stored alike, it gives at `most` so many."""
+    return (row for pattern in stored_patterns(architecture) for row in pattern.expanded(most))
 
-    Of a layer's experts that are stored alike, it gives at `most` so many.
-    """
+
+def stored_patterns(architecture: Architecture) -> Iterator[Row]:
+    """Its patterns, with the components in the place of each weight that is stored packed."""
     model, packing = architecture.model, packing_of(architecture.model)
+
+    def among(names: Container[str], row: Row) -> set[int]:
+        return set(compress(count(), map(names.__contains__, row.names)))
+
+    def narrowed(row: Row, experts: set[int]) -> list[Row]:
+        if len(experts) == len(row.experts) > 0:
+            return [row]
+        return [row.of(tuple(sorted(experts)))] if experts else []
+
     for row in architecture.patterns():
         components = list(_components(row, packing)) if packing else []
-        names = [architecture.names(component.name) for component, _ in components]
-        found = enumerate(zip(*names, strict=True))
-        packed = {i for i, own in found if not model.packed.isdisjoint(own)}
-        if not names or len(packed) < len(names[0]):
-            plain = (
-                pair for pair in enumerate(architecture.names(row.name)) if pair[0] not in packed
+        every, packed = set(row.experts or [0]), set[int]()
+        for component, _ in components:
+            packed |= among(model.packed, component) if packed != every else packed
+        yield from narrowed(row, every - packed)
+        for component, idle in components if packed else ():
+            yield from narrowed(
+                component, packed & among(model.weights, component) if idle else packed
             )
-            yield from expanded(row, islice(plain, most))
-        for (component, idle), own in zip(components, names, strict=True):
-            stored = ((i, own[i]) for i in sorted(packed) if not idle or own[i] in model.weights)
-            yield from expanded(component, islice(stored, most))
 
 
 def _components(row: Row, packing: Packing) -> Iterator[tuple[Row, bool]]:
@@ -107,7 +115,8 @@ def _components(row: Row, packing: Packing) -> Iterator[tuple[Row, bool]]:
             _part_name(row.stem, part),
         )
         place = row.layer, row.expert, row.visual, row.inputs_first
-        yield Row(name, row.gguf, axes, shape, stem, *place, part, divisors, outputs), own.idle
+        traits = part, divisors, outputs, row.experts
+        yield Row(name, row.gguf, axes, shape, stem, *place, *traits), own.idle
 
 
 def is_matrix(row: Row) -> bool:
@@ -125,10 +134,10 @@ def _part_name(weight: str, part: str) -> str:
     return weight + part.removeprefix("weight")
 
 
-def multiples(architecture: Architecture) -> dict[str, int]:
+def multiples(rows: Iterable[Row]) -> dict[str, int]:
     """What a rank's share of each axis must be a multiple of, so that no item is cut."""
     found: defaultdict[str, int] = defaultdict(lambda: 1)
-    for axes, divisors in {(r.axes, r.divisors) for r in stored_rows(architecture, 1) if r.part}:
+    for axes, divisors in {(r.axes, r.divisors) for r in rows if r.part}:
         for spelled, divisor in zip(axes, divisors, strict=True):
             for axis in spelled.split("+"):
                 found[axis] = lcm(found[axis], divisor or 1)

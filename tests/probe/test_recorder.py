@@ -94,7 +94,7 @@ def test_a_trace_gives_what_the_loader_does(name, make):
     )
     data = {weight: values.view(torch.uint8).numpy().tobytes() for weight, values in real.items()}
     model = Model(ROOT, {}, {weight: constant(*WEIGHTS[weight], data[weight]) for weight in data})
-    dtype, shape, pieces, _ = bound(model, trace.ranks[0], trace)["p"]
+    dtype, shape, pieces, _ = bound(model, trace)[0]["p"]
     ours = Gathered(dtype, shape, tuple((model.weights[w], piece) for w, piece in pieces))
     found = b"".join(band.tobytes() for band in BandReader().stream(ours))
     assert found == expected.numpy().tobytes()

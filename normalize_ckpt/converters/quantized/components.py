@@ -2,20 +2,21 @@
 
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
+from normalize_ckpt.layout import Shape
 from normalize_ckpt.mappings.architectures import Architecture, Row, squeezed
 from normalize_ckpt.mappings.packings import KEY, Packing, packing_of, stored_rows
 from normalize_ckpt.mappings.vllm.kv_scales import is_cache_scale
 from normalize_ckpt.model import Model
-from normalize_ckpt.tensors import Tensor
 
 
 def fits_table(architecture: Architecture) -> bool:
     """Quantized weights keep their tool's names and stacks, which need not be the table's."""
-    model, rows = architecture.model, list(stored_rows(architecture, 1))
-    if not packing_of(model) or any(r.name in model.packed and not r.part for r in rows):
+    if not packing_of(model := architecture.model):
         return False
-    modules = {row.name.rpartition(".")[0] for row in architecture.patterns()}
-    ours = {name for module in modules for name in architecture.names(module)}
+    rows = list(stored_rows(architecture, 1))
+    if any(row.name in model.packed and not row.part for row in rows):
+        return False
+    ours = {name.rpartition(".")[0] for row in architecture.patterns() for name in row.names}
     theirs = {name.rpartition(".")[0] for name in model.weights}
     lacking = bool(ours - theirs)
     others = (n for n in model.weights if lacking and n.rpartition(".")[0] not in ours)
@@ -31,25 +32,28 @@ def refuse_missing(model: Model, names: list[str], who_needs: str, fix: str) -> 
     model.log.refusals.append(InputError(message, fix, "tensor-missing", names))
 
 
-def check_components(architecture: Architecture, packing: Packing, rows: list[Row]) -> None:
-    model = architecture.model
-    if missing := [row.name for row in rows if row.name not in model.weights]:
+def check_components(architecture: Architecture, packing: Packing, patterns: list[Row]) -> None:
+    model, missing, wrong = architecture.model, [], []
+    for row in patterns:
+        dtypes = packing.parts_of(row)[row.part].dtypes
+        for name in row.names:
+            if not (weight := model.weights.get(name)):
+                missing.append(name)
+            elif weight.dtype not in dtypes or not _alike(weight.shape, row.shape):
+                wrong.append((name, dtypes[0], row.shape))
+    if missing:
         fix = f"check that all the shards are there, and that {KEY} matches this checkpoint"
         refuse_missing(model, missing, f"its {KEY} requires", fix)
-
-    def fits(row: Row, weight: Tensor) -> bool:
-        dtypes = packing.parts_of(row)[row.part].dtypes
-        same = weight.shape == row.shape or squeezed(weight.shape) == squeezed(row.shape)
-        return same and weight.dtype in dtypes
-
-    present = (row for row in rows if row.name in model.weights)
-    if wrong := [row for row in present if not fits(row, model.weights[row.name])]:
-        first, weight = wrong[0], model.weights[wrong[0].name]
-        wanted = packing.parts_of(first)[first.part].dtypes[0]
+    for name, dtype, shape in wrong[:1]:
+        weight = model.weights[name]
         message = (
-            f"{model.path}: {first.name} is {weight.dtype.label}{list(weight.shape)}, "
-            f"but the config implies {wanted.label}{list(first.shape)}"
+            f"{model.path}: {name} is {weight.dtype.label}{list(weight.shape)}, "
+            f"but the config implies {dtype.label}{list(shape)}"
         )
         fix = f"use the config.json and {KEY} that these weights were quantized with"
-        names = [row.name for row in wrong]
+        names = [name for name, _, _ in wrong]
         model.log.refusals.append(InputError(message, fix, "shape-wrong", names))
+
+
+def _alike(ours: Shape, theirs: Shape) -> bool:
+    return ours == theirs or squeezed(ours) == squeezed(theirs)

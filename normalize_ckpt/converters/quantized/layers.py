@@ -4,9 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from math import prod
 from pathlib import Path
+from sys import intern
 from typing import TypeVar
 
 from normalize_ckpt.dtypes import FLOATS, DType
@@ -26,8 +27,7 @@ from normalize_ckpt.tensors import (
     reshaped,
 )
 
-MODULE_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)")
-FUSED_PART = re.compile(r"(.*\.\w+?_proj)(_\w+)?")  # fused experts are parameters, not modules
+FUSED_PART = re.compile(r"(\w+?_proj)(_\w+)?")  # fused experts are parameters, not modules
 MARKER = re.compile(r"qweight|SCB|weight_(packed|blocks|scale.*)|weight\.quant_state\..*")
 PLAIN = (*FLOATS, DType.I64, DType.BOOL)
 # Other refusals send users to the flag, so this must not send them back.
@@ -53,18 +53,22 @@ def find_layers(model: Model, declared: bool) -> dict[str, Names]:
     The parts of a fused parameter get a module's names: `down_proj_scale` is its `weight_scale`.
     """
     layers: defaultdict[str, Names] = defaultdict(dict)
-    quantized = {}
+    quantized, is_marker, fused = {}, cache(MARKER.fullmatch), cache(FUSED_PART.fullmatch)
     for name, tensor in model.weights.items():
-        if match := FUSED_PART.fullmatch(name):
-            weight, part = match[1], f"weight{match[2] or ''}"
-        elif match := MODULE_PART.fullmatch(name):
-            weight, part = f"{match[1]}.weight", match[2]
-        else:
+        module, dot, part = name.rpartition(".")
+        if not dot or not part:
             continue
+        if match := fused(part):
+            weight, part = f"{module}.{match[1]}", f"weight{match[2] or ''}"
+        elif ".weight." in name:
+            module, _, within = name.partition(".weight.")
+            weight, part = f"{module}.weight", f"weight.{within}"
+        else:
+            weight, part = f"{module}.weight", intern(part)
         if part not in ("bias", "weight_bias"):
-            layers[weight][part] = name
-            if MARKER.fullmatch(part) or (declared and tensor.dtype not in PLAIN):
-                quantized[weight] = layers[weight]
+            (own := layers[weight])[part] = name
+            if is_marker(part) or (declared and tensor.dtype not in PLAIN):
+                quantized[weight] = own
     return quantized
 
 

@@ -125,7 +125,8 @@ def _evident_settings(model: Model, layers: dict[str, Names], dequantize: bool) 
 def _activation_scales(model: Model, settings: Config) -> list[str]:
     method = METHODS.get(settings["quant_method"])
     expected = not method or method.activations
-    names = model.weights if expected else ()
+    ends = "scale", "zero_point", "scale_ub"  # which are quicker to test than the patterns
+    names = (name for name in model.weights if expected and name.endswith(ends))
     return [name for name in names if ACTIVATION_SCALES.fullmatch(name) or is_cache_scale(name)]
 
 

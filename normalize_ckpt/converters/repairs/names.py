@@ -67,6 +67,8 @@ def strip_wrappers(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
         message = f"{path}: {flat[0]} is an FSDP flat parameter, which records no shapes"
         fix = "save the model again with a full state dict"
         raise InputError(message, fix, "flat-parameters", flat)
+    if not any(map("".join(tensors).__contains__, WRAPPERS)):  # quicker than name by name
+        return dict(tensors)
     return renamed(path, tensors, unwrapped, "once wrappers are stripped")
 
 

@@ -26,7 +26,7 @@ from normalize_ckpt.mappings.architectures import MOST_LAYERS, Architecture, Fam
 from normalize_ckpt.mappings.families import family_of
 from normalize_ckpt.mappings.language_models import TOWER
 from normalize_ckpt.mappings.names import INDICES, ROPE_CACHE, embedding_of, is_pooled
-from normalize_ckpt.mappings.packings import packing_of, stored_rows
+from normalize_ckpt.mappings.packings import packing_of, stored_patterns
 from normalize_ckpt.mappings.vllm.classes import classes_of
 from normalize_ckpt.mappings.vllm.kv_scales import is_cache_scale
 from normalize_ckpt.model import Model
@@ -75,15 +75,16 @@ def _conform_to_table(model: Model, family: Family, strict: bool) -> None:
         _clear_idle_biases(model)
     pruned.widen_mlps(Architecture(family, model))
     architecture = Architecture(family, model)
-    rows = list(stored_rows(architecture))
-    absent = _unused_and_absent(model, architecture, rows)
+    rows = list(stored_patterns(architecture))
+    absent = _unused_and_absent(model, architecture, [row for row in rows if not row.experts])
     rows = [row for row in rows if row.name not in absent]
-    missing = _check_shapes(architecture, [row for row in rows if not row.part])
-    known = {row.name for row in rows}
+    plain = [row for pattern in rows if not pattern.part for row in pattern.expanded()]
+    missing = _check_shapes(architecture, plain)
+    unknown = set(model.weights).difference(*(row.names for row in rows))
     if packing := packing_of(model):
         check_components(architecture, packing, [row for row in rows if row.part])
-        known.update(filter(is_cache_scale, model.packed))
-    extras = [n for n in model.weights if n not in known and not architecture.is_spare(n)]
+        unknown -= {name for name in unknown & model.packed if is_cache_scale(name)}
+    extras = [name for name in model.weights if name in unknown and not architecture.is_spare(name)]
     _settle_extras(model, extras, strict, missing)
 
 

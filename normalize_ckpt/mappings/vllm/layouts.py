@@ -11,9 +11,9 @@ from operator import mul
 from typing import NamedTuple
 
 from normalize_ckpt.dtypes import DType
-from normalize_ckpt.layout import Layout, Piece, Shape, Slot, View, corner, dense, whole
+from normalize_ckpt.layout import Layout, Piece, Shape, Slot, Stacked, View, corner, dense, whole
 from normalize_ckpt.mappings.architectures import Architecture, Axis, Row
-from normalize_ckpt.mappings.packings import WHOLE, stored_rows
+from normalize_ckpt.mappings.packings import WHOLE, stored_patterns
 from normalize_ckpt.mappings.vllm.model_class import AT_THE_START, FIRST_RANK_ONLY, ModelClass
 from normalize_ckpt.mappings.vllm.quantized import Held, Holding
 from normalize_ckpt.mappings.vllm.splits import (
@@ -47,22 +47,21 @@ class Serving(NamedTuple):
 
 def rank_layouts(architecture: Architecture, serving: Serving) -> list[Layout]:
     """For all the ranks of each stage. The sizes must divide the architecture."""
-    return _layouts(architecture, serving, serving.parallel.tp, None)
+    return _layouts(architecture, serving, serving.parallel.tp)
 
 
 def stage_bytes(architecture: Architecture, serving: Serving) -> list[int]:
-    """On the first rank of each, which is the fullest. One expert shows the shape of a stack."""
-    layouts = _layouts(architecture, serving, 1, 1)
+    """On the first rank of each, which is the fullest."""
+    layouts = _layouts(architecture, serving, 1)
     return [sum(slot.nbytes for slot in layout.values()) for layout in layouts]
 
 
-def _layouts(
-    architecture: Architecture, serving: Serving, count: int, experts: int | None
-) -> list[Layout]:
-    ranks = [Rank(architecture, serving, rank) for rank in range(count)]
+def _layouts(architecture: Architecture, serving: Serving, count: int) -> list[Layout]:
+    names = cache(_names)  # so that the ranks share them
+    ranks = [Rank(architecture, serving, rank, names) for rank in range(count)]
     return [
         {name: rank.slot(rows) for name, rows in stacks.items()} | constants | rank.maps(stacks)
-        for stacks, constants in _stages(architecture, serving, experts)
+        for stacks, constants in _stages(architecture, serving)
         for rank in ranks
     ]
 
@@ -72,12 +71,12 @@ def steps_of(layouts: Iterable[Layout]) -> dict[str, tuple[Step, ...]]:
 
 
 def _stages(
-    architecture: Architecture, serving: Serving, experts: int | None
+    architecture: Architecture, serving: Serving
 ) -> Iterator[tuple[dict[str, list[Row]], Layout]]:
-    """For each: the weights that go into each tensor, and the scales of its attention."""
+    """For each: the patterns that go into each tensor, and the scales of its attention."""
     model_class, family, settings = serving.model_class, architecture.family, architecture.settings
     holding, renamed = serving.holding, cache(model_class.renamed)
-    stored = stored_rows(architecture, experts)
+    stored = stored_patterns(architecture)
     listed = holding.rows(stored) if holding else stored
     rows = [r for r in listed if not (model_class.unused and model_class.unused(settings, r))]
     embedding, head = (row for row in rows if row.axes == ("vocab", "hidden"))
@@ -142,11 +141,22 @@ class AxisShard(NamedTuple):
     room: int
 
 
+Owners = tuple[tuple[int, int | None], ...]  # of each piece: one of the fused rows, and an expert
+Names = tuple[str, ...]
+
+
+def _names(patterns: Names, owners: Owners) -> Names:
+    return tuple(patterns[row].replace("{expert}", str(expert)) for row, expert in owners)
+
+
 class Rank:
     """One rank of each stage. The geometry is worked out once for all the layers."""
 
-    def __init__(self, architecture: Architecture, serving: Serving, rank: int) -> None:
+    def __init__(
+        self, architecture: Architecture, serving: Serving, rank: int, names: Callable[..., Names]
+    ) -> None:
         self._architecture, self._serving, self._rank = architecture, serving, rank
+        self._names = names
         self._shares: dict[str, Share] = {}
         for name, share in shares_of(architecture.axes, serving.parallel, rank).items():
             assert share, name
@@ -168,15 +178,13 @@ class Rank:
             _, last = max((row.name, row.stem) for row in rows)
             rows = [row for row in rows if row.stem == last]
             rows = [r._replace(axes=("1",)) if r.divisors == (WHOLE,) else r for r in rows]
-        parts = (row._replace(name="", gguf="", layer=None) for row in rows if not row.expert)
-        shape, places = self._geometry(tuple(parts))
+        parts = tuple(row._replace(name="", gguf="", layer=None) for row in rows)
+        shape, owners, places = self._geometry(parts)
         elsewhere = self._rank and not parallel.ep and re.search(FIRST_RANK_ONLY, first.stem)
         if elsewhere or not first.name:
             return Slot(dtype, shape)
-        pieces = ((r.name, p) for r in rows for p in places.get((r.stem, r.expert), ()))
-        if first.expert is not None:  # in the order in which they are written
-            pieces = (pair for pair in sorted(pieces, key=lambda pair: pair[1].target.offset))
-        return Slot(dtype, shape, tuple(pieces))
+        pieces = Stacked(self._names(tuple(row.name for row in rows), owners), places)
+        return Slot(dtype, shape, pieces if first.experts else tuple(pieces))
 
     def maps(self, names: Iterable[str]) -> Layout:
         """Beside each stack among `names`: every expert's place on this rank, or -1."""
@@ -190,12 +198,11 @@ class Rank:
         modules = (name.partition(".w13_")[0] for name in names if ".w13_" in name)
         return {f"{module}._expert_map": slot for module in modules}
 
-    def _find_geometry(
-        self, parts: tuple[Row, ...]
-    ) -> tuple[Shape, dict[tuple[str, int | None], list[Piece]]]:
-        """The tensor's shape, and the pieces that each part of each expert has in it."""
-        if not parts[0].axes:
-            return (), {(parts[0].stem, None): [whole(())]}
+    def _find_geometry(self, rows: tuple[Row, ...]) -> tuple[Shape, Owners, tuple[Piece, ...]]:
+        """The tensor's shape, and its pieces in the order in which they are written."""
+        if not rows[0].axes:
+            return (), tuple((i, None) for i in range(len(rows))), (whole(()),) * len(rows)
+        parts = list({row.stem: row for row in rows}.values())
         shards = [[self._axis_shard(row, axis) for axis in range(len(row.axes))] for row in parts]
         order, along = list(range(len(parts[0].axes))), parts[0].outputs
         if parts[0].inputs_first:
@@ -203,23 +210,29 @@ class Rank:
         rooms = [[own[axis].room for axis in order] for own in shards]
         tops = list(accumulate((room[along] for room in rooms), initial=0))
         shape = (*rooms[0][:along], tops[-1], *rooms[0][along + 1 :])
-        experts: Sequence[int | None] = [None]
-        if parts[0].expert is not None:
-            start, size, _ = self._shares[EACH_EXPERT]
-            experts = range(start, start + size)
-        places = {}
-        for row, own, top in zip(parts, shards, tops, strict=False):
-            pieces = [
-                self._turned(row, p).simplified() for p in _pieces(row.shape, own, order, shape)
+        firsts = {
+            row.stem: [
+                self._turned(row, piece).simplified().moved(top * dense(shape)[along])
+                for piece in _pieces(row.shape, own, order, shape)
             ]
-            for i, expert in enumerate(experts):
-                shift = i * prod(shape) + top * dense(shape)[along]
-                places[row.stem, expert] = [piece.moved(shift) for piece in pieces]
-        if experts == [None]:
-            return shape, places
+            for row, own, top in zip(parts, shards, tops, strict=False)
+        }
+        if not parts[0].experts:
+            found = [((i, None), piece) for i, row in enumerate(rows) for piece in firsts[row.stem]]
+            return shape, tuple(owner for owner, _ in found), tuple(piece for _, piece in found)
+        start, size, _ = self._shares[EACH_EXPERT]
+        stacked = [
+            ((i, expert), piece.moved((expert - start) * prod(shape)))
+            for i, row in enumerate(rows)
+            for expert in row.experts
+            if start <= expert < start + size
+            for piece in firsts[row.stem]
+        ]
+        stacked.sort(key=lambda pair: pair[1].target.offset)
         # A single value takes no axis, unless it stands for a gate that the experts do not have.
         single = shape == (1,) and parts[0].axes != ("expert",)
-        return (len(experts), *(() if single else shape)), places
+        owners, places = tuple(own for own, _ in stacked), tuple(piece for _, piece in stacked)
+        return (size, *(() if single else shape)), owners, places
 
     def _turned(self, row: Row, piece: Piece) -> Piece:
         """From RoPE pairs side by side to the two halves of each head, if the class does that."""

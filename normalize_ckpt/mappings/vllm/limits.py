@@ -17,7 +17,7 @@ from normalize_ckpt.mappings.packings import (
     only_scheme,
     packing_of,
     settings_of,
-    stored_rows,
+    stored_patterns,
 )
 from normalize_ckpt.mappings.vllm.classes import class_of
 from normalize_ckpt.mappings.vllm.model_class import NEWEST_LAYOUT, ModelClass, Series, latest
@@ -66,35 +66,42 @@ class SplitGroup(NamedTuple):
 
 
 class Quantized:
-    """A model whose format has a table. An estimate may look at `most` so many experts a layer."""
+    """A model whose format has a table."""
 
-    def __init__(self, architecture: Architecture, packing: Packing, most: int | None) -> None:
-        self.architecture, self.packing, self._most = architecture, packing, most
+    def __init__(self, architecture: Architecture, packing: Packing) -> None:
+        self.architecture, self.packing = architecture, packing
 
     @cached_property
-    def _rows(self) -> list[Row]:
-        return list(stored_rows(self.architecture, self._most))
+    def _patterns(self) -> list[Row]:
+        return list(stored_patterns(self.architecture))
 
     @cached_property
     def _kinds(self) -> list[Row]:
         """With one expert of each layer to stand for those that are stored like it."""
-        return list(stored_rows(self.architecture, 1))
+        return [row for pattern in self._patterns for row in pattern.expanded(1)]
 
     @cached_property
     def _variants(self) -> list[Row]:
         """A component of each stem and stored type."""
+        weights, found = self.architecture.model.weights, dict[object, Row]()
+        for row in filter(lambda row: row.part, self._patterns):
+            last = {weights[name].dtype: name for name in row.names if name in weights}
+            found |= {(row.stem, dtype): row._replace(name=name) for dtype, name in last.items()}
+        return list(found.values())
+
+    @cached_property
+    def _absent(self) -> set[str]:
         weights = self.architecture.model.weights
-        stored = (row for row in self._rows if row.part and row.name in weights)
-        return list({(row.stem, weights[row.name].dtype): row for row in stored}.values())
+        return {name for row in self._patterns for name in row.names if name not in weights}
 
     @cached_property
     def _multiples(self) -> dict[str, int]:
-        return multiples(self.architecture)
+        return multiples(self._patterns)
 
     @staticmethod
-    def of(architecture: Architecture | None, most: int | None = None) -> "Quantized | None":
+    def of(architecture: Architecture | None) -> "Quantized | None":
         packing = architecture and packing_of(architecture.model)
-        return Quantized(architecture, packing, most) if architecture and packing else None
+        return Quantized(architecture, packing) if architecture and packing else None
 
     def is_among(self, table: Collection[str]) -> bool:
         kind, forms = (
@@ -200,16 +207,18 @@ class Quantized:
         for row in self._variants:
             if what := self._unknown_part(holding, row):
                 yield f"{row.name}, {what}"
-        names = [row.name for row in self._rows]
-        for part in (part for part, held in holding.method.linear.items() if held.even_idle):
-            names += {r.name.removesuffix(r.part) + part for r in self._rows if r.part}
-        if absent := sorted({name for name in names if name not in model.weights}):
+        idle = [part for part, held in holding.method.linear.items() if held.even_idle]
+        parts = (row for row in self._patterns if row.part and idle)
+        names = {n.removesuffix(r.part) + part for r in parts for n in r.names for part in idle}
+        if absent := sorted(self._absent | (names - model.weights.keys())):
             yield f"a quantized model that does not have {some(absent)} under that name"
 
     def lost(self, ignored: list[str]) -> list[str]:
         """Those among the weights in no rank file that vLLM's default loader might have used."""
-        architecture, known = self.architecture, {row.name for row in self._rows}
-        return [name for name in ignored if name not in known and not architecture.is_spare(name)]
+        unknown = set(ignored).difference(*(row.names for row in self._patterns))
+        return [
+            name for name in ignored if name in unknown and not self.architecture.is_spare(name)
+        ]
 
     def _refined(self, parallel: Parallel, series: Series) -> int:
         share = shares_of(self.architecture.axes, parallel, 0).get("expert")

@@ -54,7 +54,7 @@ class PaddedSizes:
 
     def __init__(self, architecture: Architecture, parallel: Parallel) -> None:
         self._architecture, self._parallel = architecture, parallel
-        self._multiples = packings.multiples(architecture)
+        self._multiples = packings.multiples(packings.stored_patterns(architecture))
         spellings = {**COMMON_AXES, **architecture.family.axes}
         self._spellings = {name: spellings[name] for name in architecture.axes}
 

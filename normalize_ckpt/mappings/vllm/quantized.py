@@ -131,7 +131,8 @@ class Holding(NamedTuple):
                 yield row._replace(name="", stem=stem, part=part)
             if self.method.biased and row.part == "scales" and row.expert is not None:
                 stem = row.stem.removesuffix(row.part) + "bias"
-                yield Row("", "", row.axes[1:], row.shape[1:], stem, row.layer, row.expert)
+                bias = Row("", "", row.axes[1:], row.shape[1:], stem, row.layer, row.expert)
+                yield bias._replace(experts=row.experts)
 
     def attention(self, architecture: Architecture, layer: str, usual: DType) -> Layout:
         """For the layer with this prefix."""

@@ -208,7 +208,7 @@ def _results(
 
 def _needed_by(task: PartTask, model: Model) -> Model:
     slots = (slot for layout in task.files.values() for slot in layout.values())
-    weights = {name: model.weights[name] for slot in slots for name, _ in slot.pieces}
+    weights = {name: model.weights[name] for slot in slots for name in slot.weights}
     log = Diagnostics(allowed=model.log.allowed)
     return Model(model.path, {}, weights, sources=model.sources, log=log)
 

@@ -71,7 +71,7 @@ def _write_task(
             outputs[-1].hash_on_spare_cores(pool)
         for name, own in groupby(stack.enter_context(closing(steps)), attrgetter("name")):
             judges = [scan.judge(layout[name]) for layout in layouts]
-            with naming_tensor(model, some(dict.fromkeys(w for w, _ in layouts[0][name].pieces))):
+            with naming_tensor(model, some(dict.fromkeys(layouts[0][name].weights))):
                 for _, rank, _, (bands, start, stop) in own:
                     band = bands.read(start, stop)
                     judges[rank](band)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +97,9 @@ def _encoding_bytes(encoding: Encoding, band_bytes: int) -> int:
 
 def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:
     slots = (slot for task in tasks for layout in task.files.values() for slot in layout.values())
-    transposed = (name for slot in slots for name, piece in slot.pieces[:1] if piece.transposes())
+    transposed = (
+        name for slot in slots for name, piece in islice(slot.pieces, 1) if piece.transposes()
+    )
     return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in transposed), default=0))
 
 
