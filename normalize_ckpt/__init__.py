@@ -109,6 +109,7 @@ def convert(
     threads: int | None = None,
     max_memory: float | str | None = None,
     max_shard_size: float | str | None = None,
+    link: bool = False,
     ray: str | None = None,
     verify_source: bool = False,
     no_verify_source: bool = False,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 VERBS = {
     "added": "add", "assumed": "assume", "cast": "cast", "converted": "convert", "copied": "copy",
     "dequantized": "dequantize", "dropped": "drop", "ignored": "ignore", "joined": "join",
-    "kept": "keep", "left": "leave", "made": "make", "merged": "merge", "moved": "move",
-    "quantized": "quantize",
+    "kept": "keep", "left": "leave", "linked": "link", "made": "make", "merged": "merge",
+    "moved": "move", "quantized": "quantize",
     "padded": "pad", "read": "read", "rebuilt": "rebuild", "removed": "remove", "renamed": "rename",
     "replicated": "replicate", "set": "set", "sharded": "shard", "split": "split", "took": "take",
     "transposed": "transpose", "used": "use", "verified": "verify", "wrote": "write",

@@ -93,10 +93,11 @@ FLAGS = {
         "--dry-run": "Say what would be done, and write nothing.",
         "--force": "Replace an older or damaged output of this tool.",
         "--max-shard-size SIZE": "The size of the largest weights file. [default: 5GB]",
+        "--link": "Hard-link the source's weights files that need no change, instead of copying.",
     },
     "Resources": {
         "--device auto|cpu|cuda": "Where to compute; cuda:N picks a GPU. [default: auto]",
-        "--threads N": "The number of worker threads. [default: twice the usable cores]",
+        "--threads N": "The number of worker threads. [default: up to two for each usable core]",
         "--max-memory SIZE": "The most memory to use, such as 2GB.",
         "--ray ADDRESS": "Write on a Ray cluster: HOST:PORT, auto or local.",
     },

@@ -40,6 +40,7 @@ class Options:
     threads: int | None = None
     max_memory: int | None = None
     max_shard_size: int = DEFAULT_SHARD_BYTES
+    link: bool = False
     ray: str | None = None
     verify_source: bool = False
     no_verify_source: bool = False

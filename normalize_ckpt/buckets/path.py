@@ -79,6 +79,7 @@ class Status(NamedTuple):
     st_mtime_ns: int = 0
     st_ctime_ns: int = 0
     st_ino: int = 0
+    st_nlink: int = 1
 
 
 def status_of(size: int, etag: str, modified: float = 0) -> Status:

@@ -100,6 +100,7 @@ def check_options(given: dict[str, Any]) -> Options:
         threads=None if given["threads"] is None else _positive("threads", given["threads"]),
         max_memory=check_size("max-memory", given["max_memory"]),
         max_shard_size=check_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+        link=bool(given["link"]),
         ray=check_address(given["ray"]),
         verify_source=bool(given["verify_source"]),
         no_verify_source=bool(given["no_verify_source"]),

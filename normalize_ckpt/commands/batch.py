@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from normalize_ckpt.commands.convert import Conversion, writer_for
@@ -35,6 +36,8 @@ def run_batch(entries: Sequence[Entry], ray: str | None, progress: Progress | No
         with isolated(index):
             conversions[index] = Conversion(*entry, hashed)
     inputs = [source for job in conversions.values() for source in job.plan.model.sources]
+    for job, other in product(conversions.values(), repeat=2):
+        job.expect_links(other.plan)
     for index in list(conversions):
         with isolated(index):
             conversions[index].destination.require_apart_from(inputs)

@@ -1,9 +1,11 @@
 """One conversion, from start to finish."""
 
+import gc
 import hashlib
 import json
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from normalize_ckpt.buckets.path import BucketPath
+from normalize_ckpt.commands import links
 from normalize_ckpt.commands.inputs import Inputs
 from normalize_ckpt.commands.source_checks import Checker, SourceChecks
 from normalize_ckpt.commands.verify import verify_folder, verify_sources
@@ -79,11 +82,16 @@ class Conversion:
         self._hashed = hashed
         self._stages: dict[str, float] = {}
         self._mark = time.monotonic()
+        if options.max_memory:  # garbage that went during planning would hide the plan's size
+            gc.collect()
+        blocks = sys.getallocatedblocks()
         repository = repository_in(folder, options)
         if options.ray:
             require_extra("ray", "--ray")
-        self.plan, fallback = _plan_for(source, expanded(folder), options)
-        self.destination = destination_for(folder, self.plan)
+        plan, fallback = _plan_for(source, expanded(folder), options)
+        self._plan_objects = sys.getallocatedblocks() - blocks
+        self.destination = destination_for(folder, plan)
+        self.plan = links.with_links(plan, self.destination)
         self._options, self._model = options, self.plan.model
         self.destination.require_apart_from(self._model.sources)
         self._manifest = json_bytes(manifest.manifest_of(self.plan))
@@ -96,6 +104,7 @@ class Conversion:
         self._command = self._serve_command(repository)
         self._chat_flags = self.plan.engine.chat_flags(self._model)
         self._inputs = Inputs(self._model.sources)
+        self.expect_links(self.plan)
         # A release that only rewords a message does not make a finished job stale.
         self._stored = manifest.as_worded_in(self.destination.path, self._manifest)
         self._needed = not self.destination.holds(self._fingerprint(self._stored))
@@ -114,6 +123,10 @@ class Conversion:
     @property
     def writes(self) -> bool:
         return self._needed and not self._options.dry_run
+
+    def expect_links(self, plan: Plan) -> None:
+        """That plan may link some of this job's inputs, and unlink them again if it fails."""
+        self._inputs.linked |= links.linked_by(plan)
 
     def prepare(self, progress: Progress | None) -> None:
         """The long reads that come before writing: downloads, comparisons and checksums."""
@@ -145,17 +158,24 @@ class Conversion:
         if self.writes:
             self._inputs.require_unchanged()
             self._device = self._resources.device
-            job, force = self._fingerprint(self._manifest), self._options.force
+            job = self._fingerprint(self._manifest, links.only_linked(plan))
+            force = self._options.force
             with self.destination.staged(job, self._device, force, self._names) as staging:
                 self._write(staging, writer, progress)
                 self._lap("write")
                 evaluation = self._evaluate(staging, progress)
+            if self._inputs.restamp_links() or links.linked_by(plan):
+                self.destination.adopt(self._fingerprint(self._manifest), self.destination.stamps())
             self._lap("publish")
         elif not self._options.dry_run:
             self.destination.sweep(job := self._fingerprint(self._stored))
             if self._existing:
                 self.destination.adopt(job, self._existing.stamps)
             evaluation = self._evaluate(None, progress)
+        if self._options.link and self._needed:
+            self._findings += links.link_findings(
+                plan, self.destination.path if self.writes else None
+            )
         # What the values showed, and the user allowed.
         (late := Diagnostics(allowable=self._model.log.allowable)).allow(self._options.allow)
         rounding = measure_rounding(self._model.log.tallies, late)
@@ -209,12 +229,19 @@ class Conversion:
     @cached_property
     def _resources(self) -> Resources:
         tasks, destination = self.plan.tasks, self.destination
-        found = choose_resources(self._model, self._options, tasks, destination.buffer_bytes(tasks))
+        held = destination.buffer_bytes(tasks)
+        found = choose_resources(self._model, self._options, tasks, held, self._plan_objects)
         return found._replace(threads=min(found.threads, destination.most_threads or found.threads))
 
-    def _fingerprint(self, described: bytes) -> str:
-        """Of all that decides the output: the inputs' stamps, and the files made from options."""
-        stamps = [sorted(source.files.values()) for source in self._model.sources]
+    def _fingerprint(self, described: bytes, linked: Collection[Path] = ()) -> str:
+        """Of all that decides the output: the inputs' stamps, and the files made from options.
+
+        The ctimes of files that are about to be `linked` are left out.
+        """
+        stamps = [
+            sorted(stamp[:3] if file in linked else stamp for file, stamp in source.files.items())
+            for source in self._model.sources
+        ]
         digest = hashlib.sha256(json.dumps(stamps).encode())
         for content in (self._files | {manifest.NAME: described}).values():
             digest.update(content if isinstance(content, bytes) else b"")
@@ -251,24 +278,26 @@ class Conversion:
             self._findings.append(Finding("resumed", message))
         self.destination.require_space(left)
         digests = staging.put(self._files)
-        with self._checking_sources(store, progress) as watch:
+        with self._checking_sources(store, digests, progress) as watch:
             writer(self._model, left, store, self._resources, watch)
-        for task, attempt in zip(tasks, store.collect(tasks), strict=True):
-            store.require_readable(attempt.folder, task)
-            staging.parts |= {name: attempt.folder / name for name in task.files}
-            digests |= attempt.digests
+            for task, attempt in zip(tasks, store.collect(tasks), strict=True):
+                store.require_readable(attempt.folder, task)
+                staging.parts |= {name: attempt.folder / name for name in task.files}
+                digests |= attempt.digests
         staging.put({checksums.NAME: checksums.checksum_bytes(digests)})
 
     @contextmanager
     def _checking_sources(
-        self, store: PartStore, progress: Progress | None
+        self, store: PartStore, digests: dict[str, str], progress: Progress | None
     ) -> Iterator[Progress | None]:
+        """The block enters the output's `digests`."""
         options = self._options
         found = [] if options.no_verify_source else checks_of(self._model)
         wanted = [check for check in found if not (check.digest and check.file in self._hashed)]
         if not options.verify_source:
             wanted = self._without_second_fetch(wanted)
-        checks = SourceChecks(wanted, options.allow)
+        originals = {task.original: min(task.files) for task in self.plan.tasks if task.original}
+        checks = SourceChecks(wanted, options.allow, originals)
         checker: Checker = partial(run_checks, self._resources.threads)
         if options.ray:
             from normalize_ckpt.pipeline.write.cluster import check_on_cluster
@@ -281,6 +310,7 @@ class Conversion:
             self._inputs.require_unchanged()  # a file that is still being written is not damaged
             raise
         self._inputs.require_unchanged()
+        checks.compare({file: digests[name] for file, name in originals.items()})
         self._hashed |= checks.hashed()
         self._findings += checks.findings(verified=not options.verify_source)
 

@@ -1,13 +1,13 @@
 """The checksums that came with a source are tested unasked. Only damaged weights refuse it."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
 from normalize_ckpt.compute.hashing import hashing_threads
-from normalize_ckpt.compute.integrity import Check, Tell, checks_of, run_checks
+from normalize_ckpt.compute.integrity import Check, Tell, checks_of, passes, run_checks
 from normalize_ckpt.compute.workers import TICK_SECONDS, Stopped
 from normalize_ckpt.diagnostics import Diagnostics
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
@@ -30,14 +30,25 @@ def check_now(model: Model, progress: Progress | None) -> None:
 
 
 class SourceChecks:
-    """`allow` is the job's. What has been told so far may be read from another thread."""
+    """`allow` is the job's. What has been told so far may be read from another thread.
 
-    def __init__(self, wanted: Sequence[Check], allow: Collection[str]) -> None:
-        self.wanted, self._allow = wanted, allow
+    The job itself hashes the `originals`, which go into its output as they are.
+    """
+
+    def __init__(
+        self, checks: Sequence[Check], allow: Collection[str], originals: Container[Path] = ()
+    ) -> None:
+        self._later = [check for check in checks if check.file in originals and check.is_sha256]
+        self.wanted, self._allow = [check for check in checks if check not in self._later], allow
         self._told: list[tuple[Check, bool | None]] = []
 
     def tell(self, check: Check, passed: bool | None) -> None:
         self._told.append((check, passed))
+
+    def compare(self, digests: Mapping[Path, str]) -> None:
+        """The originals'. One that differs is read again, as a blob's name may be another hash."""
+        for check in self._later:
+            self.tell(check, digests[check.file] == check.digest or passes(check, lambda _: None))
 
     def failed(self, weights: bool) -> list[Check]:
         failed = (c for c, passed in self._told if passed is False and c.is_weights == weights)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32  # several times as fast as the zlib of many systems
 
-from normalize_ckpt.compute.hashing import chunks, has_digest
+from normalize_ckpt.compute.hashing import ALGORITHMS, chunks, has_digest
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats import checksums
@@ -33,6 +33,10 @@ class Check(NamedTuple):
     nbytes: int
     digest: str = ""
     extents: Sequence[Extent] = ()
+
+    @property
+    def is_sha256(self) -> bool:
+        return ALGORITHMS.get(len(self.digest)) == "sha256"
 
 
 # It is told each check, and whether the file passed. None is for a zip that was saved without CRCs.

@@ -29,6 +29,7 @@ HeaderEntry = tuple[int, int, str, DType, list[int]]  # its start, end, name, ty
 def read_header(path: Path) -> dict[str, Stored]:
     """The tensors, in file order. They are proved to cover the file with no gap or overlap."""
     start, listed = _listed(path)
+    listed.pop(METADATA, None)
     entries = [_entry(path, name, fields) for name, fields in listed.items()]
     entries.sort(key=itemgetter(0, 1))
     reach, room = 0, path.stat().st_size - start
@@ -54,6 +55,15 @@ def has_metadata(path: Path) -> bool:
         return METADATA.encode() in read_at(file, 0, 32)
 
 
+def is_for_torch(path: Path) -> bool:
+    """transformers 4 refuses metadata that does not name a format, and reads others differently."""
+    match _listed(path)[1].get(METADATA):
+        case {"format": "pt", **others}:
+            return all(type(value) is str for value in others.values())
+        case other:
+            return other is None
+
+
 def _listed(path: Path) -> tuple[int, dict[str, Any]]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):
@@ -75,7 +85,6 @@ def _listed(path: Path) -> tuple[int, dict[str, Any]]:
         listed = json.loads(data.decode(), object_pairs_hook=unique, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"its header is not JSON ({error})") from error
-    listed.pop(METADATA, None)
     return 8 + length, listed
 
 

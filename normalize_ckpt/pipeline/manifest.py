@@ -51,6 +51,7 @@ def manifest_of(plan: Plan) -> dict[str, Any]:
             "already_merged": request.already_merged,
             "residual_base": request.residual_base,
             "max_shard_size": options.max_shard_size,
+            **({"link": True} if options.link else {}),  # so that other manifests stay as they were
         },
         "sources": [_identity(source) for source in model.sources],
         "merge": plan.merge and asdict(plan.merge),

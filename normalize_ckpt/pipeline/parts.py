@@ -1,6 +1,7 @@
 """Divides a layout into part files. The division depends on nothing but the plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from normalize_ckpt.formats.jsonfile import json_bytes
@@ -14,9 +15,14 @@ PAIRED, WIDEST = ("weight", "weight_packed", "weight_scale"), 8
 
 
 class PartTask(NamedTuple):
-    """One part across the ranks: the same tensor names in each of these files."""
+    """One part across the ranks: the same tensor names in each of these files.
+
+    A lone file may have just the bytes of an `original` in the source, and be a hard `link` to it.
+    """
 
     files: dict[str, Layout]
+    original: Path | None = None
+    link: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -66,12 +72,23 @@ def rank_tasks(
     ]
 
 
-def hf_tasks(layout: Layout, division: Division) -> tuple[list[PartTask], dict[str, bytes]]:
-    """The tasks, and the index if there is more than one."""
-    if len(groups := _groups(layout, 1, division)) == 1:
-        return [PartTask({SINGLE: {name: layout[name] for name in groups[0]}})], {}
-    files = {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
-    tasks = [PartTask({file: {name: layout[name] for name in files[file]}}) for file in files]
-    weight_map = dict(sorted((name, file) for file, names in files.items() for name in names))
+def hf_tasks(
+    layout: Layout, division: Division, originals: Mapping[Path, list[str]]
+) -> tuple[list[PartTask], dict[str, bytes]]:
+    """The tasks, and the index if there are several. Each of the `originals` stays one file."""
+    placed = {name for names in originals.values() for name in names}
+    rest = {name: slot for name, slot in layout.items() if name not in placed}
+    groups: list[tuple[Path | None, list[str]]] = list(originals.items())
+    groups += [(None, names) for names in _groups(rest, 1, division) if names or not originals]
+    numbered = [f"model-{i + 1:05}-of-{len(groups):05}.safetensors" for i in range(len(groups))]
+    files = numbered if len(groups) > 1 else [SINGLE]
+    tasks = [
+        PartTask({file: {name: layout[name] for name in names}}, original)
+        for file, (original, names) in zip(files, groups, strict=True)
+    ]
+    if len(tasks) == 1:
+        return tasks, {}
+    places = ((name, file) for task in tasks for file, own in task.files.items() for name in own)
+    weight_map = dict(sorted(places))
     metadata = {"total_size": sum(task.nbytes for task in tasks)}
     return tasks, {INDEX: json_bytes({"metadata": metadata, "weight_map": weight_map})}

@@ -77,10 +77,10 @@ class BucketParts(PartStore):
         receipt = json.dumps({"digests": attempt.digests, "files": stamps})
         (self.folder / f"{min(task.files)}.json").key.put(receipt.encode())
 
-    def output(self, file: Path, nbytes: int, files: int) -> Upload:
+    def output(self, file: Path, nbytes: int, task: PartTask) -> Upload:
         assert isinstance(file, BucketPath)
-        upload = self.uploads[file.name] = Upload(file.key, nbytes, files, self.require_held)
-        return upload
+        self.uploads[file.name] = Upload(file.key, nbytes, len(task.files), self.require_held)
+        return self.uploads[file.name]
 
     def require_readable(self, folder: Path, task: PartTask) -> None:
         """Each file had its planned size, and the listing shows that it is still that upload."""
@@ -126,6 +126,7 @@ class BucketDestination(Destination):
     """While a run has the prefix, the state file also names the job that it is `writing`."""
 
     path: BucketPath
+    is_folder = False
 
     def __init__(self, path: BucketPath) -> None:
         self.shown = self.path = path.resolve()

@@ -14,9 +14,9 @@ from normalize_ckpt.compute.scan import Scan
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import os_failures
 from normalize_ckpt.findings import some
-from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.layout import Layout, Slot
 from normalize_ckpt.model import Model
+from normalize_ckpt.pipeline.originals import header_of, with_original
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.write.resources import Resources
 from normalize_ckpt.pipeline.write.store import PartStore
@@ -60,13 +60,13 @@ def _write_task(
     scan: Scan,
     store: PartStore,
 ) -> dict[str, str]:
-    layouts = list(task.files.values())
+    layouts, task = list(task.files.values()), with_original(task, model.weights)
     steps = band_reader.ahead(_steps(layouts, model, band_reader), lambda step: [step.span])
     with ExitStack() as stack:
         outputs = []
         for name, layout in task.files.items():
-            nbytes = len(header := header_bytes(layout)) + sum(s.nbytes for s in layout.values())
-            outputs.append(store.output(folder / name, nbytes, len(layouts)))
+            nbytes = len(header := header_of(task, layout)) + sum(s.nbytes for s in layout.values())
+            outputs.append(store.output(folder / name, nbytes, task))
             stack.enter_context(closing(outputs[-1])).write(header)
             outputs[-1].hash_on_spare_cores(pool)
         for name, own in groupby(stack.enter_context(closing(steps)), attrgetter("name")):

@@ -64,7 +64,7 @@ class _DiffersError(Exception):
 class _InPlace(PartStore):
     compared: Callable[[Path], Output]
 
-    def output(self, file: Path, nbytes: int, files: int) -> Output:
+    def output(self, file: Path, nbytes: int, task: PartTask) -> Output:
         return self.compared(file)
 
     @contextmanager

@@ -91,7 +91,7 @@ class _Parts(PartStore):
 class HubDestination(Destination):
     """`path` is the commit's folder in the cache, with no more than our own records in it."""
 
-    most_threads, stamps_are_hashes = 1, True
+    most_threads, stamps_are_hashes, is_folder = 1, True, False
 
     def __init__(self, hub_id: HubId, card: Path | bytes | None) -> None:
         """`card` is the output's README.md."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from io import FileIO
@@ -9,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.compute.workers import WorkerPool
-from normalize_ckpt.formats.access import open_binary
+from normalize_ckpt.formats.access import REMOTE, open_binary
 
 WRITEBACK_BYTES = 16 << 20
 COPY_BYTES = 1 << 20
 WORTH_HANDING_OVER = 128 << 10
+FICLONE = 0x40049409  # fcntl has the name from Python 3.12 on
 
 
 class Sha256:
@@ -71,6 +74,45 @@ class Output:
 
     def close(self) -> None:
         self._file.close()
+
+
+class Shared(Output):
+    """A file that has its bytes already. They pass all the same, to be hashed."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self._digest = FileIO(path), Sha256()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._digest.update(data)
+
+    def finish(self) -> str:
+        with suppress(OSError):  # Windows syncs only what is open for writing, and this must not be
+            os.fsync(self._file.fileno())
+        return self._digest.hexdigest()
+
+
+def share(original: Path, path: Path, link: bool) -> bool:
+    """Makes `path` a hard link if that is wanted, or a clone. Says whether either could be had."""
+    if isinstance(original, BucketPath) or (original in REMOTE and REMOTE[original].pending):
+        return False
+    with suppress(OSError):
+        if link:
+            path.hardlink_to(original.resolve())  # the Hub's cache has symbolic links
+            return True
+    try:
+        _clone(original, path)
+    except OSError:
+        path.unlink(missing_ok=True)
+    return path.exists()
+
+
+def _clone(original: Path, path: Path) -> None:
+    """By reflink, as on XFS, Btrfs and ZFS. Writing into either file leaves the other alone."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with FileIO(original) as source, FileIO(path, "x") as clone:
+            fcntl.ioctl(clone, FICLONE, source.fileno())
 
 
 def write_file(path: Path, content: Path | bytes) -> str:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from normalize_ckpt.buckets.path import BucketPath
 from normalize_ckpt.compute.hashing import differing, visible_files
 from normalize_ckpt.errors import EnvironmentFailure, InputError
 from normalize_ckpt.findings import some
@@ -65,7 +66,7 @@ class Destination:
     """
 
     most_threads: int | None = None
-    stamps_are_hashes = False
+    stamps_are_hashes, is_folder = False, True
 
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, Path(os.path.realpath(path))  # resolve() raises on a loop
@@ -93,6 +94,11 @@ class Destination:
         with suppress(OSError):
             return bool(self._state["files"] == self._stamps(self._state["files"]))
         return False
+
+    def stamps(self) -> dict[str, list[int]]:
+        """Of its files, as the state file has them now."""
+        self._read_state()
+        return dict(self._state.get("files", {}))
 
     def alike(self, plan: Plan, files: Mapping[str, Path | bytes]) -> Existing | None:
         return Existing.alike(self.path, plan, files)
@@ -147,15 +153,20 @@ class Destination:
                 return {checksums.NAME, *checksums.read_checksums(self.path / checksums.NAME)}
         return set()
 
+    def can_link(self, file: Path | None) -> bool:
+        if not file or not self.is_folder or isinstance(file, BucketPath):
+            return False
+        return file.stat().st_dev == _nearest(self.path).stat().st_dev
+
     def buffer_bytes(self, tasks: Sequence[PartTask]) -> int:
         """What a thread holds of the files that it writes."""
         return 0
 
     def require_space(self, tasks: Sequence[PartTask]) -> None:
-        self._require_free(self.path, sum(task.nbytes for task in tasks))
+        self._require_free(self.path, sum(task.nbytes for task in tasks if not task.link))
 
     def _require_free(self, folder: Path, nbytes: int) -> None:
-        usage = shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents))))
+        usage = shutil.disk_usage(_nearest(folder))
         if usage.total and usage.free < nbytes:  # some mounts report no size at all
             raise EnvironmentFailure(
                 f"{self.shown} needs {show_size(nbytes)}, but {show_size(usage.free)} is free",
@@ -272,6 +283,11 @@ class Destination:
         write_file(draft, json.dumps(state).encode())
         _move(draft, self.path / STATE)
         draft.unlink(missing_ok=True)
+
+
+def _nearest(folder: Path) -> Path:
+    """That exists."""
+    return next(filter(Path.exists, (folder, *folder.parents)))
 
 
 def _move(file: Path, target: Path) -> None:

@@ -23,9 +23,20 @@ from normalize_ckpt.model import Model
 from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.sizes import show_size
-from normalize_ckpt.tensors import Computed, Encoding, Packed, encodings, recipe, recipes
+from normalize_ckpt.tensors import (
+    Computed,
+    Encoding,
+    Gathered,
+    Packed,
+    Tensor,
+    encodings,
+    recipe,
+    recipes,
+)
 
-PROCESS_BYTES = 150_000_000  # Python, numpy, LLVM and a plan
+PROCESS_BYTES, SMALL_PLAN_BYTES = 150_000_000, 10_000_000  # Python, numpy, LLVM and a small plan
+OBJECT_BYTES = 128  # what each of a plan's takes, with its share of the tables that writing builds
+BYTES_FOR_A_CORE = 48_000_000  # of buffers; a core gets a second thread only within this
 TRANSIT_BYTES = 270_000_000  # on their way from and to buckets, unless a flag allows more
 HELD_AHEAD_BYTES = AHEAD_BYTES * 3 // 2
 BANDS_IN_FLIGHT = 8  # a thread's buffers, as multiples of a band: input, float32 steps, output
@@ -49,12 +60,13 @@ def cpu_seconds(recipe: Computed) -> float:
 
 
 def choose_resources(
-    model: Model, options: Options, tasks: Sequence[PartTask], upload_bytes: int
+    model: Model, options: Options, tasks: Sequence[PartTask], upload_bytes: int, objects: int
 ) -> Resources:
-    """`upload_bytes` are what each thread holds for the destination."""
+    """`upload_bytes` are what each thread holds for the destination. The plan has `objects`."""
     coded = [each for weight in model.weights.values() for each in encodings(weight)]
-    operands = [recipe(operand) for each in coded for operand in each.operands]
-    work = [each for weight in model.weights.values() for each in recipes(weight)] + operands
+    operands = [operand for each in coded for operand in each.operands]
+    work = [each for weight in model.weights.values() for each in recipes(weight)]
+    work += map(recipe, operands)
     cores = usable_cores()
     # Two for each core: while some wait for the disk, others hash.
     threads = min(len(tasks), options.threads or 2 * cores)
@@ -67,15 +79,17 @@ def choose_resources(
     elif options.device == "auto" and gpu_pays_off and not options.ray and _has_driver():
         with suppress(EnvironmentFailure):
             device, make_device = _gpu(0)
+    band_bytes = make_device().band_bytes if options.max_memory else Cpu.band_bytes
+    each = _buffer_bytes(work, band_bytes) + _matrix_bytes(model, tasks, operands)
+    each += max((_encoding_bytes(own, band_bytes) for own in coded), default=0)
     fetches = any(isinstance(source.path, BucketPath) for source in model.sources)
     if (in_transit := upload_bytes + HELD_AHEAD_BYTES * fetches) and not options.threads:
         threads = min(threads, max(1, (options.max_memory or TRANSIT_BYTES) // in_transit))
     if options.max_memory:
-        band_bytes = make_device().band_bytes
-        each = _buffer_bytes(work, band_bytes) + _matrix_bytes(model, tasks)
-        each += max((_encoding_bytes(own, band_bytes) for own in coded), default=0)
-        each += in_transit
-        threads = min(threads, _affordable(each, options.max_memory))
+        fixed = PROCESS_BYTES + max(0, objects * OBJECT_BYTES - SMALL_PLAN_BYTES)
+        threads = min(threads, _affordable(fixed, each + in_transit, options.max_memory))
+    elif not options.threads and not in_transit:
+        threads = min(threads, max(cores, cores * BYTES_FOR_A_CORE // each))
     return Resources(device, make_device, threads, min(cores, options.threads or cores))
 
 
@@ -95,19 +109,23 @@ def _encoding_bytes(encoding: Encoding, band_bytes: int) -> int:
     return (len(encoding.operands) + 3) * band + SCALE_BYTES * bool(encoding.scaling)
 
 
-def _matrix_bytes(model: Model, tasks: Sequence[PartTask]) -> int:
-    slots = (slot for task in tasks for layout in task.files.values() for slot in layout.values())
-    transposed = (
-        name for slot in slots for name, piece in islice(slot.pieces, 1) if piece.transposes()
-    )
-    return min(MATRIX_BYTES, max((model.weights[name].nbytes for name in transposed), default=0))
+def _matrix_bytes(model: Model, tasks: Sequence[PartTask], operands: list[Tensor]) -> int:
+    """The largest that a layout transposes, or a weight itself."""
+    slots = (slot for task in tasks for slot in next(iter(task.files.values())).values())
+    firsts = (first for slot in slots for first in islice(slot.pieces, 1))
+    turned = [model.weights[name] for name, piece in firsts if piece.transposes()]
+    gathered = (w for w in (*model.weights.values(), *operands) if isinstance(w, Gathered))
+    turned += (source for w in gathered for source, piece in w.pieces[:1] if piece.transposes())
+    return min(MATRIX_BYTES, max((matrix.nbytes for matrix in turned), default=0))
 
 
-def _affordable(each: int, budget: int) -> int:
-    if budget < PROCESS_BYTES + each:
-        message = f"--max-memory is too small: this job needs {show_size(PROCESS_BYTES + each)}"
-        raise UsageError(message, "raise it, or leave it out")
-    return (budget - PROCESS_BYTES) // each
+def _affordable(fixed: int, each: int, budget: int) -> int:
+    if budget < fixed + each:
+        enough = show_size(round(fixed + each + 10_000_000, -7))
+        raise UsageError(
+            f"--max-memory is too small: this job needs {enough}", "raise it, or leave it out"
+        )
+    return (budget - fixed) // each
 
 
 def _has_driver() -> bool:

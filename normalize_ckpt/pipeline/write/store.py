@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from normalize_ckpt.errors import EnvironmentFailure
 from normalize_ckpt.pipeline.parts import PartTask
-from normalize_ckpt.pipeline.write.output import Output
+from normalize_ckpt.pipeline.write.output import Output, Shared, share
 
 RECEIPT = "receipt.json"
 CHECK_DISK = "check that disk, and run the job again"
@@ -38,7 +38,9 @@ class PartStore:
     def reopen(self, tasks: Sequence[PartTask]) -> list[PartTask]:
         """Clears away whatever is unfinished or was touched since. Returns the tasks left to do."""
         self.folder.mkdir(exist_ok=True)
-        kept = {place: r for place, r in self._receipts().items() if is_untouched(place, r)}
+        links = {min(task.files): _link_stamp(task) for task in tasks}
+        whole = ((place, r) for place, r in self._receipts().items() if is_untouched(place, r))
+        kept = {place: r for place, r in whole if r.get("link") == links.get(min(r["files"]))}
         for entry in set(self.folder.iterdir()) - kept.keys():
             (entry / RECEIPT).unlink(missing_ok=True)  # this must not fail unnoticed
             shutil.rmtree(entry, ignore_errors=True)
@@ -52,9 +54,10 @@ class PartStore:
         """Why this machine cannot write parts."""
         return None if os.access(self.folder, os.W_OK) else f"cannot write to {self.folder.parent}"
 
-    def output(self, file: Path, nbytes: int, files: int) -> Output:
-        """For one of the `files` of an attempt, which will have `nbytes`."""
-        return Output(file)
+    def output(self, file: Path, nbytes: int, task: PartTask) -> Output:
+        """For one of the task's files, which will have `nbytes`."""
+        shared = task.original and share(task.original, file, task.link)
+        return Shared(file) if shared else Output(file)
 
     def require_readable(self, folder: Path, task: PartTask) -> None:
         """By the library that engines use, which proves each header against its file's size."""
@@ -75,7 +78,7 @@ class PartStore:
         try:
             yield (attempt := Attempt(folder, {}))
             receipt = {"digests": attempt.digests, "files": file_stamps(folder, task.files)}
-            (folder / RECEIPT).write_text(json.dumps(receipt))
+            (folder / RECEIPT).write_text(json.dumps(receipt | {"link": _link_stamp(task)}))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -98,6 +101,11 @@ class PartStore:
             with suppress(OSError, ValueError):  # it is being written, or was when its run died
                 receipts[file.parent] = json.loads(file.read_bytes())
         return receipts
+
+
+def _link_stamp(task: PartTask) -> int | None:
+    """A link gives its file a new ctime. So the folder's name cannot have that, and receipts do."""
+    return task.original.stat().st_ctime_ns if task.original and task.link else None
 
 
 def is_untouched(folder: Path, receipt: Any) -> bool:

@@ -1,0 +1,61 @@
+"""Which parts --link shares with the source, and what the user is told of it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from normalize_ckpt.findings import Finding, count, some
+from normalize_ckpt.layout import weights_in
+from normalize_ckpt.pipeline.parts import PartTask
+from normalize_ckpt.pipeline.plan import Plan
+from normalize_ckpt.pipeline.write.publish import Destination
+from normalize_ckpt.sizes import show_size
+from normalize_ckpt.tensors import stored_in
+
+
+def with_links(plan: Plan, destination: Destination) -> Plan:
+    tasks = [task._replace(link=destination.can_link(task.original)) for task in plan.tasks]
+    return replace(plan, tasks=tasks)
+
+
+def linked_by(plan: Plan) -> set[Path]:
+    return {task.original for task in plan.tasks if task.original and task.link}
+
+
+def only_linked(plan: Plan) -> set[Path]:
+    """The source's files that are linked, and that go into no other part."""
+    if not (linked := linked_by(plan)):
+        return linked
+    layouts = (layout for task in plan.tasks if not task.link for layout in task.files.values())
+    names = weights_in(slot for layout in layouts for slot in layout.values())
+    used = stored_in(plan.model.weights[name] for name in names)
+    return linked - {extent.path for tensor in used for extent in tensor.extents}
+
+
+def link_findings(plan: Plan, written: Path | None) -> Iterator[Finding]:
+    """Of what is in the folder that was `written`, or else of what is planned."""
+    linked, copied = list[PartTask](), list[str]()
+    for task in plan.tasks:
+        if not task.original:
+            continue
+        if task.link and (not written or task.original.samefile(written / min(task.files))):
+            linked.append(task)
+        else:
+            copied.append(task.original.name)
+    if linked:
+        names, size = tuple(min(t.files) for t in linked), show_size(sum(t.nbytes for t in linked))
+        message = f"linked {count(len(names), 'weights file')} ({size}) to the source's"
+        shared = "the two folders share them, so writing into one changes both"
+        yield Finding("linked", f"{message}: {shared}", names)
+    if copied:
+        why = "the destination is on another file system, or on one that refuses them"
+        message = f"{some(copied)} cannot be hard-linked: {why}"
+        yield Finding("link-unused", message, tuple(copied), warning=True)
+    elif not linked:
+        why = "each of the source's weights files needs a change"
+        why = (
+            "rank files are new files, unlike those of --layout hf"
+            if plan.layout == "ranks"
+            else why
+        )
+        yield Finding("link-unused", f"--link has no effect: {why}", warning=True)
