@@ -30,6 +30,7 @@ from normalize_ckpt.extras import require_extra
 from normalize_ckpt.findings import Finding, count, some
 from normalize_ckpt.formats import checksums
 from normalize_ckpt.formats.jsonfile import json_bytes
+from normalize_ckpt.formats.stored import Tap
 from normalize_ckpt.options import Options
 from normalize_ckpt.paths import expanded
 from normalize_ckpt.pipeline import manifest
@@ -278,8 +279,8 @@ class Conversion:
             self._findings.append(Finding("resumed", message))
         self.destination.require_space(left)
         digests = staging.put(self._files)
-        with self._checking_sources(store, digests, progress) as watch:
-            writer(self._model, left, store, self._resources, watch)
+        with self._checking_sources(store, digests, progress) as (watch, tap):
+            writer(self._model, left, store, self._resources._replace(tap=tap), watch)
             for task, attempt in zip(tasks, store.collect(tasks), strict=True):
                 store.require_readable(attempt.folder, task)
                 staging.parts |= {name: attempt.folder / name for name in task.files}
@@ -289,7 +290,7 @@ class Conversion:
     @contextmanager
     def _checking_sources(
         self, store: PartStore, digests: dict[str, str], progress: Progress | None
-    ) -> Iterator[Progress | None]:
+    ) -> Iterator[tuple[Progress | None, Tap | None]]:
         """The block enters the output's `digests`."""
         options = self._options
         found = [] if options.no_verify_source else checks_of(self._model)
@@ -297,7 +298,9 @@ class Conversion:
         if not options.verify_source:
             wanted = self._without_second_fetch(wanted)
         originals = {task.original: min(task.files) for task in self.plan.tasks if task.original}
-        checks = SourceChecks(wanted, options.allow, originals)
+        checks = SourceChecks(
+            wanted, options.allow, originals, 0 if options.ray else self._resources.threads
+        )
         checker: Checker = partial(run_checks, self._resources.threads)
         if options.ray:
             from normalize_ckpt.pipeline.write.cluster import check_on_cluster
@@ -305,7 +308,7 @@ class Conversion:
             checker = partial(check_on_cluster, self._model.sources, store)
         try:
             with checks.beside(checker, progress) as watch:
-                yield watch
+                yield watch, checks.tap
         except InputError:
             self._inputs.require_unchanged()  # a file that is still being written is not damaged
             raise

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+from normalize_ckpt.compute.crcs import Crcs
 from normalize_ckpt.compute.hashing import hashing_threads
 from normalize_ckpt.compute.integrity import Check, Tell, checks_of, passes, run_checks
 from normalize_ckpt.compute.workers import TICK_SECONDS, Stopped
@@ -32,14 +33,23 @@ def check_now(model: Model, progress: Progress | None) -> None:
 class SourceChecks:
     """`allow` is the job's. What has been told so far may be read from another thread.
 
-    The job itself hashes the `originals`, which go into its output as they are.
+    The job itself hashes the `originals`, which go into its output as they are. If it reads on this
+    machine's `threads`, it also gives what it reads of zips to `tap`, for their CRCs.
     """
 
     def __init__(
-        self, checks: Sequence[Check], allow: Collection[str], originals: Container[Path] = ()
+        self,
+        checks: Sequence[Check],
+        allow: Collection[str],
+        originals: Container[Path] = (),
+        threads: int = 0,
     ) -> None:
         self._later = [check for check in checks if check.file in originals and check.is_sha256]
-        self.wanted, self._allow = [check for check in checks if check not in self._later], allow
+        self._zips = [check for check in checks if threads and not check.digest]
+        self.wanted = [c for c in checks if c not in self._later and c not in self._zips]
+        self._allow, self._threads = allow, threads
+        self._crcs = Crcs(check.file for check in self._zips)
+        self.tap = self._crcs.note if self._zips else None
         self._told: list[tuple[Check, bool | None]] = []
 
     def tell(self, check: Check, passed: bool | None) -> None:
@@ -86,7 +96,7 @@ class SourceChecks:
 
         The block reports its progress to what this yields, which raises at the first mismatch.
         """
-        if not self.wanted:
+        if not self.wanted and not self._zips:
             yield progress
             return
         stop, share, written = threading.Event(), 0.0, (0, 0)
@@ -110,6 +120,10 @@ class SourceChecks:
             watch(*written)
             while wait([running], TICK_SECONDS).not_done:
                 watch(*written)
+            if self._zips:
+                run_checks(
+                    self._threads, self._zips, self.tell, lambda *_: watch(*written), self._crcs
+                )
             watch(*written)
 
         with ThreadPoolExecutor(1) as background:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from normalize_ckpt.compute.bands import numbers
 from normalize_ckpt.dtypes import FLOATS, DType
-from normalize_ckpt.formats.stored import Reader, is_zero
+from normalize_ckpt.formats.stored import Reader, Tap, is_zero
 from normalize_ckpt.tensors import Extent, Stored
 
 # Runs are looked for in blocks of this size. Any run of 4 KiB holds a whole one of the larger.
@@ -36,8 +36,8 @@ Flags = NDArray[np.bool_]
 class WatchingReader(Reader):
     """Tells `found` of each tensor in which a run of zeros begins or ends in mid-row."""
 
-    def __init__(self, found: Callable[[Stored, int], None]) -> None:
-        super().__init__()
+    def __init__(self, found: Callable[[Stored, int], None], tap: Tap | None = None) -> None:
+        super().__init__(tap)
         self._tell = found
 
     def saw(

@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32  # several times as fast as the zlib of many systems
-
-from normalize_ckpt.compute.hashing import ALGORITHMS, chunks, has_digest
+from normalize_ckpt.compute.crcs import Crcs
+from normalize_ckpt.compute.hashing import ALGORITHMS, has_digest
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats import checksums
@@ -66,28 +65,30 @@ def checks_of(model: Model) -> list[Check]:
 
 
 def run_checks(
-    threads: int, checks: Sequence[Check], tell: Tell, progress: Progress | None
+    threads: int,
+    checks: Sequence[Check],
+    tell: Tell,
+    progress: Progress | None,
+    crcs: Crcs | None = None,
 ) -> None:
     pool = WorkerPool(sum(check.nbytes for check in checks), progress)
 
     def work(mine: Iterator[Check]) -> None:
         for check in mine:
-            tell(check, passes(check, pool.advance))
+            tell(check, passes(check, pool.advance, crcs))
 
     pool.run(threads, checks, work)
 
 
-def passes(check: Check, advance: Callable[[int], None]) -> bool | None:
+def passes(check: Check, advance: Callable[[int], None], crcs: Crcs | None = None) -> bool | None:
     if check.digest:
         return has_digest(check.file, check.digest, advance)
     verdict, offsets = None, [extent.offset for extent in check.extents]
     with open_binary(check.file) as file, suppress(InputError):  # a DCP may hold more than zips
+        crc_of = (crcs or Crcs()).of(file, check.file, advance)
         for (_, offset, length), expected, _ in all_members(file, check.file):
             # A trainer's file is mostly the optimizer's state, which is never read.
-            if expected and bisect_left(offsets, offset) < bisect_left(offsets, offset + length):
-                crc = 0
-                for chunk in chunks(file, offset, length, advance):
-                    crc = crc32(chunk, crc)
-                if not (verdict := crc == expected):
-                    break
+            used = bisect_left(offsets, offset) < bisect_left(offsets, offset + length)
+            if expected and used and not (verdict := crc_of(offset, length) == expected):
+                break
     return verdict

@@ -15,6 +15,7 @@ from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import count, some
 from normalize_ckpt.formats.safetensors import read_header
 from normalize_ckpt.formats.sniff import sniff
+from normalize_ckpt.formats.stored import Tap
 from normalize_ckpt.formats.torch_zip import read_state_dict
 from normalize_ckpt.kernels.device import Bytes
 from normalize_ckpt.layout import Slot, whole
@@ -111,7 +112,7 @@ class Scan:
             for name, weight in weights.items():
                 deque(map(scan.judge(_slot(name, weight)), reader.stream(weight)), 0)
 
-    def reader(self) -> holes.WatchingReader:
+    def reader(self, tap: Tap | None = None) -> holes.WatchingReader:
         """For one thread. It looks for holes in whatever it reads."""
 
         def found(tensor: Stored, offset: int) -> None:
@@ -119,7 +120,7 @@ class Scan:
             wrong = f"{path} has a run of zero bytes that cuts through a row of {name}"
             self._found("file-has-hole", name, wrong)
 
-        return holes.WatchingReader(found)
+        return holes.WatchingReader(found, tap)
 
     def judge(self, slot: Slot) -> Callable[[Bytes], None]:
         """For the slot's bands, while they are still in the processor's cache."""

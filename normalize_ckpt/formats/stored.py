@@ -15,12 +15,14 @@ from normalize_ckpt.tensors import Extent, Stored
 
 MOST_OPEN = 4  # a weight, its scales and its adapters seldom lie in more files
 PREAD = hasattr(os, "preadv")
+Tap = Callable[[Path, int, memoryview], None]
 
 
 class Reader:
-    """For one thread."""
+    """For one thread. `tap` is given each stretch of a file that it has read."""
 
-    def __init__(self) -> None:
+    def __init__(self, tap: Tap | None = None) -> None:
+        self._tap = tap
         self._files: dict[Path, RawIOBase] = {}
         self._ahead = ReadAhead()
 
@@ -58,6 +60,8 @@ class Reader:
             if offset < length:
                 wanted, out = out[: length - offset], out[length - offset :]
                 self._read(path, start + offset, wanted)
+                if self._tap:
+                    self._tap(path, start + offset, wanted)
             offset = max(0, offset - length)
 
     def _read(self, path: Path, offset: int, out: memoryview) -> None:

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch.utils.serialization import config as serialization
 
 from normalize_ckpt import InputError, batch, check, convert
-from normalize_ckpt.compute import integrity
+from normalize_ckpt.compute import crcs, integrity
+from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.pipeline.write import output
 from tests.support import ROOT
 from tests.support.models import edit_json
@@ -172,6 +173,18 @@ def test_the_zips_of_a_distributed_checkpoint(source, out, refused):
     refused(source, "__0_0.distcp does not have")
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_crcs_come_from_what_the_job_reads_anyway(monkeypatch, source, out, tp):
+    torch.save(load_file(source / WEIGHTS), file := source / "pytorch_model.bin")
+    (source / WEIGHTS).unlink()
+    lengths, chunks = [], crcs.chunks
+    monkeypatch.setattr(crcs, "chunks", lambda *a: lengths.append(a[2]) or chunks(*a))
+    monkeypatch.setattr(Cpu, "band_bytes", 3000)
+    assert "source-verified" in findings(convert(source, out, tp=tp))
+    assert lengths
+    assert sum(lengths) < 0.05 * file.stat().st_size
+
+
 def test_a_trainers_files_as_they_are_saved(out):
     report = convert(ROOT / "tests" / "fixtures" / "trainers" / "zero3", out, target="hf")
     assert "6 input files" in findings(report)["source-verified"].message
@@ -205,7 +218,7 @@ def test_damage_is_named_before_the_bad_value_that_it_made(source, refused):
 
 def test_nothing_is_hashed_twice(monkeypatch, source, out, tmp_path):
     hashed, passes = [], integrity.passes
-    monkeypatch.setattr(integrity, "passes", lambda c, a: hashed.append(c.file) or passes(c, a))
+    monkeypatch.setattr(integrity, "passes", lambda c, *a: hashed.append(c.file) or passes(c, *a))
     convert(listed(source), out, dry_run=True)
     convert(source, out, verify_source=True)
     assert (convert(source, out).status, hashed) == ("up-to-date", [])

@@ -40,7 +40,7 @@ def write_parts(
     scan = Scan(model, model.log.allowed)
 
     def work(mine: Iterator[PartTask]) -> None:
-        band_reader = BandReader(resources.make_device, scan.reader())
+        band_reader = BandReader(resources.make_device, scan.reader(resources.tap))
         with os_failures(store.folder), closing(band_reader):
             for task in mine:
                 with store.attempt(task) as (folder, digests):

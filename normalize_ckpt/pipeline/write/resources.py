@@ -15,7 +15,7 @@ from normalize_ckpt.compute.encoding import SCALE_BYTES
 from normalize_ckpt.compute.limits import usable_cores, usable_descriptors
 from normalize_ckpt.errors import EnvironmentFailure, UsageError
 from normalize_ckpt.extras import require_extra
-from normalize_ckpt.formats.stored import MOST_OPEN
+from normalize_ckpt.formats.stored import MOST_OPEN, Tap
 from normalize_ckpt.kernels.cpu import Cpu
 from normalize_ckpt.kernels.device import Device
 from normalize_ckpt.kernels.formulas import FORMULAS, TRANSPOSED
@@ -50,6 +50,7 @@ class Resources(NamedTuple):
     make_device: Callable[[], Device[Any]]
     threads: int
     cores: int = 1
+    tap: Tap | None = None  # for all that the threads read
 
 
 def cpu_seconds(recipe: Computed) -> float:
