@@ -87,10 +87,11 @@ bench: .venv-dev/ready .tools/llmcompressor/ready $(GGML)
 	$(DEV)/python -m benchmarks.decoders
 	$(DEV)/python -m benchmarks.check
 	$(DEV)/python -m benchmarks.experts
+	$(DEV)/python -m benchmarks.lock
 	$(DEV)/python -m benchmarks.evaluation
 	$(DEV)/python -m benchmarks.trainers megatron megatron-tp4
 	$(DEV)/python -m benchmarks.quantize
-	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory checksums
+	PATH="$$PATH:$(abspath $(LLAMA))" $(DEV)/python -m benchmarks.jobs memory larger checksums
 
 coverage: .venv-dev/ready $(JUDGE)
 	$(DEV)/python -m scripts.coverage

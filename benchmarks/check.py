@@ -1,4 +1,4 @@
-"""How long `check` takes on folders of real size. The weights are sparse files."""
+"""How long `check` and planning take on folders of real size. The weights are sparse files."""
 
 import json
 import subprocess
@@ -6,12 +6,33 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import WORK, measure, ours, scratch, table
+from normalize_ckpt.dtypes import DType
 from normalize_ckpt.formats.safetensors import header_bytes
 from normalize_ckpt.formats.tokenizer_json import STAGES
+from normalize_ckpt.layout import Slot
 
 LLAMA_70B = 8192, 28672, 80, 64, 8, 128256
-MOE = 4096, 1536, 94, 64, 4, 151936
-EXPERTS = 140
+KIMI_K2 = (
+    {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "vocab_size": 163840}
+    | {"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048}
+    | {"num_hidden_layers": 61, "first_k_dense_replace": 1, "num_attention_heads": 64}
+    | {"n_routed_experts": 384, "n_shared_experts": 1, "q_lora_rank": 1536, "kv_lora_rank": 512}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"torch_dtype": "bfloat16", "num_nextn_predict_layers": 0, "tie_word_embeddings": False}
+    | {
+        "quantization_config": {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        }
+    }
+)
+RANKS = ("--layout", "ranks", "--engine-version", "0.35.0", "--gpu-arch", "sm90")
+HEADERS = """
+import pathlib, sys
+from normalize_ckpt.formats.safetensors import read_header
+headers = [read_header(file) for file in pathlib.Path(sys.argv[1]).glob("*.safetensors")]
+"""
 
 
 def save(folder, config, everything, shards):
@@ -37,14 +58,23 @@ def save(folder, config, everything, shards):
     return len(names)
 
 
+def in_fp8(slots):
+    for name, slot in slots.items():
+        if "_proj" in name:
+            blocks = tuple(-(-size // 128) for size in slot.shape)
+            yield f"{name}_scale_inv", Slot(DType.F32, blocks)
+        yield name, slot._replace(dtype=DType.F8_E4M3) if "_proj" in name else slot
+
+
 def make(folder):
     """Prints each model's name and its number of tensors."""
     from benchmarks.inputs import Size, config_of, slots_of
 
-    kind = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
-    moe = config_of(Size(*MOE)) | kind | {"num_experts": EXPERTS, "moe_intermediate_size": MOE[1]}
-    configs = {"Llama 70B": (config_of(Size(*LLAMA_70B)), 30), "MoE": (moe, 118)}
-    models = {name: (config, slots_of(config), n) for name, (config, n) in configs.items()}
+    llama = config_of(Size(*LLAMA_70B))
+    models = {
+        "Llama 70B": (llama, slots_of(llama), 30),
+        "Kimi K2": (KIMI_K2, dict(in_fp8(slots_of(KIMI_K2))), 61),
+    }
     print(json.dumps({name: save(folder / name, *made) for name, made in models.items()}))
 
 
@@ -52,10 +82,15 @@ def main():
     with scratch(WORK) as folder:
         # A child's peak memory starts at its parent's, so this process loads no numpy or models.
         made = subprocess.check_output([sys.executable, "-m", "benchmarks.check", folder])
-        commands = {"--help": [sys.executable, "-m", "normalize_ckpt", "--help"]}
         for name, tensors in json.loads(made).items():
-            commands[f"{name}, {tensors:,} tensors"] = ours("check", folder / name, "--tp", "8")
-        table("check", measure(commands, folder / "out", 7, codes=(0, 5)), floor=None)
+            source, out = folder / name, folder / "out"
+            commands = {
+                "reading its headers": [sys.executable, "-c", HEADERS, source],
+                "check": ours("check", source, "--tp", "8"),
+                "a dry run": ours(source, out, "--tp", "8", *RANKS, "--dry-run"),
+            }
+            results = measure(commands, out, 5)
+            table(f"{name}, {tensors:,} tensors", results, floor="reading its headers")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stacks of experts of over 2 GB, and planning for a large mixture. `make bench` runs this."""
+"""Stacks of experts of over 2 GB. `make bench` runs this."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.harness import WORK, measure, once, ours, scratch, script, table
 
 COMMON = {"vocab_size": 1024, "num_hidden_layers": 1, "torch_dtype": "bfloat16"}
-# One layer of gpt-oss-120b with 72 of its experts, one of Qwen3-235B, and all of DeepSeek V3.
+# One layer of gpt-oss-120b with 72 of its experts, of Llama 4 Scout with 12, and of Qwen3-235B.
 MODELS = {
     "gpt-oss": COMMON
     | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "hidden_size": 2880}
@@ -18,11 +18,6 @@ MODELS = {
     "Qwen3-MoE": COMMON
     | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": 4096}
     | {"moe_intermediate_size": 1536, "num_attention_heads": 64, "num_experts": 96},
-    "DeepSeek V3": COMMON
-    | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
-    | {"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048}
-    | {"num_hidden_layers": 61, "num_attention_heads": 128, "n_routed_experts": 256}
-    | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
 }
 RANKS = ("--layout", "ranks", "--engine-version", "0.35.0", "--gpu-arch", "sm90")
 
@@ -31,7 +26,7 @@ def make(folder, name):
     from benchmarks.inputs import save, slots_of
 
     config, files = MODELS[name], ("config.json", "model.safetensors")
-    save(folder, files, config, slots_of(config), sparse=name == "DeepSeek V3")
+    save(folder, files, config, slots_of(config))
 
 
 def made(parent, name):
@@ -41,7 +36,7 @@ def made(parent, name):
 
 
 def main():
-    for name in ("gpt-oss", "Qwen3-MoE"):
+    for name in MODELS:
         with scratch(WORK) as inputs, scratch(Path("/dev/shm")) as folder:
             source, out = made(inputs, name), folder / "out"
             commands = {
@@ -50,11 +45,7 @@ def main():
                 "TP 2": ours(source, out, *RANKS, "--tp", "2"),
                 "TP 2 with EP": ours(source, out, *RANKS, "--tp", "2", "--ep"),
             }
-            table(f"One layer of {name}, to tmpfs", measure(commands, out, 3))
-    with scratch(WORK) as inputs:
-        source, out = made(inputs, "DeepSeek V3"), inputs / "out"
-        commands = {"TP 8": ours(source, out, *RANKS, "--tp", "8", "--dry-run")}
-        table("Planning DeepSeek V3", measure(commands, out, 3), floor=None)
+            table(f"One layer of {name}, to tmpfs", measure(commands, out, 5))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from benchmarks.harness import WORK, make_inputs, measure, once, ours, scratch, 
 ADAPTERS = {"LoRA rank 16": "lora16", "DoRA rank 16": "dora16", "LoRA rank 256": "lora256"}
 QUANTIZED = {"GPTQ 4-bit": "gptq", "GPTQ act-order": "act-order", "AWQ": "awq", "NF4": "nf4"}
 GGUF = "GGUF Q4_K_M"
+MAIN_JOBS = ("floor", "split, TP 2", GGUF, "LoRA rank 16")
 
 
 def our_jobs(inputs, out):
@@ -35,6 +36,9 @@ def in_memory(inputs, options):
     with scratch(Path("/dev/shm")) as folder:
         out = folder / "out"
         commands = our_jobs(inputs, out)
+        # Nothing can be kept there, so each run compiles its kernels as a machine's first does.
+        for name in (GGUF, "LoRA rank 16"):
+            commands[f"{name}, compiling"] = ["env", "XDG_CACHE_HOME=/dev/null", *commands[name]]
         if quantize := shutil.which("llama-quantize"):
             source = inputs / "q4_k_m.gguf"
             commands["llama-quantize"] = [quantize, "--allow-requantize", source, out, "BF16"]
@@ -48,20 +52,30 @@ def in_memory(inputs, options):
         }
         results |= measure(commands, out, options.peer_rounds) if options.peer_rounds else {}
         table("1.1B parameters, to tmpfs", results, peers=peers)
-        once(ours(inputs / "base", folder / "done", "--tp", "2"))
+        once(ours(inputs / "base", folder / "done"))
         commands = {
             "floor": script("floor.py", inputs / "base" / "model.safetensors"),
             "verify": ours("verify", folder / "done"),
+            "--link": ours(folder / "done", out, "--link", "--set", "max_position_embeddings=1024"),
             "--help": [sys.executable, "-m", "normalize_ckpt", "--help"],
         }
         table("Hashing alone, and start-up", measure(commands, out, 2 * options.rounds - 1))
     return results
 
 
+def larger(inputs, options):
+    """Start-up is the same as at 1.1B, so this shows what a long job costs."""
+    make_inputs(inputs := inputs / "4B", "4B", "base", "q4_k_m.gguf", "lora16")
+    with scratch(Path("/dev/shm")) as folder:
+        commands = {n: job for n, job in our_jobs(inputs, folder / "out").items() if n in MAIN_JOBS}
+        results = measure(commands, folder / "out", options.rounds)
+    table("4B parameters, to tmpfs", results)
+    return results
+
+
 def on_disk(inputs, options):
     out = inputs / "out"
-    wanted = ("floor", "split, TP 2", GGUF, "LoRA rank 16")
-    commands = {name: job for name, job in our_jobs(inputs, out).items() if name in wanted}
+    commands = {name: job for name, job in our_jobs(inputs, out).items() if name in MAIN_JOBS}
     results = measure(commands, out, options.rounds)
     table("1.1B parameters, to disk, synced", results)
     return results
@@ -108,7 +122,13 @@ def with_checksums(inputs, options):
     return results
 
 
-SUITES = {"memory": in_memory, "checksums": with_checksums, "disk": on_disk, "scale": at_scale}
+SUITES = {
+    "memory": in_memory,
+    "larger": larger,
+    "checksums": with_checksums,
+    "disk": on_disk,
+    "scale": at_scale,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -117,7 +137,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer-rounds", type=int, default=3)
     options = parser.parse_args()
     with scratch(WORK) as inputs:
-        if options.suites != ["scale"]:
+        if not {"scale", "larger"}.issuperset(options.suites):
             names = ("base", "q4_k_m.gguf", *QUANTIZED.values(), *ADAPTERS.values())
             make_inputs(inputs, "1.1B", *names)
         for suite in options.suites:

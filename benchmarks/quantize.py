@@ -24,6 +24,11 @@ def run(inputs, out, options):
     commands = {
         "floor": script("floor.py", base / "model.safetensors", out),
         **{name: ours(base, out, "--quantize", name, *flags) for name in options.schemes},
+        "fp8, compiling": [
+            "env",
+            "XDG_CACHE_HOME=/dev/null",
+            *ours(base, out, "--quantize", "fp8", *flags),
+        ],
         "fp8, with a LoRA": ours(base, out, "--quantize", "fp8", *merging),
         "keep GPTQ, with a LoRA": ours(inputs / "gptq", out, "--quantize", "keep", *merging),
     }

@@ -44,7 +44,7 @@ def profile(out, source, *lora):
         from normalize_ckpt.kernels.cpu import compiler  # its import is counted under the rest
 
         def function(*given, compiled=compiler.function):
-            return timed("kernels", timed("compile (serial)", compiled)(*given))
+            return timed("kernels", timed("loading the kernels", compiled)(*given))
 
         compiler.function = function
         return result
@@ -54,7 +54,7 @@ def profile(out, source, *lora):
             digest = real()
             self.update, self.hexdigest = timed("SHA-256", digest.update), digest.hexdigest
 
-    command.make_plan, Reader.read_into = planned, timed("read", Reader.read_into)
+    command.make_plan, Reader._read = planned, timed("read", Reader._read)
     rules = (finite, "is_finite"), (holes, "_edges_of_runs"), (scan.Scan, "before_reading")
     for owner, name in rules:
         setattr(owner, name, timed("judging the values", getattr(owner, name)))

@@ -1,6 +1,7 @@
 """How vendors name the weights of the families that transformers renames in memory."""
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 
@@ -124,7 +125,7 @@ KIMI_K25 = {
     r"mm_projector\.out_proj": "mm_projector.proj.2",
 }
 RENAMES = {
-    model_type: [(re.compile(old), new) for old, new in rules.items()]
+    model_type: rules
     for model_types, rules in {
         "deepseek_v4": DEEPSEEK_V4,
         "granitemoe granitemoehybrid granitemoeshared": GRANITE_MOE,
@@ -139,7 +140,12 @@ ALSO_READ = {"nemotron_h": "model."}
 TOWER_QKV = {"kimi_k25": "wqkv"}
 
 
+@cache
+def _compiled(model_type: str) -> list[tuple[re.Pattern[str], str]]:
+    return [(re.compile(old), new) for old, new in RENAMES.get(model_type, {}).items()]
+
+
 def vendor_name(name: str, model_type: str) -> str:
-    for old, new in RENAMES.get(model_type, ()):
+    for old, new in _compiled(model_type):
         name = old.sub(new, name) if old.search(name) else name
     return name

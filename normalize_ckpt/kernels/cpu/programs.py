@@ -192,7 +192,8 @@ class Program:
         low, high = range(run // 2), range(run // 2, run)
         sums = [Variable(self.rows.new(FLOAT(0)).spread(len(low))) for _ in range(SUMS)]
         with each(self.rows) as row, each(self.columns // run) as item:
-            lane = iota(self.builder, run)
+            # No row is longer than this. Told so, LLVM divides by a row's scale only once.
+            lane, item = iota(self.builder, run), item & (1 << 26) - 1
             code, terms = self.bound(formula.value)(self.parts, sizes, (row, item), lane)
             self.put(row * self.columns + item * run, code, self.columns, spill=True)
             with self.builder.if_then(((row + item) % formula.tallied == 0).value, likely=False):
