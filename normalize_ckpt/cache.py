@@ -6,7 +6,6 @@ that is missing, damaged or cannot be written costs only time.
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +21,8 @@ class Entry:
 
     def read(self) -> bytes | None:
         """Only if this user wrote it: an entry may be machine code, and the folder a shared one."""
+        if not self._file.is_absolute():  # the user has no home, and the working folder is anyone's
+            return None
         with suppress(OSError), self._file.open("rb") as file:
             ours = not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid == os.geteuid()
             digest, content = file.read(HASH_BYTES), file.read()
@@ -29,11 +30,17 @@ class Entry:
         return None
 
     def write(self, content: bytes) -> None:
+        if not self._file.is_absolute():
+            return
+        draft = self._file.with_suffix(f".{os.urandom(8).hex()}")
         with suppress(OSError):
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._file.parent, delete=False) as draft:
-                draft.write(self._digest(content) + content)
-            Path(draft.name).replace(self._file)
+            try:
+                draft.touch(0o600)
+                draft.write_bytes(self._digest(content) + content)
+                draft.replace(self._file)
+            finally:
+                draft.unlink(missing_ok=True)
 
     def _digest(self, content: bytes) -> bytes:
         return hashlib.sha256(self._file.name.encode() + content).digest()

@@ -1,6 +1,7 @@
 """A job's options, as `commands.arguments` has checked them."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from normalize_ckpt.converters.load import Request
 from normalize_ckpt.dtypes import DType
@@ -41,6 +42,7 @@ class Options:
     max_memory: int | None = None
     max_shard_size: int = DEFAULT_SHARD_BYTES
     link: bool = False
+    largest_link: float = inf  # a shard stays as large as it is, unless a size was asked for
     ray: str | None = None
     verify_source: bool = False
     no_verify_source: bool = False

@@ -50,3 +50,11 @@ def test_kernels_are_compiled_once_and_give_the_same_bytes_without_a_cache(home,
     assert compiles("third")
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
     assert contents(tmp_path / "first") == contents(tmp_path / "third")
+
+
+def test_a_user_without_a_home_leaves_the_working_folder_alone(monkeypatch, tmp_path):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", str)
+    monkeypatch.chdir(tmp_path)
+    Entry("kind", []).write(b"answer")
+    assert not list(tmp_path.iterdir())

@@ -62,7 +62,7 @@ def check_options(given: dict[str, Any]) -> Options:
         raise UsageError("--ray runs its tasks on CPUs", "leave out --device cuda, or --ray")
     if given["verify_source"] and given["no_verify_source"]:
         raise UsageError("--verify-source contradicts --no-verify-source", "leave out one of them")
-    quantize = _quantize(given)
+    quantize, shard_size = _quantize(given), check_size("max-shard-size", given["max_shard_size"])
     request = Request(
         base=given["base"] and path_text("base", given["base"]),
         lora=split_loras(given["lora"], Path()),
@@ -99,8 +99,9 @@ def check_options(given: dict[str, Any]) -> Options:
         device=str(given["device"]),
         threads=None if given["threads"] is None else _positive("threads", given["threads"]),
         max_memory=check_size("max-memory", given["max_memory"]),
-        max_shard_size=check_size("max-shard-size", given["max_shard_size"]) or DEFAULT_SHARD_BYTES,
+        max_shard_size=shard_size or DEFAULT_SHARD_BYTES,
         link=bool(given["link"]),
+        largest_link=shard_size or math.inf,
         ray=check_address(given["ray"]),
         verify_source=bool(given["verify_source"]),
         no_verify_source=bool(given["no_verify_source"]),

@@ -127,7 +127,7 @@ class Conversion:
 
     def expect_links(self, plan: Plan) -> None:
         """That plan may link some of this job's inputs, and unlink them again if it fails."""
-        self._inputs.linked |= links.linked_by(plan)
+        self._inputs.linking |= links.linked_by(plan)
 
     def prepare(self, progress: Progress | None) -> None:
         """The long reads that come before writing: downloads, comparisons and checksums."""
@@ -165,7 +165,8 @@ class Conversion:
                 self._write(staging, writer, progress)
                 self._lap("write")
                 evaluation = self._evaluate(staging, progress)
-            if self._inputs.restamp_links() or links.linked_by(plan):
+            if linked := links.linked_by(plan):
+                self._inputs.take_ctimes(linked)
                 self.destination.adopt(self._fingerprint(self._manifest), self.destination.stamps())
             self._lap("publish")
         elif not self._options.dry_run:

@@ -1,6 +1,6 @@
 """The files that a job reads: some must be downloaded first, and none may change while it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from normalize_ckpt.buckets.path import refresh
@@ -14,7 +14,8 @@ class Inputs:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self._restamp_downloads()
-        self.linked = {file for source in sources for file in source.files if _is_linked(file)}
+        self._links = {file: _links(file) for source in sources for file in source.files}
+        self.linking: set[Path] = set()  # by this job or its batch. Whoever links one watches it
 
     @property
     def remote(self) -> list[Remote]:
@@ -36,27 +37,22 @@ class Inputs:
         self._restamp_downloads()
 
     def require_unchanged(self) -> None:
-        """Making or removing a hard link, as --link does in any job, moves only a file's ctime."""
+        """A hard link that comes or goes moves a file's ctime, and changes nothing."""
         for folder in {file.parent for source in self._sources for file in source.files}:
             refresh(folder)
         for source in self._sources:
             for file, before in source.files.items():
-                now = stamp(file) if file.exists() else ()
-                if now[:3] != before[:3] or (now != before and not self._has_links(file)):
+                if (now := stamp(file) if file.exists() else ()) == before:
+                    continue
+                relinked = file in self.linking or _links(file) != self._links[file]
+                if now[:3] != before[:3] or not relinked:
                     raise changed(file)
 
-    def restamp_links(self) -> bool:
-        """Takes the ctimes that links have moved. Says whether there were any."""
-        moved = False
+    def take_ctimes(self, files: Set[Path]) -> None:
+        """Those that this job's own links have given them."""
         for source in self._sources:
-            for file in filter(self._has_links, list(source.files)):
-                before, now = source.files[file], stamp(file) if file.exists() else None
-                if now and now != before and now[:3] == before[:3]:
-                    source.files[file], moved = now, True
-        return moved
-
-    def _has_links(self, file: Path) -> bool:
-        return file in self.linked or _is_linked(file)
+            for file in files & source.files.keys():
+                source.files[file] = (*source.files[file][:3], stamp(file)[3])
 
     def _restamp_downloads(self) -> None:
         """A download takes the place of its stand-in. Both are of one commit."""
@@ -64,5 +60,5 @@ class Inputs:
             source.add(source.files.keys() & REMOTE)
 
 
-def _is_linked(file: Path) -> bool:
-    return file.exists() and file.stat().st_nlink > 1
+def _links(file: Path) -> int:
+    return file.stat().st_nlink if file.exists() else 0

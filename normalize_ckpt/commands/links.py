@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from stat import S_IROTH
 
 from normalize_ckpt.findings import Finding, count, some
 from normalize_ckpt.layout import weights_in
@@ -11,6 +12,12 @@ from normalize_ckpt.pipeline.plan import Plan
 from normalize_ckpt.pipeline.write.publish import Destination
 from normalize_ckpt.sizes import show_size
 from normalize_ckpt.tensors import stored_in
+
+NOTHING_TO_LINK = {
+    "hf": "each of the source's weights files needs a change, or is above --max-shard-size",
+    "ranks": "rank files are new files, unlike those of --layout hf",
+    "adapter": "an adapter is always written anew",
+}
 
 
 def with_links(plan: Plan, destination: Destination) -> Plan:
@@ -45,17 +52,14 @@ def link_findings(plan: Plan, written: Path | None) -> Iterator[Finding]:
     if linked:
         names, size = tuple(min(t.files) for t in linked), show_size(sum(t.nbytes for t in linked))
         message = f"linked {count(len(names), 'weights file')} ({size}) to the source's"
-        shared = "the two folders share them, so writing into one changes both"
-        yield Finding("linked", f"{message}: {shared}", names)
+        message += ": the two folders share them, so writing into one changes both"
+        if any(not task.original.stat().st_mode & S_IROTH for task in linked if task.original):
+            message += ". Their modes are shared too, and other users cannot read them"
+        yield Finding("linked", message, names)
     if copied:
         why = "the destination is on another file system, or on one that refuses them"
         message = f"{some(copied)} cannot be hard-linked: {why}"
         yield Finding("link-unused", message, tuple(copied), warning=True)
     elif not linked:
-        why = "each of the source's weights files needs a change"
-        why = (
-            "rank files are new files, unlike those of --layout hf"
-            if plan.layout == "ranks"
-            else why
-        )
+        why = NOTHING_TO_LINK[plan.layout]
         yield Finding("link-unused", f"--link has no effect: {why}", warning=True)

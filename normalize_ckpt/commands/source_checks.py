@@ -8,7 +8,7 @@ from pathlib import Path
 
 from normalize_ckpt.compute.crcs import Crcs
 from normalize_ckpt.compute.hashing import hashing_threads
-from normalize_ckpt.compute.integrity import Check, Tell, checks_of, passes, run_checks
+from normalize_ckpt.compute.integrity import Check, Tell, checks_of, run_checks
 from normalize_ckpt.compute.workers import TICK_SECONDS, Stopped
 from normalize_ckpt.diagnostics import Diagnostics
 from normalize_ckpt.errors import FETCH_AGAIN, InputError
@@ -56,9 +56,9 @@ class SourceChecks:
         self._told.append((check, passed))
 
     def compare(self, digests: Mapping[Path, str]) -> None:
-        """The originals'. One that differs is read again, as a blob's name may be another hash."""
+        """The originals', as the job has hashed them."""
         for check in self._later:
-            self.tell(check, digests[check.file] == check.digest or passes(check, lambda _: None))
+            self.tell(check, digests[check.file] == check.digest)
 
     def failed(self, weights: bool) -> list[Check]:
         failed = (c for c, passed in self._told if passed is False and c.is_weights == weights)
@@ -96,7 +96,7 @@ class SourceChecks:
 
         The block reports its progress to what this yields, which raises at the first mismatch.
         """
-        if not self.wanted and not self._zips:
+        if not (self.wanted or self._zips or self._later):
             yield progress
             return
         stop, share, written = threading.Event(), 0.0, (0, 0)
@@ -116,25 +116,21 @@ class SourceChecks:
             if progress:  # that of the slower
                 progress(min(done, int(share * total)), total)
 
-        def finish() -> None:
+        def finish(left: Sequence[Check]) -> None:
             watch(*written)
             while wait([running], TICK_SECONDS).not_done:
                 watch(*written)
-            if self._zips:
-                run_checks(
-                    self._threads, self._zips, self.tell, lambda *_: watch(*written), self._crcs
-                )
-            watch(*written)
+            run_checks(self._threads or 1, left, self.tell, lambda *_: watch(*written), self._crcs)
 
         with ThreadPoolExecutor(1) as background:
             try:
                 running = background.submit(checker, self.wanted, self.tell, checked)
                 yield watch
             except InputError:  # a bad value may be damage, which is then the cause to name
-                finish()
+                finish(self._zips + self._later)
                 raise
             else:
-                finish()
+                finish(self._zips)
             finally:
                 stop.set()
 

@@ -50,11 +50,15 @@ def differing(
     return set().union(*pool.run(hashing_threads(threads), longest_first, work))
 
 
+def may_be_git_id(path: Path, digest: str) -> bool:
+    """A blob's name does not say whether it is an id in git, which hashes the size too."""
+    small = path.stat().st_size <= LARGEST_IN_GIT
+    return ALGORITHMS[len(digest)] == "sha1" or (small and blob_name(path) == digest)
+
+
 def has_digest(path: Path, expected: str, advance: Callable[[int], None]) -> bool:
     size, name = path.stat().st_size, ALGORITHMS[len(expected)]
-    # A blob's name does not say whether it is an id in git, which hashes the size too.
-    in_git = name == "sha1" or (size <= LARGEST_IN_GIT and blob_name(path) == expected)
-    starts = [b"", b"blob %d\0" % size] if in_git else [b""]
+    starts = [b"", b"blob %d\0" % size] if may_be_git_id(path, expected) else [b""]
     digests = [hashlib.new(name, start, usedforsecurity=False) for start in starts]
     with open_binary(path) as file:
         for chunk in chunks(file, 0, size, advance):

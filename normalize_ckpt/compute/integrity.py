@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normalize_ckpt.compute.crcs import Crcs
-from normalize_ckpt.compute.hashing import ALGORITHMS, has_digest
+from normalize_ckpt.compute.hashing import ALGORITHMS, has_digest, may_be_git_id
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats import checksums
@@ -35,7 +35,9 @@ class Check(NamedTuple):
 
     @property
     def is_sha256(self) -> bool:
-        return ALGORITHMS.get(len(self.digest)) == "sha256"
+        """Of the file's bytes alone."""
+        named = ALGORITHMS.get(len(self.digest)) == "sha256"
+        return named and not may_be_git_id(self.file, self.digest)
 
 
 # It is told each check, and whether the file passed. None is for a zip that was saved without CRCs.

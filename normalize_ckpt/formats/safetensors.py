@@ -82,7 +82,7 @@ def _listed(path: Path) -> tuple[int, dict[str, Any]]:
         data = file.read(length)
     budget.spend(VALUES, sum(map(data.count, b",[{")))  # counted before they take up memory
     try:
-        listed = json.loads(data.decode(), object_pairs_hook=unique, parse_float=str)
+        listed = json.loads(data.decode(), object_pairs_hook=unique, parse_float=str.encode)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"its header is not JSON ({error})") from error
     return 8 + length, listed

@@ -241,12 +241,13 @@ class Row(NamedTuple):
         """A row for each of a pattern's experts, or for the first few."""
         if not self.experts:
             return [self]
-        (before, each, after), shared = self.gguf.partition("{expert}"), self[2:6]
-        traits, make = (*self[7:-1], ()), Row._make
-        named = zip(self.experts[:most], self.names, strict=False)
         return [
-            make((name, each and f"{before}{i}{after}", *shared, i, *traits)) for i, name in named
+            self._replace(name=name, gguf=self._gguf_of(i), expert=i, experts=())
+            for i, name in zip(self.experts[:most], self.names, strict=False)
         ]
+
+    def _gguf_of(self, expert: int) -> str:
+        return self.gguf.replace("{expert}", str(expert)) if "{expert}" in self.gguf else ""
 
 
 @lru_cache(maxsize=64)

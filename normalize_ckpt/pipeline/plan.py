@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path
 
 from normalize_ckpt.compute.measure import measure_merge
@@ -29,7 +28,7 @@ from normalize_ckpt.mappings.vllm.releases import WITHOUT_FLOAT16
 from normalize_ckpt.mappings.vllm.remote import disable_remote_code
 from normalize_ckpt.mappings.vllm.tables import NoRanksError
 from normalize_ckpt.model import Model
-from normalize_ckpt.options import DEFAULT_SHARD_BYTES, Options
+from normalize_ckpt.options import Options
 from normalize_ckpt.pipeline.examine import examine
 from normalize_ckpt.pipeline.originals import unchanged_files
 from normalize_ckpt.pipeline.parts import Division, PartTask, hf_tasks, rank_tasks
@@ -93,7 +92,8 @@ def make_plan(source: str, options: Options) -> Plan:
         tasks = rank_tasks(layouts, options.parallel, engine.rank_file, division)
     else:
         names = sorted(model.distinct_weights, key=natural)
-        tasks, more = hf_tasks(_slots(model, names), division, _originals(model, options))
+        kept = unchanged_files(model.distinct_weights, options.largest_link) if options.link else ()
+        tasks, more = hf_tasks(_slots(model, names), division, dict(kept))
     flags = engine.serve_flags(model, layout, options)
     files |= more | {CONFIG: json_bytes(model.config)} | engine.serve_file(flags)
     _stop_at_refusals(model, options)
@@ -148,12 +148,6 @@ def _plan_adapter(source: str, options: Options, engine: Engine) -> Plan:
 def _slots(model: Model, names: Iterable[str]) -> Layout:
     weights = ((name, model.weights[name]) for name in names)
     return {name: Slot(w.dtype, w.shape, ((name, whole(w.shape)),)) for name, w in weights}
-
-
-def _originals(model: Model, options: Options) -> dict[Path, list[str]]:
-    """A shard stays as large as it is, unless a size was asked for."""
-    largest = inf if options.max_shard_size == DEFAULT_SHARD_BYTES else options.max_shard_size
-    return dict(unchanged_files(model.distinct_weights, largest)) if options.link else {}
 
 
 def _rank_dtype(model: Model) -> DType:

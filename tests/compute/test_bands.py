@@ -63,6 +63,13 @@ def test_a_strided_copy_in_bands_of_any_size(tmp_path_factory, data):
         assert some.tobytes() == target.ravel()[start:stop].tobytes()
 
 
+class Counting(Reader):
+    nbytes = 0
+
+    def saw(self, tensor, offset, data, rows=None):
+        self.nbytes += len(data)
+
+
 @pytest.fixture
 def small_buffers(monkeypatch):
     """So that a small matrix takes the paths of one of 100 MB."""
@@ -76,14 +83,26 @@ def small_buffers(monkeypatch):
 def test_a_stack_is_transposed_from_the_columns_of_a_file(small_buffers, tmp_path, kind, step):
     """The file is not read again for each band, though no matrix fits the buffers."""
     stack = np.random.default_rng(0).integers(1, 250, (3, 301, 403)).astype(kind)
-    wanted, lengths = stack[:, :, 1::step].swapaxes(1, 2), []
+    wanted = stack[:, :, 1::step].swapaxes(1, 2)
     strides = (301 * 403, step, 403)
-    reader = Reader()
-    reader.saw = lambda _tensor, _offset, data, _rows=None: lengths.append(len(data))
-    with closing(BandReader(reader=reader)) as bands:
+    with closing(BandReader(reader=(reader := Counting()))) as bands:
         tensor = strided(stored(tmp_path / "stack", stack), wanted.shape, strides, 1)
         assert b"".join(map(bytes, bands.stream(tensor))) == wanted.tobytes()
-    assert sum(lengths) / stack.nbytes < 2
+    assert reader.nbytes / stack.nbytes < 2
+
+
+@pytest.mark.parametrize(("ranks", "rows"), [(8, 20), (2, 90), (4, 300)])
+def test_ranks_matrices_that_interleave_are_each_read_once(small_buffers, tmp_path, ranks, rows):
+    """As when rank files of transposed experts are joined again."""
+    parts = np.random.default_rng(0).integers(1, 60000, (ranks, rows, 200)).astype("u2")
+    first = Piece((200, rows), View(0, (1, 200)), View(0, (ranks * rows, 1)))
+    pieces = [
+        (stored(tmp_path / str(i), own), first.moved(i * rows)) for i, own in enumerate(parts)
+    ]
+    joined, reader = Gathered(DType.U16, (200, ranks * rows), tuple(pieces)), Counting()
+    with closing(BandReader(reader=reader)) as bands:
+        assert b"".join(map(bytes, bands.stream(joined))) == parts.reshape(-1, 200).T.tobytes()
+    assert reader.nbytes / parts.nbytes < 1.6
 
 
 def test_a_file_that_shrinks_under_a_transpose_is_named(small_buffers, tmp_path):

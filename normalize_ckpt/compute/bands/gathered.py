@@ -5,7 +5,7 @@ worked out without offsets, and remembered.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
@@ -21,13 +21,12 @@ from normalize_ckpt.kernels.device import Bytes
 from normalize_ckpt.layout import Piece, Shape, View
 from normalize_ckpt.tensors import Gathered, Stored, Tensor
 
-# Every band of a transposed matrix needs some of each row. The matrix is held whole up to this
-# size, as gpt-oss's are. Of a larger one in a local file, as many columns are held.
-MATRIX_BYTES = 36 << 20
-PASS_BYTES = 8 << 20  # any other is gone through once for each band, so those are larger
+MATRIX_BYTES, PASS_BYTES = 36 << 20, 8 << 20  # the first has room for one of gpt-oss's experts
 LARGE_TRANSPOSE = 1 << 20  # a piece of so many elements is worth loading LLVM for
-# What is held of a piece's source. Only a transposed piece needs more than a band.
-Holding = Literal["band", "matrix", "columns"]
+# What is held of a piece's source. Every band of a transposed matrix needs some of each row. So the
+# matrix is held whole if it fits, and else as many columns as do. Only a local file can be read by
+# columns. Any other source takes a pass for each band, and therefore gets larger bands.
+Holding = Literal["band", "matrix", "columns", "passes"]
 
 
 class Outline:
@@ -93,7 +92,7 @@ class Placed(NamedTuple):
     origin: int
     source: Bands
     outline: Outline
-    holding: Holding
+    holding: Holding = "band"
 
     def moves(self, start: int, stop: int) -> tuple[int, int, list[Move]]:
         """For elements [start, stop): where the moves count from, and what `_moves` gives."""
@@ -103,7 +102,7 @@ class Placed(NamedTuple):
         steps = min(size, (stop - 1 - low) // stride + 1) - first
         origin += first * outline.source_stride
         phase, window = origin % source.unit, source.window
-        if holding != "band":
+        if holding in ("matrix", "columns"):
             phase, window = 0, outline.source_span
         offset = low + first * stride - start
         found = _moves(outline, steps, offset, stop - start, phase, window, source.itemsize)
@@ -115,11 +114,12 @@ class GatheredBands(Bands):
 
     def __init__(self, tensor: Gathered, level: Level) -> None:
         super().__init__(tensor, level)
-        self._placed = sorted(self._place(), key=attrgetter("low"))
+        self._runs = [self._held(run) for run in _interleaved(self._place())]
+        self._placed = [placed for run in self._runs for placed in run]
         self._lows = [placed.low for placed in self._placed]
         self._reach = list(accumulate((placed.high for placed in self._placed), max))
         self.shares_bands = all(placed.holding != "columns" for placed in self._placed)
-        in_passes = any(map(_takes_passes, self._placed))
+        in_passes = any(placed.holding == "passes" for placed in self._placed)
         self._cut(PASS_BYTES if in_passes else level.memory.band_bytes, tensor.granule)
 
     def _place(self) -> Iterator[Placed]:
@@ -136,30 +136,39 @@ class GatheredBands(Bands):
                 ]
                 outline = inner
             for origin, low in places:
-                scattered = outline.transposes and outline.source_span > bands.window
-                holding = self._holding(source, origin, outline) if scattered else "band"
-                yield Placed(low, low + outline.target_span, origin, bands, outline, holding)
+                yield Placed(low, low + outline.target_span, origin, bands, outline)
 
-    def _holding(self, source: Tensor, origin: int, outline: Outline) -> Holding:
-        each = prod(source.shape[-2:])
-        if each * self.itemsize <= MATRIX_BYTES and origin % each + outline.source_span <= each:
-            return "matrix"
-        local = isinstance(source, Stored) and self.level.reader.descriptor(source)
-        return "columns" if local and len(outline.piece.shape) == 2 else "band"
+    def _held(self, run: list[Placed]) -> list[Placed]:
+        """With what to hold of each source, where a band would need a little of all of it."""
+        turned = [placed for placed in run if placed.outline.transposes]
+        nbytes = sum(placed.outline.source_span for placed in turned) * self.itemsize
+        if not turned or nbytes <= turned[0].source.window * self.itemsize:
+            return run
+        matrices = {(id(p.source.tensor), _matrix_at(p.source.tensor, p.origin)) for p in turned}
+
+        def holding(placed: Placed) -> Holding:
+            source, outline = placed.source.tensor, placed.outline
+            start, stop = _matrix_at(source, placed.origin)
+            fits = (stop - start) * self.itemsize * len(matrices) <= MATRIX_BYTES
+            fits &= placed.origin + outline.source_span <= stop
+            if fits and len(matrices) == 1:
+                return "matrix"
+            local = isinstance(source, Stored) and self.level.reader.descriptor(source)
+            return "columns" if (fits or local) and len(outline.piece.shape) == 2 else "passes"
+
+        return [p._replace(holding=holding(p)) if p.outline.transposes else p for p in run]
 
     def steps(self) -> Iterator[tuple[int, int]]:
         """Pieces that interleave go together, and the zeros after them too."""
-        reach = [0, *self._reach]
-        firsts = [placed for i, placed in enumerate(self._placed) if placed.low >= reach[i]]
-        edges = [*(placed.low for placed in firsts), self.size]
+        edges = [*(run[0].low for run in self._runs), self.size]
         yield from cut(0, edges[0], self.window)
-        for placed, (start, stop) in zip(firsts, pairwise(edges), strict=True):
-            yield from cut(start, stop, self._step(placed))
+        for run, (start, stop) in zip(self._runs, pairwise(edges), strict=True):
+            yield from cut(start, stop, self._step(run[0]))
 
     def _step(self, placed: Placed) -> int:
         outline, most = (
             placed.outline,
-            self.window if _takes_passes(placed) else placed.source.window,
+            self.window if placed.holding == "passes" else placed.source.window,
         )
         rows = most // max(outline.source_stride, outline.target_stride)
         return rows * outline.target_stride or most
@@ -185,8 +194,9 @@ class GatheredBands(Bands):
 
     def fill(self, start: int, out: Bytes) -> Bytes:
         stop = start + len(out) // self.itemsize
-        # The columns that a range needs are held beside it, so it must not be long.
-        for first, last in cut(start, stop, len(out) + 1 if self.shares_bands else PASS_BYTES):
+        # The columns that a range needs are held beside it, so then it must not be long.
+        ranges = [(start, stop)] if self.shares_bands else cut(start, stop, self.window)
+        for first, last in ranges:
             self._gather(first, last, out[(first - start) * self.itemsize :])
         return out
 
@@ -211,7 +221,7 @@ class GatheredBands(Bands):
 
     def _range(self, placed: Placed, start: int, stop: int) -> Bytes:
         level, source = self.level, placed.source.tensor
-        if placed.holding == "band":
+        if placed.holding != "matrix":
             return placed.source.read(start, stop)
         held = level.held.get("matrix 0", NOTHING)
         if held.rows or not held.covers(source, start, stop):
@@ -243,13 +253,15 @@ class GatheredBands(Bands):
                 yield from ((source, origin + move.low, origin + move.high) for move in moves)
 
 
-def _takes_passes(placed: Placed) -> bool:
-    outline = placed.outline
-    return (
-        outline.transposes
-        and placed.holding == "band"
-        and outline.source_span > placed.source.window
-    )
+def _interleaved(pieces: Iterable[Placed]) -> list[list[Placed]]:
+    """In the target's order, with those together whose ranges overlap."""
+    runs, reach = list[list[Placed]](), 0
+    for placed in sorted(pieces, key=attrgetter("low")):
+        if placed.low >= reach:
+            runs.append([])
+        runs[-1].append(placed)
+        reach = max(reach, placed.high)
+    return runs
 
 
 def _matrix_at(stack: Tensor, index: int) -> tuple[int, int]:

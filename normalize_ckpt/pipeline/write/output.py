@@ -91,28 +91,27 @@ class Shared(Output):
         return self._digest.hexdigest()
 
 
-def share(original: Path, path: Path, link: bool) -> bool:
-    """Makes `path` a hard link if that is wanted, or a clone. Says whether either could be had."""
-    if isinstance(original, BucketPath) or (original in REMOTE and REMOTE[original].pending):
-        return False
-    with suppress(OSError):
-        if link:
+def link(original: Path, path: Path) -> None:
+    """Makes `path` a hard link, if the system lets it."""
+    if _is_on_disk(original):
+        with suppress(OSError):
             path.hardlink_to(original.resolve())  # the Hub's cache has symbolic links
-            return True
-    try:
-        _clone(original, path)
-    except OSError:
-        path.unlink(missing_ok=True)
-    return path.exists()
 
 
-def _clone(original: Path, path: Path) -> None:
-    """By reflink, as on XFS, Btrfs and ZFS. Writing into either file leaves the other alone."""
-    if sys.platform == "linux":
+def clone(original: Path, path: Path) -> None:
+    """By reflink, where the file system can. Writing into either file leaves the other alone."""
+    if sys.platform == "linux" and _is_on_disk(original):
         import fcntl
 
-        with FileIO(original) as source, FileIO(path, "x") as clone:
-            fcntl.ioctl(clone, FICLONE, source.fileno())
+        try:
+            with FileIO(original) as source, FileIO(path, "x") as target:
+                fcntl.ioctl(target, FICLONE, source.fileno())
+        except OSError:
+            path.unlink(missing_ok=True)
+
+
+def _is_on_disk(file: Path) -> bool:
+    return not isinstance(file, BucketPath) and not (file in REMOTE and REMOTE[file].pending)
 
 
 def write_file(path: Path, content: Path | bytes) -> str:

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normalize_ckpt.errors import EnvironmentFailure
+from normalize_ckpt.errors import EnvironmentFailure, changed
 from normalize_ckpt.pipeline.parts import PartTask
-from normalize_ckpt.pipeline.write.output import Output, Shared, share
+from normalize_ckpt.pipeline.write.output import Output, Shared, clone, link
 
 RECEIPT = "receipt.json"
 CHECK_DISK = "check that disk, and run the job again"
@@ -56,8 +56,9 @@ class PartStore:
 
     def output(self, file: Path, nbytes: int, task: PartTask) -> Output:
         """For one of the task's files, which will have `nbytes`."""
-        shared = task.original and share(task.original, file, task.link)
-        return Shared(file) if shared else Output(file)
+        if task.original and not file.exists():
+            clone(task.original, file)
+        return Shared(file) if task.original and file.exists() else Output(file)
 
     def require_readable(self, folder: Path, task: PartTask) -> None:
         """By the library that engines use, which proves each header against its file's size."""
@@ -76,21 +77,34 @@ class PartStore:
         folder = self.folder / f"attempt-{os.urandom(8).hex()}"
         folder.mkdir()  # without parents: where they are gone, the job is over
         try:
+            if task.original and task.link:
+                link(task.original, folder / min(task.files))
+            stamp = _link_stamp(task)
             yield (attempt := Attempt(folder, {}))
             receipt = {"digests": attempt.digests, "files": file_stamps(folder, task.files)}
-            (folder / RECEIPT).write_text(json.dumps(receipt | {"link": _link_stamp(task)}))
+            (folder / RECEIPT).write_text(json.dumps(receipt | {"link": stamp}))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
     def collect(self, tasks: Sequence[PartTask]) -> list[Attempt]:
         """One finished attempt at each of the tasks."""
+        self._require_links_unchanged(tasks)
         found = {min(attempt.digests): attempt for attempt in self._finished()}
         try:
             return [found[min(task.files)] for task in tasks]
         except KeyError as name:
             message = f"{self.folder} has lost {name} since it was written"
             raise EnvironmentFailure(message, CHECK_DISK) from None
+
+    def _require_links_unchanged(self, tasks: Sequence[PartTask]) -> None:
+        """Since they were made. Only another link may have moved their ctimes."""
+        linked = {min(task.files): task for task in tasks if task.link}
+        for receipt in self._receipts().values() if linked else ():
+            if (task := linked.get(min(receipt["files"]))) and task.original:
+                (ctime, links), status = receipt["link"], task.original.stat()
+                if status.st_ctime_ns != ctime and status.st_nlink == links:
+                    raise changed(task.original)
 
     def _finished(self) -> list[Attempt]:
         return [Attempt(place, receipt["digests"]) for place, receipt in self._receipts().items()]
@@ -103,9 +117,10 @@ class PartStore:
         return receipts
 
 
-def _link_stamp(task: PartTask) -> int | None:
+def _link_stamp(task: PartTask) -> list[int] | None:
     """A link gives its file a new ctime. So the folder's name cannot have that, and receipts do."""
-    return task.original.stat().st_ctime_ns if task.original and task.link else None
+    status = task.original.stat() if task.original and task.link else None
+    return [status.st_ctime_ns, status.st_nlink] if status else None
 
 
 def is_untouched(folder: Path, receipt: Any) -> bool:

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from normalize_ckpt import InputError, batch, convert, verify
 from normalize_ckpt.compute import integrity
 from normalize_ckpt.formats.stored import Reader
-from normalize_ckpt.pipeline.write import output
+from normalize_ckpt.pipeline.write import output, store
 from tests.support import mishaps
 from tests.support.models import (
     assert_same_tensors,
@@ -75,7 +76,9 @@ def test_a_repair_of_the_config_links_every_shard(monkeypatch, source, out):
     assert convert(source, out, **options).status == "up-to-date"
 
 
-@pytest.mark.parametrize("change", ["a tensor to drop", "foreign metadata", "padding"])
+@pytest.mark.parametrize(
+    "change", ["a tensor to drop", "foreign metadata", "a number in the metadata", "padding"]
+)
 def test_only_the_shards_that_need_a_change_are_written(source, out, change):
     odd, options = [shards(source)[1]], {}
     if change == "a tensor to drop":
@@ -83,6 +86,9 @@ def test_only_the_shards_that_need_a_change_are_written(source, out, change):
         save_file(load_file(odd[0]) | cache, odd[0], {"format": "pt"})
     elif change == "foreign metadata":
         save_file(load_file(odd[0]), odd[0], {"author": "someone"})
+    elif change == "a number in the metadata":
+        save_file(load_file(odd[0]), odd[0], {"format": "pt", "loss": "0.5"})
+        odd[0].write_bytes(odd[0].read_bytes().replace(b'"0.5"', b"0.500", 1))
     else:
         places = read_json(source / "model.safetensors.index.json")["weight_map"]
         odd = {source / places[name] for name in ("model.embed_tokens.weight", "lm_head.weight")}
@@ -127,6 +133,14 @@ def test_a_snapshots_blobs_are_linked_and_not_its_symbolic_links(source, tmp_pat
     assert [file.lstat().st_ino for file in shards(out)] == [blob.stat().st_ino for blob in blobs]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_a_mode_that_keeps_other_users_out_is_told(source, out, mode):
+    for file in shards(source):
+        file.chmod(mode)
+    (told,) = (f.message for f in convert(source, out, link=True).findings if f.code == "linked")
+    assert ("other users cannot read" in told) == (mode == 0o600)
+
+
 def test_linked_values_are_still_judged(source, out):
     tensors = load_file(file := shards(source)[1])
     spoiled = {
@@ -148,15 +162,17 @@ def test_the_sources_checksums_need_no_second_pass(monkeypatch, source, out):
     rewrite_in_place(shards(source)[1])
     with pytest.raises(InputError, match=f"{shards(source)[1].name} does not have the checksum"):
         convert(source, out.with_name("again"), link=True)
+    shards(source)[1].write_bytes(shards(source)[1].read_bytes()[:-2] + b"\xff\xff")  # NaN
+    with pytest.raises(InputError, match="does not have the checksum"):
+        convert(source, out.with_name("again"), link=True)
 
 
 @pytest.mark.parametrize("link", [False, True])
-def test_replacing_a_linked_output_leaves_the_source_alone(monkeypatch, source, out, link):
+def test_replacing_a_linked_output_leaves_the_source_alone(source, out, link):
     before, options = contents(source), {"link": link, "set": "rms_norm_eps=0.1", "force": True}
     convert(source, out, link=True)
     assert convert(source, out, **options).status == "written"
     assert (contents(source), verify(out).ok) == (before, True)
-    forbid_reading(monkeypatch)
     assert convert(source, out, **options | {"force": False}).status == "up-to-date"
 
 
@@ -167,6 +183,21 @@ def test_a_change_through_the_link_is_not_taken_for_the_links_own(source, out):
         convert(source, out, link=True)
     assert convert(source, out, link=True, force=True).status == "written"
     assert verify(out).ok
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_a_change_during_the_job_stops_it_though_the_file_has_links(monkeypatch, source, out, link):
+    shutil.copytree(source, source.with_name("backup"), copy_function=os.link)
+    collect = store.PartStore.collect
+
+    def meddle(*arguments):
+        time.sleep(0.02)  # ctimes move in ticks
+        rewrite_in_place(shards(source)[1])
+        return collect(*arguments)
+
+    monkeypatch.setattr(store.PartStore, "collect", meddle)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        convert(source, out, link=link)
 
 
 def test_a_second_link_to_the_source_outdates_nothing(source, tmp_path, out):
