@@ -21,12 +21,11 @@ class Stopped(BaseException):
 class WorkerPool:
     """Threads that take tasks from one queue, count their bytes and stop together.
 
-    Once they are too few to fill half of the `cores`, each may hand some work to `helpers`.
+    Once they are too few to fill half of the `cores`, each may start helpers of its own.
     """
 
     def __init__(self, total: int, progress: Progress | None, cores: int = 1) -> None:
         self._total, self._progress, self._cores = total, progress, cores
-        self.helpers = ThreadPoolExecutor(cores)
         self.has_spare_cores = False
         self._counts: dict[int, int] = {}
         self._stop = threading.Event()
@@ -54,7 +53,7 @@ class WorkerPool:
 
         busy = list(range(threads))
         self.has_spare_cores = 2 * threads <= self._cores
-        with self.helpers, ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             try:
                 futures = [pool.submit(work, take()) for _ in range(threads)]
                 pending = set(futures)

@@ -68,7 +68,7 @@ def _write_task(
             nbytes = len(header := header_of(task, layout)) + sum(s.nbytes for s in layout.values())
             outputs.append(store.output(folder / name, nbytes, task))
             stack.enter_context(closing(outputs[-1])).write(header)
-            outputs[-1].hash_on_spare_cores(pool)
+            outputs[-1].pool = pool
         for name, own in groupby(stack.enter_context(closing(steps)), attrgetter("name")):
             judges = [scan.judge(layout[name]) for layout in layouts]
             with naming_tensor(model, some(dict.fromkeys(layouts[0][name].weights))):

@@ -5,6 +5,7 @@ so only the bytes can tell. An ordinary job pays nothing for this, and another j
 the comparison stops at the first band that differs.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from normalize_ckpt.mappings.files import WEIGHTS
 from normalize_ckpt.pipeline.parts import PartTask
 from normalize_ckpt.pipeline.plan import Plan
 from normalize_ckpt.pipeline.write.execute import write_parts
-from normalize_ckpt.pipeline.write.output import Output, Sha256, fill
+from normalize_ckpt.pipeline.write.output import Output, fill
 from normalize_ckpt.pipeline.write.resources import Resources
 from normalize_ckpt.pipeline.write.store import Attempt, PartStore, file_stamps
 from normalize_ckpt.report import Progress
@@ -76,7 +77,7 @@ class Hashed(Output):
     """Nothing is written. The bytes that it is given must have the `listed` hash."""
 
     def __init__(self, listed: str) -> None:
-        self._listed, self._digest = listed, Sha256()
+        self._listed, self._digest = listed, hashlib.sha256()
 
     def write(self, data: bytes | memoryview) -> None:
         self._digest.update(data)

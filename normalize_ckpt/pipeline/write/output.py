@@ -3,7 +3,8 @@
 import hashlib
 import os
 import sys
-from concurrent.futures import Future
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
@@ -16,48 +17,51 @@ from normalize_ckpt.formats.access import REMOTE, open_binary
 
 WRITEBACK_BYTES = 16 << 20
 COPY_BYTES = 1 << 20
-WORTH_HANDING_OVER = 128 << 10
+WORTH_HANDING_OVER, BANDS_AHEAD = 128 << 10, 3
 FICLONE = 0x40049409  # fcntl has the name from Python 3.12 on
 
 
-class Sha256:
-    """It is serial, and half of a job's work. So with a `pool`, it runs beside the rest."""
-
-    def __init__(self) -> None:
-        self._digest = hashlib.sha256()
-        self.pool: WorkerPool | None = None
-        self._running: Future[None] | None = None
-
-    def update(self, data: bytes | memoryview) -> None:
-        if self.pool and self.pool.has_spare_cores and len(data) >= WORTH_HANDING_OVER:
-            copy = np.frombuffer(data, np.uint8).copy()  # bands are reused
-            self._wait()
-            self._running = self.pool.helpers.submit(self._digest.update, copy.data)
-        else:
-            self._wait()
-            self._digest.update(data)
-
-    def hexdigest(self) -> str:
-        self._wait()
-        return self._digest.hexdigest()
-
-    def _wait(self) -> None:
-        if self._running:
-            self._running = self._running.result()
-
-
 class Output:
-    """A file that is hashed as it grows, and on disk once it is finished."""
+    """A file that is hashed as it grows, and on disk once it is finished.
 
-    def __init__(self, path: Path) -> None:
-        self._file, self._digest = FileIO(path, "x"), Sha256()
+    Both are serial. So where a `pool` has cores to spare, they run beside each other, and beside
+    the making of the next band.
+    """
+
+    pool: WorkerPool | None = None
+
+    def __init__(self, path: Path, mode: str = "x") -> None:
+        self._file, self._digest = FileIO(path, mode), hashlib.sha256()
         self._written = self._flushed = 0
-
-    def hash_on_spare_cores(self, pool: WorkerPool) -> None:
-        self._digest.pool = pool
+        self._helpers = ThreadPoolExecutor(1), ThreadPoolExecutor(1)  # which start when needed
+        self._running = deque[Future[None]]()
 
     def write(self, data: bytes | memoryview) -> None:
-        self._digest.update(data)
+        if self.pool and self.pool.has_spare_cores and len(data) >= WORTH_HANDING_OVER:
+            copy = np.frombuffer(data, np.uint8).copy().data  # bands are reused
+            self._running.append(self._helpers[0].submit(self._digest.update, copy))
+            self._running.append(self._helpers[1].submit(self._append, copy))
+            self._catch_up(2 * BANDS_AHEAD)
+        else:
+            self._catch_up()
+            self._digest.update(data)
+            self._append(data)
+
+    def finish(self) -> str:
+        self._catch_up()
+        self._sync()
+        return self._digest.hexdigest()
+
+    def close(self) -> None:
+        for helper in self._helpers:
+            helper.shutdown()
+        self._file.close()
+
+    def _catch_up(self, left: int = 0) -> None:
+        while len(self._running) > left:
+            self._running.popleft().result()
+
+    def _append(self, data: bytes | memoryview) -> None:
         self._written += len(data)
         while data:
             data = data[self._file.write(data) :]
@@ -68,27 +72,22 @@ class Output:
                 os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
 
-    def finish(self) -> str:
+    def _sync(self) -> None:
         os.fsync(self._file.fileno())
-        return self._digest.hexdigest()
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class Shared(Output):
-    """A file that has its bytes already. They pass all the same, to be hashed."""
+    """A link or a clone, which is never opened for writing. Its bytes pass only to be hashed."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._digest = FileIO(path), Sha256()
+        super().__init__(path, "r")
 
-    def write(self, data: bytes | memoryview) -> None:
-        self._digest.update(data)
+    def _append(self, data: bytes | memoryview) -> None:
+        pass
 
-    def finish(self) -> str:
-        with suppress(OSError):  # Windows syncs only what is open for writing, and this must not be
-            os.fsync(self._file.fileno())
-        return self._digest.hexdigest()
+    def _sync(self) -> None:
+        with suppress(OSError):  # Windows syncs only what is open for writing
+            super()._sync()
 
 
 def link(original: Path, path: Path) -> None:

@@ -1,5 +1,6 @@
 """Writing a file into a bucket as it is made."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,7 +10,7 @@ from normalize_ckpt.buckets.client import REQUESTS, Key
 from normalize_ckpt.buckets.path import status_of
 from normalize_ckpt.compute.workers import TICK_SECONDS, Stopped
 from normalize_ckpt.errors import changed
-from normalize_ckpt.pipeline.write.output import Output, Sha256
+from normalize_ckpt.pipeline.write.output import Output
 
 SMALLEST_PART, MOST_PARTS = 5 << 20, 10_000  # S3's limits on a multipart upload
 IN_FLIGHT_BYTES, USUAL_PARTS = 64 << 20, 4  # for all the files that a thread has open
@@ -30,7 +31,7 @@ class Upload(Output):
 
     def __init__(self, key: Key, nbytes: int, files: int, confirm: Callable[[], None]) -> None:
         self._key, self._nbytes, self._left, self._confirm = key, nbytes, nbytes, confirm
-        self._digest, self._queue = Sha256(), Queue[bytes | None](1)
+        self._digest, self._queue = hashlib.sha256(), Queue[bytes | None](1)
         part, held = upload_sizes(nbytes, files)
         settings = {"use_multipart": nbytes > part, "chunk_size": part, "max_concurrency": held}
         self._thread = ThreadPoolExecutor(1)
