@@ -8,7 +8,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import chain, cycle
 from math import prod
 from sys import intern
@@ -116,26 +116,27 @@ def _experts(run: list[Any]) -> Json:
 def _tensor(
     layouts: Sequence[Layout], own_steps: Iterable[Step], name: str, known: dict[object, Json]
 ) -> Json:
-    """`known` has the contents of stacks, which repeat from layer to layer."""
     slots, layer = [own[name] for own in layouts], _without_layer(name)[1]
-
-    @cache
-    def stems(weights: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(_without_layer(weight, layer)[0] for weight in weights)
-
-    def content(slot: Slot) -> Json:
-        if layer is None or not isinstance(slot.pieces, Stacked):
-            return _content(slot, layer)
-        key = slot.shape, id(slot.pieces.places), stems(slot.weights)
-        return known.get(key) or known.setdefault(key, _content(slot, layer))
-
-    ranks = list(map(content, slots))
+    ranks = [_known_content(slot, layer, known) for slot in slots]
     steps = [[step.operation, step.operand, step.dtype.name] for step in own_steps]
     return {
         "dtype": slots[0].dtype.name,
         **({"steps": steps} if steps else {}),
         "ranks": ranks[:1] if all(own == ranks[0] for own in ranks) else ranks,
     }
+
+
+def _known_content(slot: Slot, layer: int | None, known: dict[object, Json]) -> Json:
+    """`known` has the contents of stacks, which repeat from layer to layer."""
+    if layer is None or not isinstance(slot.pieces, Stacked):
+        return _content(slot, layer)
+    key = slot.shape, id(slot.pieces.places), _stems(slot.weights, layer)
+    return known.get(key) or known.setdefault(key, _content(slot, layer))
+
+
+@lru_cache(maxsize=1)  # each rank asks in turn
+def _stems(weights: tuple[str, ...], layer: int) -> tuple[str, ...]:
+    return tuple(_without_layer(weight, layer)[0] for weight in weights)
 
 
 def _content(slot: Slot, layer: int | None) -> Json:

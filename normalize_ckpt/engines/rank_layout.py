@@ -89,7 +89,8 @@ def bound(model: Model, trace: Trace) -> list[Layout]:
     def with_sources(layout: Layout) -> Layout:
         result = {name: layout[name] for name in sorted(layout, key=natural)}
         for name, slot in layout.items():
-            result[name] = slot.taking(sources(slot.weights, trace.steps.get(name, ()), slot.dtype))
+            own = sources(weights := slot.weights, trace.steps.get(name, ()), slot.dtype)
+            result[name] = slot if own == weights else slot.taking(own)
         return result
 
     return [with_sources(layout) for layout in trace.ranks]
