@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 WORK = HERE.parent / "build" / "bench"
-MEMORY_CAP = 16 << 30
+MEMORY_CAP, MOST_TOUCHED = 16 << 30, 9 << 30
 
 
 class Result(NamedTuple):
@@ -64,12 +64,23 @@ def once(command, cores=None, capped=True, codes=(0,)):
     return seconds, usage.ru_maxrss * 1024 / 1e6
 
 
+def touch_memory(nbytes):
+    """A virtual machine gives idle memory back, and whoever follows a long job would pay for it."""
+    if nbytes:
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            os.posix_fallocate(file.fileno(), 0, min(nbytes, MOST_TOUCHED))
+
+
 def measure(commands, out, rounds, **limits):
     """The median time and the peak memory of each command. All write to `out`."""
-    runs = {name: [] for name in commands}
+    runs, sizes = {name: [] for name in commands}, {}
     for _ in range(rounds):
         for name, command in commands.items():
+            touch_memory(sizes.get(name))
             runs[name].append(once(command, **limits))
+            sizes[name] = sum(
+                file.stat().st_size for file in (out, *out.rglob("*")) if file.is_file()
+            )
             shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
             os.sync()
     results = {}

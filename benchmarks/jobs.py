@@ -68,6 +68,8 @@ def larger(inputs, options):
     make_inputs(inputs := inputs / "4B", "4B", "base", "q4_k_m.gguf", "lora16")
     with scratch(Path("/dev/shm")) as folder:
         commands = {n: job for n, job in our_jobs(inputs, folder / "out").items() if n in MAIN_JOBS}
+        fp8 = "--tp", "2", "--quantize", "fp8", "--engine-version", "0.35.0", "--device", "cpu"
+        commands["fp8"] = ours(inputs / "base", folder / "out", *fp8)
         results = measure(commands, folder / "out", options.rounds)
     table("4B parameters, to tmpfs", results)
     return results
