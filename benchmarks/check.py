@@ -17,6 +17,7 @@ KIMI_K2 = (
     | {"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048}
     | {"num_hidden_layers": 61, "first_k_dense_replace": 1, "num_attention_heads": 64}
     | {"n_routed_experts": 384, "n_shared_experts": 1, "q_lora_rank": 1536, "kv_lora_rank": 512}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     | {"torch_dtype": "bfloat16", "num_nextn_predict_layers": 0, "tie_word_embeddings": False}
     | {
