@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 from pathlib import Path
 
 from normalize_ckpt.commands.convert import Conversion, writer_for
 from normalize_ckpt.commands.jobs_file import Entry
+from normalize_ckpt.commands.links import linked_by
 from normalize_ckpt.compute.workers import WorkerPool
 from normalize_ckpt.errors import NormalizeError, os_failures
 from normalize_ckpt.extras import require_extra
@@ -36,8 +36,9 @@ def run_batch(entries: Sequence[Entry], ray: str | None, progress: Progress | No
         with isolated(index):
             conversions[index] = Conversion(*entry, hashed)
     inputs = [source for job in conversions.values() for source in job.plan.model.sources]
-    for job, other in product(conversions.values(), repeat=2):
-        job.expect_links(other.plan)
+    linked = {file for job in conversions.values() for file in linked_by(job.plan)}
+    for job in conversions.values():
+        job.expect_links(linked)
     for index in list(conversions):
         with isolated(index):
             conversions[index].destination.require_apart_from(inputs)

@@ -105,7 +105,7 @@ class Conversion:
         self._command = self._serve_command(repository)
         self._chat_flags = self.plan.engine.chat_flags(self._model)
         self._inputs = Inputs(self._model.sources)
-        self.expect_links(self.plan)
+        self.expect_links(links.linked_by(self.plan))
         # A release that only rewords a message does not make a finished job stale.
         self._stored = manifest.as_worded_in(self.destination.path, self._manifest)
         self._needed = not self.destination.holds(self._fingerprint(self._stored))
@@ -125,9 +125,9 @@ class Conversion:
     def writes(self) -> bool:
         return self._needed and not self._options.dry_run
 
-    def expect_links(self, plan: Plan) -> None:
-        """That plan may link some of this job's inputs, and unlink them again if it fails."""
-        self._inputs.linking |= links.linked_by(plan)
+    def expect_links(self, files: set[Path]) -> None:
+        """This job or another may link these, and unlink them again if it fails."""
+        self._inputs.linking |= files
 
     def prepare(self, progress: Progress | None) -> None:
         """The long reads that come before writing: downloads, comparisons and checksums."""

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from normalize_ckpt.tensors import Codec, Encoded, Encoding, Scaling, Tensor, st
 
 SCALE_BYTES = 16 << 20  # scales wait for their turn up to this; the rest are computed again
 LARGEST = plain(DType.F32)  # as a scale's formula, it gives the largest magnitude itself
-ONE, ZEROS = as_bytes(np.ones(1, np.float32)), [0.0] * (1 + SUMS)
+ONE = as_bytes(np.ones(1, np.float32))
 
 
 @dataclass
@@ -29,10 +28,10 @@ class Notes:
     scales: dict[Encoding, tuple[Bytes, NDArray[np.bool_]]] = field(default_factory=dict)
     scales_taken: bool = False
     global_scales: dict[str, Bytes] = field(default_factory=dict)
-    sums: dict[str, list[float]] = field(default_factory=dict)
+    sums: dict[str, NDArray[np.float64]] = field(default_factory=dict)
 
     def tallies(self) -> Iterator[Tally]:
-        return (Tally(name, *sums) for name, sums in self.sums.items())
+        return (Tally(name, *sums.tolist()) for name, sums in self.sums.items())
 
 
 def window_of(tensor: Encoded, band_bytes: int) -> tuple[int, int]:
@@ -74,10 +73,8 @@ class Encoder:
         if tensor.part == "scales":
             return self._scales(encoding, granules)
         codes, scales, sums = self._encode(encoding, granules, encoding.codec)
-        terms = len(codes) * encoding.operands[0].size / tensor.nbytes, *sums.tolist()
-        self._notes.sums[encoding.name] = [
-            *map(add, self._notes.sums.get(encoding.name, ZEROS), terms)
-        ]
+        total = self._notes.sums.setdefault(encoding.name, np.zeros(1 + SUMS))
+        total += (len(codes) * encoding.operands[0].size / tensor.nbytes, *sums)
         if encoding.scaling:
             self._remember(encoding, granules, scales.reshape(len(granules), -1))
         return codes

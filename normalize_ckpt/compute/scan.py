@@ -128,11 +128,9 @@ class Scan:
         encoded = isinstance(self._model.weights.get(name), Encoded)  # its encoder has judged it
         judged = name and not encoded and _has_numbers(self._model, name)
 
-        weight = name.partition(" ")[0]
-
         def look_at(band: Bytes) -> None:
             nonlocal judged
-            if judged and not finite.is_finite(band, slot.dtype, weight):
+            if judged and not _is_finite(band, slot.dtype, name):
                 self._blame(dict.fromkeys(slot.weights))
                 judged = False
 

@@ -30,17 +30,17 @@ def with_original(task: PartTask, weights: Mapping[str, Tensor]) -> PartTask:
         return task
     for name, slot in layout.items():
         weight = weights.get(name)
-        if not isinstance(weight, Stored) or slot.pieces != ((name, whole(slot.shape)),):
+        if not isinstance(weight, Stored) or not weight.extents:
+            return task
+        if slot.pieces != ((name, whole(slot.shape)),):
             return task
         taken.append(weight)
-    header = header_bytes(layout)
-    file, offset = next((weight.path for weight in taken if weight.extents), None), len(header)
+    file, offset, _ = taken[0].extents[0]
     for weight in taken:
-        if not file or weight.extents != (Extent(file, offset, weight.nbytes),):
+        if weight.extents != (Extent(file, offset, weight.nbytes),):
             return task
         offset += weight.nbytes
-    assert file
-    same = file.stat().st_size == offset and _header_in(file, layout) == header
+    same = file.stat().st_size == offset and _header_in(file, layout) == header_bytes(layout)
     return task._replace(original=file) if same else task
 
 

@@ -153,9 +153,7 @@ class StoredBands(Bands):
         self._cut(level.memory.band_bytes)
 
     def _make(self, start: int, stop: int) -> Bytes:
-        out = self.level.memory.allocate("stored", (stop - start) * self.itemsize).data
-        self.level.reader.read_into(self.tensor, start * self.itemsize, out.data)
-        return out
+        return self.fill(start, self.level.memory.staging("stored", (stop - start) * self.itemsize))
 
     def fill(self, start: int, out: Bytes) -> Bytes:
         self.level.reader.read_into(self.tensor, start * self.itemsize, out.data)

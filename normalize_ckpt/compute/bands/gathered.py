@@ -141,8 +141,8 @@ class GatheredBands(Bands):
     def _held(self, run: list[Placed]) -> list[Placed]:
         """With what to hold of each source, where a band would need a little of all of it."""
         turned = [placed for placed in run if placed.outline.transposes]
-        nbytes = sum(placed.outline.source_span for placed in turned) * self.itemsize
-        if not turned or nbytes <= turned[0].source.window * self.itemsize:
+        spanned = sum(placed.outline.source_span for placed in turned)
+        if not turned or spanned <= turned[0].source.window:
             return run
         matrices = {(id(p.source.tensor), _matrix_at(p.source.tensor, p.origin)) for p in turned}
 
@@ -166,10 +166,8 @@ class GatheredBands(Bands):
             yield from cut(start, stop, self._step(run[0]))
 
     def _step(self, placed: Placed) -> int:
-        outline, most = (
-            placed.outline,
-            self.window if placed.holding == "passes" else placed.source.window,
-        )
+        outline = placed.outline
+        most = self.window if placed.holding == "passes" else placed.source.window
         rows = most // max(outline.source_stride, outline.target_stride)
         return rows * outline.target_stride or most
 
