@@ -105,6 +105,14 @@ def test_each_command_loads_only_what_it_needs(out):
     assert not loaded_by("--help") & heavy
 
 
+def test_a_plain_folder_loads_no_other_reader_and_no_merge(base, out):
+    others = {"gguf.model", "megatron.model", "trainers.dcp", "adapters.merge"}
+    assert all(("converters", *name.split(".")) in MODULES for name in others)
+    loaded = {name.removeprefix("normalize_ckpt.converters.") for name in loaded_by(base, out)}
+    assert "hf.reader" in loaded
+    assert not loaded & others
+
+
 def test_layouts_are_proved_for_the_newest_release_that_the_tables_know():
     """Neither is derived from the other, which would vouch for layouts that nobody has traced."""
     from normalize_ckpt.mappings.release import KNOWN_RELEASES

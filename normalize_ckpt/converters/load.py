@@ -125,7 +125,10 @@ def _settle_weights(
     replicating = any(adapter.settings.get("layer_replication") for adapter in found)
     keeping = keeping_format(model, replicating) if request.keep_format else nullcontext()
     with keeping, coded("adapter-unusable"):
-        adapters.merge_all(model, found, request.residual_base)
+        if found:
+            from normalize_ckpt.converters.adapters.merge import merge_all
+
+            merge_all(model, found, request.residual_base)
     settle_drafts(model, base, request.drop)
     if request.text_only:
         keep_language_model(model)

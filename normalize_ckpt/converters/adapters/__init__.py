@@ -1,7 +1,6 @@
 """Adapters: find them, read them, and fold them into a model's recipes."""
 
 from normalize_ckpt.converters.adapters.adapter import Adapter
-from normalize_ckpt.converters.adapters.merge import merge_all
 from normalize_ckpt.converters.adapters.sources import (
     declared_base,
     find_within,
@@ -9,4 +8,4 @@ from normalize_ckpt.converters.adapters.sources import (
     read_adapter,
 )
 
-__all__ = ["Adapter", "declared_base", "find_within", "is_adapter", "merge_all", "read_adapter"]
+__all__ = ["Adapter", "declared_base", "find_within", "is_adapter", "read_adapter"]

@@ -15,7 +15,6 @@ from normalize_ckpt.converters.adapters.adapter import (
 )
 from normalize_ckpt.converters.adapters.settings import NAME, AdapterSettings
 from normalize_ckpt.converters.adapters.side_files import files_beside
-from normalize_ckpt.converters.gguf import adapter as gguf
 from normalize_ckpt.converters.hf.leftovers import subfolders
 from normalize_ckpt.converters.hf.weight_files import WeightFiles, find_weights, read_tensors
 from normalize_ckpt.converters.locate import locate
@@ -133,6 +132,8 @@ def read_adapter(path: Path, weight: float, model: Model) -> Adapter:
 
 
 def _read_gguf(path: Path, weight: float, model: Model) -> Adapter:
+    from normalize_ckpt.converters.gguf import adapter as gguf
+
     source, file = Source.of("adapter", path, [path]), read_gguf(path)
     if file.metadata.get("adapter.type") != "lora":
         raise InputError(f"{path} is not a LoRA adapter", "give it as the source instead")

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normalize_ckpt.converters.hf.weight_files import find_weights
-from normalize_ckpt.converters.trainers.dcp import METADATA
-from normalize_ckpt.converters.trainers.folders import matching, several
+from normalize_ckpt.converters.trainers.folders import METADATA, matching, several
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.formats.access import open_binary
 from normalize_ckpt.formats.jsonfile import read_object, read_text

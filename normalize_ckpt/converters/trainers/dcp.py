@@ -9,7 +9,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 from normalize_ckpt.converters.trainers.checkpoint import Checkpoint, mostly_float32
 from normalize_ckpt.converters.trainers.chunks import Chunk, assemble, chunk_of, misfit
-from normalize_ckpt.converters.trainers.folders import home_of, matching, require_all, several
+from normalize_ckpt.converters.trainers.folders import (
+    METADATA,
+    home_of,
+    matching,
+    require_all,
+    several,
+)
 from normalize_ckpt.dtypes import DType
 from normalize_ckpt.errors import InputError, coded
 from normalize_ckpt.formats.access import ahead, open_binary, read_at
@@ -24,7 +30,6 @@ from normalize_ckpt.formats.torch_tensors import dtype_named, kind_of, name_of, 
 from normalize_ckpt.layout import Shape
 from normalize_ckpt.tensors import Extent
 
-METADATA = ".metadata"
 PARTS = re.compile(r"\.metadata(\.tmp)?|.+\.distcp")
 SUBFOLDERS = re.compile(r"pytorch_model_fsdp_\d+")
 # A chunk can be far smaller than a tensor, so the bytes of shards count for more than a file's.

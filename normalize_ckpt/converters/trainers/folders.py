@@ -7,6 +7,7 @@ from pathlib import Path
 from normalize_ckpt.errors import InputError
 from normalize_ckpt.findings import some
 
+METADATA = ".metadata"  # the index of a torch distributed checkpoint
 KEEP_ONE = "move away the files of all but one"
 MOST_RANKS = 100_000
 DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer_config.json")

@@ -7,7 +7,6 @@ from normalize_ckpt.errors import UsageError
 from normalize_ckpt.options import Options
 from normalize_ckpt.paths import expanded
 from normalize_ckpt.pipeline.plan import Plan
-from normalize_ckpt.pipeline.write.bucket import BucketDestination
 from normalize_ckpt.pipeline.write.publish import Destination
 
 
@@ -30,5 +29,8 @@ def destination_for(text: str, plan: Plan) -> Destination:
         from normalize_ckpt.pipeline.write.hub import CARD, HubDestination
 
         return HubDestination(hub_id, plan.files.get(CARD))
-    path = expanded(text)
-    return BucketDestination(path) if isinstance(path, BucketPath) else Destination(path)
+    if isinstance(path := expanded(text), BucketPath):
+        from normalize_ckpt.pipeline.write.bucket import BucketDestination
+
+        return BucketDestination(path)
+    return Destination(path)
