@@ -1,5 +1,6 @@
 """The commands, and how the process starts and ends. `display` does the printing."""
 
+import atexit
 import gc
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from difflib import get_close_matches
 from inspect import signature
 from itertools import takewhile
@@ -167,11 +169,14 @@ def main() -> NoReturn:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
     gc.set_threshold(100_000)  # imports and headers make many objects and next to no cycles
+    atexit.register((last := ExitStack()).close)  # it runs after what Ray and torch register
     try:
         code = execute(sys.argv[1:])
     except SystemExit as stop:
         if exiting.is_set() and sys.modules.keys() & {"ray", "obstore"}:  # they would wait
             os._exit(int(stop.code or 0))
         raise
-    gc.freeze()  # spares the last collection, at exit
+    last.callback(os._exit, code)  # spares taking 500 modules apart
+    for stream in (sys.stdout, sys.stderr):
+        last.callback(stream.flush)
     sys.exit(code)

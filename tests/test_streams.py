@@ -51,6 +51,16 @@ def test_an_error_keeps_its_exit_code_and_its_json(redirection):
     assert run(redirection).returncode == 2
 
 
+def test_a_library_still_cleans_up_at_exit_and_is_heard():
+    program = """
+import atexit, normalize_ckpt.cli as cli
+cli.execute = lambda _: atexit.register(print, "half a line", end="") and 5
+cli.main()
+"""
+    done = run("", tool=shlex.join([sys.executable, "-c", program]), PYTHONUNBUFFERED="")
+    assert (done.returncode, done.stdout) == (5, b"half a line")
+
+
 def test_a_verdict_needs_no_stdout():
     done = run(">&-", "check", ADAPTER)
     assert (done.returncode, done.stderr) == (1, b"")

@@ -86,8 +86,10 @@ def bound(model: Model, trace: Trace) -> list[Layout]:
             return tuple(source(weight, steps, dtype) for weight in weights)
         return weights
 
+    order = cache(natural)  # the ranks have the same names
+
     def with_sources(layout: Layout) -> Layout:
-        result = {name: layout[name] for name in sorted(layout, key=natural)}
+        result = {name: layout[name] for name in sorted(layout, key=order)}
         for name, slot in layout.items():
             own = sources(weights := slot.weights, trace.steps.get(name, ()), slot.dtype)
             result[name] = slot if own == weights else slot.taking(own)

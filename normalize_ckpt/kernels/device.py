@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import isfinite
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -172,13 +173,6 @@ class Device(ABC, Generic[Buffer]):
         self.launch(Kernel(step, codec, dtype), parts, out, sizes)
         return out
 
-    def stage(self, name: str, data: Bytes) -> Bytes:
-        """`data` in the staging memory of this name, where it may well be already."""
-        staged = self.staging(name, len(data))
-        if staged is not data:
-            staged[:] = data  # numpy copies nothing onto itself
-        return staged
-
     def arrange(self, down: Floats) -> Floats:
         """`down` in the order in which the merge kernel reads it."""
         return down
@@ -202,7 +196,7 @@ class Device(ABC, Generic[Buffer]):
 
 
 def _finite(values: Floats) -> Floats:
-    if not np.isfinite(values.max()):
+    if not isfinite(np.maximum.reduce(values)):
         raise FloatingPointError
     return values
 

@@ -19,10 +19,11 @@ SECONDS, MEGABYTES = 1, 200
 RUNS = 3  # the best counts, since other work on the machine inflates even CPU time
 # VmHWM, since the peak that a parent is told starts at its own.
 COMMAND = """
-import atexit, pathlib, re, normalize_ckpt.cli
-status = pathlib.Path("/proc/self/status")
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]))
-normalize_ckpt.cli.main()
+import pathlib, re, normalize_ckpt.cli
+try:
+    normalize_ckpt.cli.main()
+finally:
+    print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
 
 

@@ -21,21 +21,17 @@ SIGNATURE = ctypes.CFUNCTYPE(
     ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int32] * 3, ctypes.c_float
 )
 _lock = threading.Lock()
-# The engine is kept because it owns the function's memory.
-_compiled: dict[tuple[Kernel, bool], tuple[Callable[..., int], Any]] = {}
 
 
 def function(kernel: Kernel, generic: bool) -> Callable[..., int]:
     """The kernel as a C function. Calling it releases the GIL."""
-    key = kernel, generic
-    if key not in _compiled:
-        with _lock:
-            if key not in _compiled:
-                _compiled[key] = _load(kernel, generic)
-    return _compiled[key][0]
+    with _lock:
+        return _load(kernel, generic)[0]
 
 
+@cache
 def _load(kernel: Kernel, generic: bool) -> tuple[Callable[..., int], Any]:
+    """The engine is kept too, because it owns the function's memory."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, name, features = llvm.get_process_triple(), "", ""

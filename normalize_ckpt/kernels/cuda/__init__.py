@@ -62,7 +62,8 @@ class Cuda(Device[torch.Tensor]):
         return self._buffers[name]
 
     def upload(self, name: str, data: Bytes) -> torch.Tensor:
-        nbytes = len(self.stage(name, data))
+        nbytes = len(data)
+        self.staging(name, nbytes)[:] = data  # often in place, and numpy copies nothing onto itself
         buffer = self.allocate(name, nbytes)
         buffer[:nbytes].copy_(self._pinned(name, nbytes), non_blocking=True)
         return buffer
