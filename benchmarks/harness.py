@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 WORK = HERE.parent / "build" / "bench"
-MEMORY_CAP, MOST_TOUCHED = 16 << 30, 9 << 30
+MEMORY_CAP, MOST_TOUCHED, SPARE_TOUCHED = 16 << 30, 10 << 30, 1 << 30
 
 
 class Result(NamedTuple):
@@ -65,10 +65,13 @@ def once(command, cores=None, capped=True, codes=(0,)):
 
 
 def touch_memory(nbytes):
-    """A virtual machine gives idle memory back, and whoever follows a long job would pay for it."""
+    """A virtual machine gives idle memory back, and whoever follows a long job would pay for it.
+
+    A job needs more than its output's `nbytes`, and does not get just the pages that were freed.
+    """
     if nbytes:
         with tempfile.TemporaryFile(dir="/dev/shm") as file:
-            os.posix_fallocate(file.fileno(), 0, min(nbytes, MOST_TOUCHED))
+            os.posix_fallocate(file.fileno(), 0, min(nbytes + SPARE_TOUCHED, MOST_TOUCHED))
 
 
 def measure(commands, out, rounds, **limits):

@@ -19,18 +19,23 @@ PRESETS = {
 
 
 def run(inputs, out, options):
-    base, flags = inputs / "base", ("--tp", "2", "--engine-version", "0.35.0", "--device", "cpu")
+    base, alone = inputs / "base", ("--engine-version", "0.35.0", "--device", "cpu")
+    flags = ("--tp", "2", *alone)
     merging = ("--lora", inputs / "lora16", *flags)
     commands = {
         "floor": script("floor.py", base / "model.safetensors", out),
-        **{name: ours(base, out, "--quantize", name, *flags) for name in options.schemes},
-        "fp8, compiling": [
+        **{
+            name + layout: ours(base, out, "--quantize", name, *own)
+            for name in options.schemes
+            for layout, own in (("", alone), (", TP 2", flags))
+        },
+        "fp8, TP 2, compiling": [
             "env",
             "XDG_CACHE_HOME=/dev/null",
             *ours(base, out, "--quantize", "fp8", *flags),
         ],
-        "fp8, with a LoRA": ours(base, out, "--quantize", "fp8", *merging),
-        "keep GPTQ, with a LoRA": ours(inputs / "gptq", out, "--quantize", "keep", *merging),
+        "fp8, TP 2, with a LoRA": ours(base, out, "--quantize", "fp8", *merging),
+        "keep GPTQ, TP 2, with a LoRA": ours(inputs / "gptq", out, "--quantize", "keep", *merging),
     }
     results = measure(commands, out, options.rounds)
     peers = {name: f"model_free_ptq, {name}" for name in options.schemes}
