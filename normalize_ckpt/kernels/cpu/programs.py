@@ -177,6 +177,8 @@ class Program:
             rows = (self.rows - down * height).call("smin", one * height) if height > 1 else one
             with each(rows) as row, each(wide, PANEL) as left:
                 start = (down * height + row) * self.columns + block * wide + left
+                if height > 1:  # the processor does not foresee a walk down a block's short rows
+                    self.parts[0].prefetch(start + 8 * self.columns, element)
                 x = self.parts[0].load(start.ramp(PANEL), element) & (1 << bits - 1) - 1
                 largest.update(lambda seen: seen.call("umax", x))
             found = largest.get().reduced("umax")
