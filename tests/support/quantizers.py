@@ -38,6 +38,8 @@ def save_bnb(folder, kind="llama", changes=None, **settings):
         device_map="cpu",
         dtype="float32",
     )
+    for module in model.modules():  # on such a processor it would multiply in bfloat16
+        module.support_avx512bf16_for_cpu = False
     model.save_pretrained(folder)
     return model
 
