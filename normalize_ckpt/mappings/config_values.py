@@ -148,15 +148,15 @@ Kinds = dict[str, Kind]  # by a pattern for the keys; the first that matches app
 CONFIG_KINDS: Kinds = {
     "hidden_size|vocab_size|num_(hidden_layers|attention_heads|key_value_heads|heads)|depth"
     "|n_(embd|head|layer|positions|inner)"
-    "|decoder_sparse_step|mm_tokens_per_image": COUNT,
+    "|decoder_sparse_step|mm_tokens_per_image|no_rope_layer_interval": COUNT,
     "max_position_embeddings": COUNT._replace(types=("int", "float", "null")),
     "|".join(LENGTHS): _plain("int float null"),
     "(image|patch|temporal_patch)_size": COUNT._replace(types=("int", "list[int]", "null")),
     "sliding_window_pattern": COUNT._replace(types=("int", "str", "null")),
     r"(?!qk_head)(\w+_)?((intermediate|hidden)_size|(head|kernel)_dim|lora_rank|(key|value)_heads)"
     "|(n_routed|n_shared|num_local|num)_experts|(num|in)_channels"
-    "|num_position_embeddings|first_k_dense_replace": SIZE,
-    "rope_theta|rope_local_base_freq|query_pre_attn_scalar": POSITIVE,
+    "|num_position_embeddings|first_k_dense_replace|rotary_dim": SIZE,
+    "rope_theta|rope_local_base_freq|query_pre_attn_scalar|pixel_shuffle_ratio": POSITIVE,
     "(rms|layer)_norm_eps(ilon)?": NOT_NEGATIVE,
     r"partial_rotary_factor|initializer_range|\w+_pdrop": FRACTION,
     "dtype|torch_dtype": _name(DTYPES, "bfloat16, float16 or float32"),
