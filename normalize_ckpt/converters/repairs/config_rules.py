@@ -122,7 +122,7 @@ def wrong_lengths(section: Section) -> list[str]:
     depth = _whole(section, "num_hidden_layers")
     lengths = {depth, depth + _whole(section, "num_nextn_predict_layers")}
     lists = ((k, v) for k in ENTRY_FOR_EACH_LAYER if isinstance(v := section.config.get(k), list))
-    return [k for k, v in lists if depth and len(v) not in lengths and (v or k == "layer_types")]
+    return [k for k, v in lists if depth and len(v) not in lengths and (v or k.endswith("_types"))]
 
 
 def _lists_by_layer(model: Model, section: Section) -> Iterator[Fault]:

@@ -14,6 +14,7 @@ from tests.support.models import read_json, with_tokenizer
 from tests.support.mutations import CONFIG, GENERATION, objection_of_transformers
 
 QUICK = ("llama", "gemma3", "qwen3-moe", "gpt2", "llava")
+UNJUDGED = (*STORED, "kimi_k25")  # transformers has no class under that name
 # One of each model type that both libraries have a class for.
 PUBLISHED = (
     "Qwen--Qwen2.5-7B-Instruct", "Qwen--Qwen2.5-VL-7B-Instruct", "Qwen--Qwen3-32B",
@@ -88,7 +89,8 @@ def test_some_mutations(tiny, vllm, tmp_path, kind, file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind, file", [*((kind, CONFIG) for kind in KINDS if kind not in STORED), ("llama", GENERATION)]
+    "kind, file",
+    [*((k, CONFIG) for k in KINDS if k not in UNJUDGED), ("llama", GENERATION)],
 )
 def test_every_mutation(tiny, vllm, tmp_path, kind, file):
     source = tiny(kind)
